@@ -1,0 +1,1 @@
+"""YAML to typed settings. Each component declares its own settings, on the base class here."""

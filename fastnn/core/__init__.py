@@ -1,0 +1,1 @@
+"""Tensors, autograd, the op registry, backends and random numbers."""

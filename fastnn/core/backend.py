@@ -1,0 +1,170 @@
+"""What a device must provide, and the one point at which work is dispatched to it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from fastnn.core.dtypes import DType
+from fastnn.errors import DeviceUnavailableError
+
+# A NumPy array, or a device's array. All have shape, dtype, strides (in bytes), ndim and size, and make
+# views with transpose, swapaxes, .T and basic indexing. Everything else goes through kernels.
+Array = Any
+Shape = tuple[int, ...]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class MemoryInfo(NamedTuple):
+    """Bytes. `peak` is the most that was in use at once since `reset_peak_memory`."""
+
+    free: int
+    total: int
+    in_use: int
+    peak: int
+
+
+@dataclass
+class Timing:
+    """One kernel launch, as `Backend.profile` saw it."""
+
+    op: str
+    kernel: str
+    seconds: float
+    bytes: int
+    flops: int
+
+
+class Backend(ABC):
+    """One device: its memory, its queue of work and its kernels."""
+
+    device: str
+    float_dtypes: tuple[DType, ...]
+    fastest_dtype: DType
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The device's `name`, and the versions of the libraries that drive it."""
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def write(self, destination: Array, values: np.ndarray) -> None:
+        """Queue a copy from the host. `values` may be reused as soon as this returns."""
+
+    @abstractmethod
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """Queue a copy to the host, without waiting. The function returned waits for it, in any thread."""
+
+    @abstractmethod
+    def memory_info(self) -> MemoryInfo: ...
+
+    @abstractmethod
+    def reset_peak_memory(self) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R: ...
+
+    @abstractmethod
+    def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
+        """A function that does what `work` does, as one graph launch where the device has graphs.
+
+        `work` must launch the same kernels on the same arrays every time, leave its results in arrays that
+        outlive it, and never read from or write to the host. With `rehearse` it is first called with
+        launches switched off, so that all its kernels compile at once; it must then cache no results.
+        """
+
+    @abstractmethod
+    def profile(self, work: Callable[[], None]) -> list[Timing]:
+        """Call `work` once, one kernel at a time, and time each."""
+
+    def upload(self, values: np.ndarray) -> Array:
+        """A copy of `values` on this device, with its axes in the same order in memory."""
+        order = memory_order(values)
+        array = self.empty([values.shape[axis] for axis in order], values.dtype)
+        self.write(array, values.transpose(order))
+        return array.transpose(inverse(order))
+
+    def download(self, array: Array) -> np.ndarray:
+        return self.download_later(array)()
+
+    def aside(self, *reads: Array) -> AbstractContextManager[None]:
+        """Work that may overlap with what follows it, until `join`. It keeps `reads` alive meanwhile."""
+        return nullcontext()
+
+    def join(self) -> None:  # noqa: B027 - nothing to do where nothing overlaps
+        """Make later work wait for everything that was set `aside`."""
+
+
+class Kernel(Generic[P, R]):
+    """A function on arrays: its NumPy form, and its form on each other kind of device.
+
+    The first argument is an array, and decides the device.
+    """
+
+    def __init__(self, numpy_form: Callable[P, R]) -> None:
+        self.name = numpy_form.__name__
+        self.forms: dict[str, Callable[..., R]] = {"cpu": numpy_form}
+        functools.update_wrapper(self, numpy_form)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return backend_of(args[0]).run(self, args, kwargs)
+
+    def cuda(self, form: Callable[P, R]) -> Callable[P, R]:
+        """Decorator that gives this kernel its CUDA form."""
+        self.forms["cuda"] = form
+        return form
+
+    def form(self, kind: str) -> Callable[..., R]:
+        if kind not in self.forms:
+            raise NotImplementedError(f"the kernel {self.name} has no {kind} form")
+        return self.forms[kind]
+
+
+def memory_order(array: Array) -> Shape:
+    """The axes from outermost to innermost in memory. Axes of one element, or broadcast, stay put."""
+    strides = array.strides
+    movable = [axis for axis, size in enumerate(array.shape) if size > 1 and strides[axis]]
+    ranked = iter(sorted(movable, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ranked) if axis in movable else axis for axis in range(array.ndim))
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def backend_of(array: Array) -> Backend:
+    if isinstance(array, np.ndarray | np.generic):
+        return get_backend("cpu")
+    return array.backend
+
+
+_backends: dict[str, Backend] = {}
+
+
+def get_backend(device: str) -> Backend:
+    """The backend of `cpu`, `cuda` (the selected GPU) or `cuda:N`, loaded on first use."""
+    if device not in _backends:
+        if device == "cpu":
+            _backends[device] = importlib.import_module("fastnn.core.cpu").CpuBackend()
+        elif device == "cuda":
+            return get_backend(f"cuda:{importlib.import_module('fastnn.cuda').current_device()}")
+        elif match := re.fullmatch(r"cuda:(0|[1-9]\d*)", str(device)):
+            _backends[device] = importlib.import_module("fastnn.cuda").open_backend(int(match[1]))
+        else:
+            raise DeviceUnavailableError(f"unknown device {device!r}: use cpu, cuda or cuda:N", ("device",))
+    return _backends[device]

@@ -1,0 +1,41 @@
+"""Element types. They are NumPy dtypes, so they compare equal to `np.float32` and the like."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+uint8: DType = np.dtype(np.uint8)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+boolean: DType = np.dtype(np.bool_)
+
+HALVES = (float16, bfloat16)
+FLOATS = (float32, bfloat16, float16, float64)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which sums of `dtype` are kept."""
+    if not is_float(dtype):
+        return int64
+    return float64 if dtype == float64 else float32
+
+
+def promote(*dtypes: DType) -> DType:
+    """PyTorch's rule: floats outrank integers of any width, and the two 16-bit floats meet in float32."""
+    floats = {dtype for dtype in dtypes if is_float(dtype)}
+    if not floats:
+        return np.result_type(*dtypes)
+    if len(floats) == 1:
+        return floats.pop()
+    return float64 if float64 in floats else float32

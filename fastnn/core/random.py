@@ -1,0 +1,115 @@
+"""Random numbers.
+
+Inside a step, each is a pure function of (seed, step, call site, position in the whole batch), the same in
+NumPy and CUDA (`kernels/random.cuh`). So no mask is stored and no generator state is saved. Initial weights
+come from the host, as a function of the seed and the order in which they are asked for.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastnn.core.backend import Array, Backend, Shape
+
+_MASK_64 = 2**64 - 1
+_HOST_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Uniform numbers in [0, 1) that exist only inside kernels. `pointwise` takes one as an operand."""
+
+    key: Array  # int64 (seed, step), on the device
+    site: int
+    first: int  # position of the first element in the whole batch
+    shape: Shape
+
+    def to_numpy(self) -> np.ndarray:
+        """The numbers themselves, as float32. The key must be a NumPy array."""
+        seed, step = (int(word) & _MASK_64 for word in self.key)
+        stream = _mix(_mix(_mix(seed) + step) + self.site)
+        count = math.prod(self.shape)
+        bits = np.arange(count, dtype=np.uint32)
+        bits += np.uint32(self.first & 0xFFFFFFFF)
+        high: np.ndarray | np.uint32 = np.uint32(stream >> 32)
+        if self.first + count > 2**32:
+            high = high + (np.arange(self.first, self.first + count) >> 32).astype(np.uint32)
+        bits *= np.uint32(0x9E3779B1)
+        bits += np.uint32(stream & 0xFFFFFFFF)
+        bits ^= bits >> 16
+        bits *= np.uint32(0x21F0AAAD)
+        bits ^= high
+        bits ^= bits >> 15
+        bits *= np.uint32(0x735A2D97)
+        bits >>= 8
+        return np.multiply(bits, 2.0**-24, dtype=np.float32).reshape(self.shape)
+
+
+def _mix(word: int) -> int:
+    """SplitMix64's finaliser."""
+    word = (word + 0x9E3779B97F4A7C15) & _MASK_64
+    word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
+    word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _MASK_64
+    return word ^ (word >> 31)
+
+
+@dataclass
+class _Stream:
+    seed: int = 0
+    next_site: int = 0
+    first_sample: int = 0
+    samples: int = 1
+    keys: dict[Backend, Array] = field(default_factory=dict)
+
+
+_stream = _Stream()
+_host_seeds = np.random.SeedSequence(0)
+
+
+def manual_seed(seed: int) -> None:
+    """Restart initial weights, dropout masks and the `rand` family from `seed`."""
+    global _stream, _host_seeds
+    _stream = _Stream(seed % 2**63)
+    _host_seeds = np.random.SeedSequence(seed % 2**63)
+
+
+@contextmanager
+def keyed(backend: Backend, key: Array, first_site: int = 0, first_sample: int = 0, samples: int = 1) -> Iterator[None]:
+    """Draw from a step's `key`, for `samples` samples of the whole batch, from `first_sample` on."""
+    global _stream
+    outer, _stream = _stream, _Stream(_stream.seed, first_site, first_sample, samples, {backend: key})
+    try:
+        yield
+    finally:
+        _stream = outer
+
+
+def next_site() -> int:
+    """A number for one random call. A step counts from the same start each time; plain code counts on."""
+    _stream.next_site += 1
+    return _stream.next_site - 1
+
+
+def noise(backend: Backend, site: int, shape: Sequence[int], shared: bool = False) -> Noise:
+    """Noise whose outermost axis runs over the samples, or, if `shared`, that is one for the whole batch."""
+    if backend not in _stream.keys:
+        _stream.keys[backend] = backend.upload(np.array([_stream.seed, 0], np.int64))
+    first = 0 if shared else _stream.first_sample * (math.prod(shape) // _stream.samples)
+    return Noise(_stream.keys[backend], site, first, tuple(shape))
+
+
+def host_values(shape: Sequence[int], fill: Callable[[np.random.Generator, np.ndarray], object]) -> np.ndarray:
+    """A float32 array that `fill(generator, chunk)` fills in chunks, on all cores."""
+    values = np.empty(math.prod(shape), np.float32)
+    chunks = [values[start : start + _HOST_CHUNK] for start in range(0, values.size, _HOST_CHUNK)]
+    generators = [np.random.default_rng(seed) for seed in _host_seeds.spawn(1)[0].spawn(len(chunks))]
+    if len(chunks) == 1:
+        fill(generators[0], chunks[0])
+    else:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(fill, generators, chunks))
+    return values.reshape(shape)

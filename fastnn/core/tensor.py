@@ -1,0 +1,259 @@
+"""`Tensor`, and `apply`, through which every op is called."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from fastnn.core import arrays, autograd, dtypes
+from fastnn.core.arrays import Destination
+from fastnn.core.autograd import Context, Output
+from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
+from fastnn.core.dtypes import DType
+from fastnn.core.methods import TensorMethods
+from fastnn.core.modes import modes
+from fastnn.core.op import OPS, Op, Spec
+from fastnn.errors import HostReadError, ShapeError
+
+
+class Tensor(TensorMethods):
+    """An array on a device that remembers how it was computed. Make one with `fastnn.tensor`."""
+
+    __array_ufunc__ = None  # so that `numpy_array * tensor` reaches our operators
+
+    def __init__(self, array: Array, requires_grad: bool = False) -> None:
+        self.array = array
+        self.grad: Tensor | None = None
+        self.requires_grad = requires_grad
+        self.origin: Output | None = None
+        self.half_copy: Array = None  # what autocast reads of a parameter; the optimizer keeps it current
+        self.grad_buffer: Array = None  # a parameter's place in the optimizer's flat buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.array)
+
+    @property
+    def device(self) -> str:
+        return self.backend.device
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.origin is None
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad and not dtypes.is_float(self.dtype):
+            raise ShapeError(f"only floating-point tensors have gradients, and this one is {self.dtype}")
+        self.requires_grad = requires_grad
+        return self
+
+    def detach(self) -> Tensor:
+        if modes.recorder:
+            return self._apply("detach")
+        detached = Tensor(self.array)
+        detached.half_copy = self.half_copy
+        return detached
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the values on the host."""
+        if isinstance(self.array, Spec):
+            raise HostReadError("it reads a tensor's value in Python (item, numpy, or an `if` on a tensor)")
+        if modes.recorder:
+            raise HostReadError("it reads a stored tensor's value in Python, which may change between steps")
+        return self.backend.download(self.array)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"only a tensor of one element is a number, and this one has shape {self.shape}")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> builtins.float:
+        return builtins.float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __repr__(self) -> str:
+        values = self.shape if isinstance(self.array, Spec) else np.array2string(self.numpy(), prefix=" " * 7)
+        return f"tensor({values}, dtype={self.dtype}, device={self.device!r})"
+
+    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
+        """Convert to a device, a dtype or both."""
+        if device is not None and not isinstance(device, str):
+            device, dtype = None, device
+        result = self
+        moves = device is not None and get_backend(device) is not self.backend
+        widens = dtype is not None and np.dtype(dtype) not in dtypes.HALVES
+        if moves and not widens:  # the CPU has no 16-bit floats, so convert on the GPU's side
+            result, moves = result._apply("transfer", device=device), False
+        if dtype is not None and np.dtype(dtype) != self.dtype:
+            result = result._apply("cast", dtype=np.dtype(dtype))
+        return result._apply("transfer", device=device) if moves else result
+
+    def cpu(self) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self, device: int | None = None) -> Tensor:
+        return self.to("cuda" if device is None else f"cuda:{device}")
+
+    def copy_(self, source: Tensor | np.ndarray | builtins.float) -> Self:
+        """Overwrite the values in place. Gradients do not flow through it."""
+        if modes.grad_enabled and self.requires_grad:
+            raise RuntimeError("copy_ into a tensor that requires a gradient must be inside fastnn.no_grad()")
+        if isinstance(source, Tensor) and source.backend is not self.backend:
+            source = source.numpy()
+        if isinstance(source, np.ndarray):
+            source = tensor(source, self.dtype, self.device)
+        if modes.recorder:
+            self._apply("assign", source)
+        elif not isinstance(self.array, Spec):
+            arrays.assign(self.array, source.array if isinstance(source, Tensor) else source)
+            if self.half_copy is not None:
+                arrays.assign(self.half_copy, self.array)
+        return self
+
+    def backward(self, gradient: Tensor | None = None, retain_graph: bool = False) -> None:
+        if not self.requires_grad:
+            raise RuntimeError("backward: this tensor depends on no tensor that requires a gradient")
+        if gradient is None:
+            if self.numel() != 1:
+                raise RuntimeError(f"backward needs a gradient argument for a tensor of shape {self.shape}")
+            seed = arrays.assign(arrays.empty_like(self.array), 1)
+        elif gradient.shape != self.shape or gradient.backend is not self.backend:
+            raise ShapeError(f"backward: the gradient must have shape {self.shape} and be on {self.device}")
+        else:
+            seed = arrays.cast(gradient.array, self.dtype)
+        if self.origin is None:
+            arrays.store(self.gradient_destination(), seed)
+        else:
+            autograd.backward(self.origin, seed, retain_graph)
+
+    def gradient_destination(self) -> Destination:
+        if self.grad is not None:
+            return Destination(self.grad.array, add=True)
+        self.grad = Tensor(arrays.empty_like(self.array) if self.grad_buffer is None else self.grad_buffer)
+        return Destination(self.grad.array)
+
+    def _apply(self, name: str, *others: Any, **settings: Any) -> Any:
+        return apply(OPS[name](**settings), self, *others)
+
+    def _apply_reversed(self, name: str, other: Any) -> Any:
+        return apply(OPS[name](), other, self)
+
+    def _constant(self, values: np.ndarray) -> Any:
+        return tensor(values, device=self.device)
+
+
+def tensor(data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+    """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
+    values = np.asarray(data)
+    if dtype is None and values.dtype == dtypes.float64 and not hasattr(data, "dtype"):
+        dtype = dtypes.float32
+    values = values.astype(values.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
+    backend = get_backend(device)
+    check_dtype(values.dtype, backend)
+    return Tensor(backend.upload(values)).requires_grad_(requires_grad)
+
+
+def check_dtype(dtype: DType, backend: Backend) -> None:
+    if dtype not in backend.float_dtypes and dtype.kind not in "biu":
+        allowed = ", ".join(map(str, backend.float_dtypes))
+        raise NotImplementedError(f"{backend.device} has no {dtype} tensors: use {allowed} or an integer type")
+
+
+def apply(op: Op, *inputs: Any) -> Any:
+    """Check, convert, and run or record one op. Returns a tensor, or a tuple for an op with several."""
+    inputs = tuple(value.item() if isinstance(value, np.generic) else value for value in inputs)
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    backend = _common_backend(op, inputs, tensors)
+    symbolic = modes.recorder is not None or any(isinstance(value.array, Spec) for value in tensors)
+    modes.running_op = op.name
+    values = _converted(op, inputs, symbolic)
+    specs = op.infer(*values)
+    tracked = modes.grad_enabled and any(value.requires_grad for value in tensors)
+
+    if symbolic:
+        context = None
+        results = [Spec(spec.shape, spec.dtype, spec.backend or backend) for spec in _as_tuple(specs)]
+    else:
+        sources = [_source(value) if tracked else None for value in inputs]
+        given = [Spec(x.shape, x.dtype, x.backend) if isinstance(x, Tensor) else None for x in inputs]
+        context = Context(op, sources, given)
+        results = list(_as_tuple(op.forward(context, *values)))
+        context.output_count = len(results)
+        if modes.observer:
+            modes.observer(op.name, tuple(results))
+
+    outputs = [Tensor(result) for result in results]
+    for position, output in enumerate(outputs[: op.differentiable_outputs] if tracked else ()):
+        if dtypes.is_float(output.dtype):
+            output.requires_grad = True
+            output.origin = Output(context, position) if context else None
+    if modes.recorder:
+        modes.recorder.add(op, inputs, outputs)
+    return tuple(outputs) if isinstance(specs, tuple) else outputs[0]
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _source(value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.requires_grad:
+        return None
+    return value if value.origin is None else value.origin
+
+
+def _common_backend(op: Op, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Backend | None:
+    for value in inputs:
+        if not (value is None or isinstance(value, Tensor) or arrays.is_scalar(value)):
+            raise TypeError(f"{op.name} takes tensors and numbers, not {type(value).__name__}: use fastnn.tensor")
+    backends = {value.backend for value in tensors}
+    if len(backends) > 1:
+        devices = " and ".join(sorted(backend.device for backend in backends))
+        raise ShapeError(f"{op.name}: its inputs are on {devices}; move them to one device with .to()")
+    return backends.pop() if backends else None
+
+
+def _converted(op: Op, inputs: Sequence[Any], symbolic: bool) -> list[Any]:
+    """The inputs' arrays, after autocast."""
+    values = [value.array if isinstance(value, Tensor) else value for value in inputs]
+    half = modes.half
+    if half is None or not (op.autocast or any(isinstance(x, Tensor) and x.dtype == half for x in inputs)):
+        return values
+    for position, value in enumerate(inputs):
+        if not isinstance(value, Tensor) or value.dtype != dtypes.float32 or position in op.float32_inputs:
+            continue
+        if half not in value.backend.float_dtypes:
+            continue
+        if symbolic:
+            values[position] = Spec(value.shape, half)
+        elif value.half_copy is not None and value.half_copy.dtype == half:
+            values[position] = value.half_copy
+        else:
+            values[position] = arrays.cast(value.array, half)
+    return values

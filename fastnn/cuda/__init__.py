@@ -1,0 +1,95 @@
+"""The CUDA backend. Importing this package loads nothing; CuPy is loaded when a GPU is first asked about."""
+
+import functools
+import importlib.util
+
+from fastnn.core.backend import Backend, get_backend
+from fastnn.errors import DeviceUnavailableError
+
+__all__ = [
+    "current_device",
+    "device_count",
+    "get_device_name",
+    "is_available",
+    "max_memory_allocated",
+    "mem_get_info",
+    "memory_allocated",
+    "reset_peak_memory_stats",
+    "set_device",
+    "synchronize",
+]
+
+_selected = 0
+
+
+@functools.cache
+def probe() -> tuple[int, str]:
+    """The number of usable GPUs and, if that is 0, why."""
+    for module, package in [
+        ("cupy", "CuPy"),
+        ("nvmath", "nvmath-python"),
+        ("cudnn", "nvidia-cudnn-frontend"),
+    ]:
+        if importlib.util.find_spec(module) is None:
+            return 0, f"{package} is not installed (the `cuda` extra brings it)"
+    from fastnn.cuda.runtime import count_devices
+
+    return count_devices()
+
+
+def open_backend(index: int) -> Backend:
+    count, problem = probe()
+    if index >= count:
+        problem = problem or f"this machine has {count} GPU(s), numbered from 0"
+        raise DeviceUnavailableError(f"cannot use cuda:{index}: {problem}; see `fastnn doctor`", ("device",))
+    from fastnn.cuda.backend import CudaBackend
+    from fastnn.cuda.runtime import Runtime
+
+    return CudaBackend(Runtime(index))
+
+
+def device_count() -> int:
+    return probe()[0]
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def current_device() -> int:
+    """The GPU that the device name `cuda` stands for."""
+    return _selected
+
+
+def set_device(device: int | str) -> None:
+    global _selected
+    _selected = int(_backend(device).device.removeprefix("cuda:"))
+
+
+def _backend(device: int | str | None) -> Backend:
+    return get_backend("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
+
+
+def get_device_name(device: int | str | None = None) -> str:
+    return _backend(device).describe()["name"]
+
+
+def synchronize(device: int | str | None = None) -> None:
+    _backend(device).synchronize()
+
+
+def mem_get_info(device: int | str | None = None) -> tuple[int, int]:
+    """Free and total bytes."""
+    return _backend(device).memory_info()[:2]
+
+
+def memory_allocated(device: int | str | None = None) -> int:
+    return _backend(device).memory_info().in_use
+
+
+def max_memory_allocated(device: int | str | None = None) -> int:
+    return _backend(device).memory_info().peak
+
+
+def reset_peak_memory_stats(device: int | str | None = None) -> None:
+    _backend(device).reset_peak_memory()

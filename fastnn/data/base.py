@@ -1,0 +1,114 @@
+"""What the rest of fastnn knows of a data set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fastnn.core.backend import Array, Backend
+from fastnn.core.op import Spec
+from fastnn.core.tensor import Tensor
+
+Task = Literal["classification", "regression", "language_model"]
+IGNORED = -100  # a class target that does not count
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """What a model must fit. Plain JSON values, since a checkpoint stores it."""
+
+    task: Task
+    input_kind: Literal["image", "features", "tokens"]
+    input_shape: tuple[int, ...]  # of one sample: (C, H, W), (features, ...) or (length,)
+    outputs: int  # classes, regression targets, or the vocabulary
+    vocabulary: int | None = None  # for tokens
+    pad_id: int | None = None  # for texts of uneven length, which are padded on the right
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What a model asks of the data, before the data is read."""
+
+    context: int | None = None
+    tokenizer: str | None = None  # a published model's: `hf:OWNER/NAME` or a folder
+    # A published model's size, crop_fraction, interpolation, mean and std.
+    image: dict[str, Any] = field(default_factory=dict)
+
+
+class Preprocessor(ABC):
+    """From raw inputs to a model's, exactly as for validation. It is saved in every checkpoint."""
+
+    class_names: Sequence[str] | None = None
+    tokenizer: Any = None  # has encode(text) -> ids, decode(ids) -> text, size, end_of_text
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What to store in a checkpoint folder, for `data.load_preprocessor` to read back."""
+
+    @abstractmethod
+    def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
+        """For `predict`: names and model-ready batches, from paths to images, folders and tables, or texts."""
+
+    def target_values(self, outputs: np.ndarray) -> np.ndarray:
+        """A regression model's outputs, in the target's own units."""
+        return outputs
+
+
+class Batches(ABC):
+    """Batches of one fixed shape, gathered on the device, so that they can be part of a replayed graph."""
+
+    specs: Sequence[Spec]  # inputs, then targets
+    first_sample: int = 0  # where this rank's samples start in the whole batch
+
+    @abstractmethod
+    def prepare(self, step: int) -> None:
+        """On the host, before each step. Steps count from 0."""
+
+    @abstractmethod
+    def batch(self, key: Array) -> Sequence[Tensor]:
+        """On the device, inside the step. `key` is int64 (seed, step)."""
+
+    def close(self) -> None:  # noqa: B027 - most have no workers to stop
+        """Stop any workers."""
+
+
+class ValidationBatches(Batches):
+    """Steps 0 to `len(self) - 1` give each of this rank's samples once. The last batch is padded."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def sample_ids(self, step: int) -> np.ndarray:
+        """The validation samples that fill this batch from the front; the rest of it is padding."""
+
+
+class Shard(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+
+
+class Dataset(ABC):
+    info: DataInfo
+    preprocessor: Preprocessor
+    fingerprint: str  # changes when the data does
+    source: Path | None = None
+    train_samples: int  # in one epoch
+    val_samples: int
+
+    @abstractmethod
+    def steps_per_epoch(self, batch_size: int) -> int: ...
+
+    @abstractmethod
+    def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
+        """This rank's slice of each batch of `batch_size`. The order is a pure function of seed and epoch."""
+
+    @abstractmethod
+    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches: ...
+
+    def val_picture(self, sample_id: int) -> np.ndarray | None:
+        """A validation image as uint8 (H, W, C), for reports."""
+        return None

@@ -1,0 +1,50 @@
+"""Linear layers, embeddings, and layers that only reshape."""
+
+import math
+
+from fastnn.core.modes import no_grad
+from fastnn.core.tensor import Tensor
+from fastnn.nn import functional as F
+from fastnn.nn import init
+from fastnn.nn.module import Module, Parameter, blank
+
+
+def fan_in_parameter(shape: tuple[int, ...], fan_in: int, order: tuple[int, ...] | None = None) -> Parameter:
+    """PyTorch's default for the weights and biases of linear and convolution layers."""
+    values = blank(shape, order)
+    return Parameter(init.uniform_(values, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in)))
+
+
+class Linear(Module):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = fan_in_parameter((out_features, in_features), in_features)
+        self.bias = fan_in_parameter((out_features,), in_features) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        self.weight = Parameter(init.normal_(blank((num_embeddings, embedding_dim))))
+        if padding_idx is not None:
+            with no_grad():
+                init.zeros_(self.weight[padding_idx])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight, self.padding_idx)
+
+
+class Flatten(Module):
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(self.start_dim, self.end_dim)
+
+
+class Identity(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x

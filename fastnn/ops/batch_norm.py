@@ -1,0 +1,192 @@
+"""Batch normalisation, alone or fused with the residual sum, ReLU and max-pool that follow it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import as_matrix, channels_first, channels_last
+from fastnn.core.autograd import Context
+from fastnn.core.backend import Array, Kernel
+from fastnn.core.cases import Case, Floats, image
+from fastnn.core.op import FusedOp, Op, Spec, register
+from fastnn.core.tensor import Tensor, apply
+from fastnn.ops.matmul import require_same_floats
+from fastnn.ops.pool import MaxPool2d, max_pool, max_unpool, pooled_spec
+from fastnn.ops.window import Window
+
+# The kernels take channels-last arrays. `coefficients` is (4, C): mean, 1 / deviation, scale and bias, so
+# that the result is (x - mean) × scale + bias. `kept` is whatever a device's forward leaves its backward.
+
+
+def _column_sums(values: np.ndarray) -> np.ndarray:
+    return arrays.reduce(as_matrix(values), "sum", (0,))[0]
+
+
+@Kernel
+def channel_coefficients(
+    x: Array, weight: Array, bias: Array, running_mean: Array, running_var: Array, op: "BatchNorm"
+) -> Array:
+    """In training, from the batch, and the running statistics move towards it."""
+    mean, variance = running_mean, running_var
+    if op.training:
+        count = x.size // x.shape[-1]
+        mean = _column_sums(x) / count
+        centered = x - mean
+        variance = _column_sums(np.square(centered, out=centered)) / count
+        if running_mean is not None:
+            running_mean += op.momentum * (mean - running_mean)
+            running_var += op.momentum * (variance * (count / (count - 1)) - running_var)
+    inverse = 1 / np.sqrt(variance + op.eps)
+    scale = inverse if weight is None else inverse * weight
+    return np.stack([mean, inverse, scale, np.zeros_like(mean) if bias is None else bias]).astype(x.dtype)
+
+
+@Kernel
+def normalize_channels(
+    x: Array, coefficients: Array, residual: Array, relu: bool, pool: Window | None
+) -> tuple[Array, Any]:
+    mean, _, scale, bias = coefficients
+    result = x - mean
+    result *= scale
+    result += bias
+    if residual is not None:
+        result += residual
+    winners = None
+    if pool:
+        result, winners = max_pool(result, pool)
+    if relu:  # it commutes with the pool, and this way sees fewer values
+        np.maximum(result, 0, out=result)
+    return result, (result if relu else None, winners)
+
+
+@Kernel
+def normalize_channels_backward(
+    x: Array, terms: tuple[Array, ...], coefficients: Array, kept: Any, op: "FusedBatchNorm"
+) -> tuple[Array, Array, Array]:
+    """From the `terms` of the result's gradient: those of x, of the residual, and of (weight, bias)."""
+    mean, inverse, scale, _ = coefficients
+    result, winners = kept
+    g = terms[0] + terms[1] if len(terms) > 1 else terms[0]
+    if op.relu:
+        g = g * (result > 0)
+    if op.pool:
+        g = max_unpool(g, winners, op.pool, x.shape)
+    centered = x - mean
+    sums = np.stack([_column_sums(g * centered) * inverse, _column_sums(g)])
+    if not op.training:
+        return g * scale, g, sums
+    weight_mean, bias_mean = sums / (x.size // x.shape[-1])
+    centered *= -weight_mean * inverse
+    centered -= bias_mean
+    centered += g
+    centered *= scale
+    return centered, g, sums
+
+
+@register
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    """Inputs: x (N, C, ...), weight, bias, running mean and running variance."""
+
+    name = "batch_norm"
+    float32_inputs = (1, 2, 3, 4)
+    training: bool = True
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+    def infer(self, x: Spec, *per_channel: Spec | None) -> Spec:
+        require_same_floats(self, x)
+        self.require(x.ndim >= 2, f"it needs shape (N, C, ...), and got {x.shape}")
+        for each in filter(lambda each: each is not None, per_channel):
+            assert each is not None
+            self.require(each.shape == x.shape[1:2], f"it has {each.size} channels, and got shape {x.shape}")
+            self.require(dtypes.is_float(each.dtype), "its weights and statistics must be floats")
+        self.require(self.training or per_channel[2] is not None, "evaluation needs running statistics")
+        self.require(
+            not self.training or x.size > x.shape[1],
+            f"training needs more than one value a channel, and got shape {x.shape}: use a larger batch",
+        )
+        return Spec(x.shape, x.dtype)
+
+    def fused(self, residual: bool = False, relu: bool = False, pool: Window | None = None) -> "FusedBatchNorm":
+        return FusedBatchNorm(self.training, self.momentum, self.eps, residual, relu, pool)
+
+    def forward(self, ctx: Context, *inputs: Array) -> Array:
+        return self.fused().forward(ctx, *inputs)
+
+    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+        return self.fused().backward(ctx, g)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(), image(3, 8, 2, 3), *_per_channel(8))
+        yield Case(cls(), (4, 3, 5), None, None, None, None)
+        yield Case(cls(training=False), (5, 3), *_per_channel(3))
+
+
+@register
+@dataclass(frozen=True)
+class FusedBatchNorm(BatchNorm, FusedOp):
+    """With `residual`, that is a sixth input. A residual and a pool do not go together."""
+
+    name = "fused_batch_norm"
+    residual: bool = False
+    relu: bool = False
+    pool: Window | None = None
+
+    @property
+    def gradient_terms(self) -> int:
+        return 2 if self.residual else 1  # a block's output feeds the next block's two branches
+
+    def infer(self, x: Spec, *others: Spec | None) -> Spec:
+        spec = super().infer(x, *others[:4])
+        return pooled_spec(self, spec, self.pool) if self.pool else spec
+
+    def plain(self, *inputs: Tensor) -> Tensor:
+        result = apply(BatchNorm(self.training, self.momentum, self.eps), *inputs[:5])
+        result = result + inputs[5] if self.residual else result
+        result = result.relu() if self.relu else result
+        return apply(MaxPool2d(self.pool), result) if self.pool else result
+
+    def forward(self, ctx: Context, *inputs: Array) -> Array:
+        x, weight, bias, running_mean, running_var = channels_last(inputs[0]), *inputs[1:5]
+        residual = channels_last(inputs[5]) if self.residual else None
+        coefficients = channel_coefficients(x, weight, bias, running_mean, running_var, self)
+        result, kept = normalize_channels(x, coefficients, residual, self.relu, self.pool)
+        ctx.save(x, coefficients, kept)
+        return channels_first(result)
+
+    def backward(self, ctx: Context, g: Any) -> tuple[Array, ...]:
+        x, coefficients, kept = ctx.saved
+        terms = tuple(map(channels_last, g if self.residual else (g,)))
+        for_x, for_residual, sums = normalize_channels_backward(x, terms, coefficients, kept, self)
+        ctx.sum_into(1, sums[0])
+        ctx.sum_into(2, sums[1])
+        return channels_first(for_x), *[None] * 4, channels_first(for_residual) if self.residual else None
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        for x in (image(3, 8, 5, 4), image(2, 3, 4, 5)):
+            inputs = (x, *_per_channel(x.shape[1]))
+            yield Case(cls(relu=True), *inputs)
+            yield Case(cls(residual=True), *inputs, x)
+            yield Case(cls(residual=True, relu=True), *inputs, x)
+            yield Case(cls(relu=True, pool=Window((2, 2), (2, 2))), *inputs)
+            yield Case(cls(relu=True, pool=Window((3, 3), (2, 2), (1, 1))), *inputs)
+        yield Case(cls(training=False, residual=True, relu=True), *inputs, x)
+        yield Case(cls(training=False, pool=Window((2, 2), (2, 2))), *inputs)
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        x = image(128, 256, 56, 56)
+        yield Case(cls(relu=True), x, *_per_channel(256))
+        yield Case(cls(residual=True, relu=True), x, *_per_channel(256), x)
+        yield Case(cls(relu=True, pool=Window((3, 3), (2, 2), (1, 1))), image(128, 64, 112, 112), *_per_channel(64))
+
+
+def _per_channel(channels: int) -> list[Floats]:
+    shape = (channels,)
+    return [Floats(shape), Floats(shape), Floats(shape, grad=False), Floats(shape, (0.5, 2), grad=False)]

@@ -1,0 +1,208 @@
+"""Convolution as im2col and a matrix product, explicit (our kernels) or implicit (inside cuDNN's)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Destination, channels_first, channels_last, gemm
+from fastnn.core.autograd import Context
+from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.cases import Case, image
+from fastnn.core.modes import modes
+from fastnn.core.op import Op, Spec, register
+from fastnn.ops.matmul import require_same_floats
+from fastnn.ops.window import Pair, Window
+
+
+@Kernel
+def im2col(images: Array, window: Window, groups: int = 1, width: int | None = None) -> Array:
+    """Channels-last images as (groups, output pixels, taps × channels of a group), zero-padded to `width`."""
+    count, channels = len(images), images.shape[3] // groups
+    output = window.output_size(images.shape[1:3])
+    patches = np.empty((groups, count, *output, window.taps, channels), images.dtype)
+    for tap, pixels in enumerate(window.tap_views(window.pad(images))):
+        patches[..., tap, :] = np.moveaxis(pixels.reshape(count, *output, groups, channels), 3, 0)
+    patches = patches.reshape(groups, -1, window.taps * channels)
+    return arrays.padded(patches, (*patches.shape[:2], width or patches.shape[2]))
+
+
+@Kernel
+def col2im(patches: Array, window: Window, shape: Shape) -> Array:
+    """The transpose of `im2col`: add the patches up into channels-last images of `shape`."""
+    groups, channels = len(patches), shape[3] // len(patches)
+    output = window.output_size(shape[1:3])
+    taps = patches[..., : window.taps * channels].reshape(groups, shape[0], *output, window.taps, channels)
+    framed = window.frame(shape, patches.dtype)
+    for tap, pixels in enumerate(window.tap_views(framed)):
+        pixels += np.moveaxis(taps[..., tap, :], 0, 3).reshape(pixels.shape)
+    return np.ascontiguousarray(window.unpad(framed))
+
+
+@dataclass(frozen=True)
+class ExplicitForm:
+    """The three products of a convolution. Images are (N, H, W, C), and filters (out, H, W, in / groups)."""
+
+    window: Window
+    groups: int
+
+    def _filter_rows(self, filters: Array) -> Array:
+        """(groups, filters of a group, patch width). Tensor cores want that width in multiples of 8."""
+        rows = filters.reshape((self.groups, filters.shape[0] // self.groups, -1))
+        multiple = 8 if filters.dtype in dtypes.HALVES else 1
+        return arrays.padded(rows, (*rows.shape[:2], arrays.round_up(rows.shape[2], multiple)))
+
+    def _by_group(self, images: Array) -> Array:
+        return images.reshape((-1, self.groups, images.shape[3] // self.groups)).swapaxes(0, 1)
+
+    def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
+        """The result, and what `filter_gradient` needs of the images."""
+        rows = self._filter_rows(filters)
+        patches = im2col(images, self.window, self.groups, rows.shape[2])
+        output = self.window.output_size(images.shape[1:3])
+        result = arrays.empty(images, (images.shape[0], *output, filters.shape[0]))
+        gemm(patches, rows.swapaxes(1, 2), out=Destination(self._by_group(result)))
+        return result, patches
+
+    def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
+        return col2im(gemm(self._by_group(g), self._filter_rows(filters)), self.window, shape)
+
+    def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
+        shape = out.array.shape
+        rows = arrays.empty(out.array, (self.groups, shape[0] // self.groups, kept.shape[2]))
+        gemm(self._by_group(g).swapaxes(1, 2), kept, out=Destination(rows))
+        unpadded = rows[..., : shape[1] * shape[2] * shape[3]]
+        arrays.store(out, arrays.reshape(unpadded, shape))
+
+
+@Kernel
+def fastest_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
+    """The device's best way to convolve: an object with the methods of `ExplicitForm`."""
+    return ExplicitForm(window, groups)
+
+
+def convolution_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
+    return ExplicitForm(window, groups) if modes.explicit_convolution else fastest_form(filters, window, groups)
+
+
+@register
+@dataclass(frozen=True)
+class Conv2d(Op):
+    name = "conv2d"
+    autocast = True
+    window: Window
+    groups: int = 1
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+        require_same_floats(self, x, weight, bias)
+        self.require(x.ndim == 4, f"it needs images (N, C, H, W), and got shape {x.shape}")
+        self.require(
+            weight.shape[2:] == self.window.size
+            and x.shape[1] == weight.shape[1] * self.groups
+            and weight.shape[0] % self.groups == 0,
+            f"images of shape {x.shape} do not fit a weight of shape {weight.shape} in {self.groups} group(s)",
+        )
+        self.require(bias is None or bias.shape == weight.shape[:1], f"the bias must be {weight.shape[:1]}")
+        return Spec((x.shape[0], weight.shape[0], *self.window.output_size(x.shape[2:])), x.dtype)
+
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+        images, filters = channels_last(x), channels_last(weight)
+        form = convolution_form(filters, self.window, self.groups)
+        result, kept = form.forward(images, filters)
+        if bias is not None:
+            arrays.store(Destination(result, add=True), bias)
+        ctx.save(form, kept if ctx.needs[1] else None, filters, images.shape)
+        return channels_first(result)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        form, kept, filters, shape = ctx.saved
+        g = channels_last(g)
+        for_x = channels_first(form.image_gradient(g, filters, shape)) if ctx.needs[0] else None
+        ctx.sum_into(2, arrays.as_matrix(g))
+        if ctx.needs[1]:
+            with ctx.gradient_of(1, channels_first(g), kept) as out:
+                form.filter_gradient(g, kept, out.viewed(lambda array: array.transpose(0, 2, 3, 1)))
+        return for_x
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(Window((3, 3), padding=(1, 1))), image(2, 8, 4, 5), image(8, 8, 3, 3, scale=0.2), (8,))
+        yield Case(cls(Window((3, 2), (2, 1), (2, 0), (1, 2))), (2, 3, 5, 6), (4, 3, 3, 2), None)
+        yield Case(cls(Window((1, 1), (2, 2))), image(2, 16, 4, 4), image(8, 16, 1, 1), None)
+        yield Case(cls(Window((1, 1))), image(2, 8, 3, 4), image(16, 8, 1, 1), None)
+        yield Case(cls(Window((7, 7), (2, 2), (3, 3))), image(1, 3, 8, 10), image(8, 3, 7, 7, scale=0.1), None)
+        yield Case(cls(Window((3, 3), padding=(1, 1)), 2), image(1, 16, 3, 3), image(16, 8, 3, 3), None)
+        yield Case(cls(Window((3, 3), (2, 2), (1, 1)), 8), image(2, 8, 5, 5), image(8, 1, 3, 3), (8,))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(Window((3, 3), padding=(1, 1))), image(512, 64, 32, 32), image(64, 64, 3, 3), None)
+
+
+def _unfolded(x: Array, window: Window) -> Array:
+    count, channels = x.shape[:2]
+    patches = im2col(channels_last(x), window).reshape((count, -1, window.taps, channels))
+    return arrays.reshape(patches.transpose(0, 3, 2, 1), (count, channels * window.taps, patches.shape[1]))
+
+
+def _folded(columns: Array, window: Window, size: Pair) -> Array:
+    count, channels = columns.shape[0], columns.shape[1] // window.taps
+    split = arrays.reshape(columns, (count, channels, window.taps, columns.shape[2]))
+    patches = arrays.contiguous(split.transpose(0, 3, 2, 1)).reshape((1, -1, window.taps * channels))
+    return channels_first(col2im(patches, window, (count, *size, channels)))
+
+
+_WINDOWS = [Window((2, 2)), Window((3, 2), (2, 1), (1, 2), (1, 2))]
+
+
+@register
+@dataclass(frozen=True)
+class Unfold(Op):
+    name = "unfold"
+    window: Window
+
+    def infer(self, x: Spec) -> Spec:
+        require_same_floats(self, x)
+        self.require(x.ndim == 4, f"it needs images (N, C, H, W), and got shape {x.shape}")
+        height, width = self.window.output_size(x.shape[2:])
+        return Spec((x.shape[0], x.shape[1] * self.window.taps, height * width), x.dtype)
+
+    def forward(self, ctx: Context, x: Array) -> Array:
+        return _unfolded(x, self.window)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        return _folded(g, self.window, ctx.inputs[0].shape[2:])
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        return (Case(cls(window), image(2, 3, 4, 5)) for window in _WINDOWS)
+
+
+@register
+@dataclass(frozen=True)
+class Fold(Op):
+    name = "fold"
+    window: Window
+    size: Pair
+
+    def infer(self, columns: Spec) -> Spec:
+        require_same_floats(self, columns)
+        height, width = self.window.output_size(self.size)
+        self.require(
+            columns.ndim == 3 and columns.shape[1] % self.window.taps == 0 and columns.shape[2] == height * width,
+            f"it needs shape (N, C × {self.window.taps}, {height * width}), and got {columns.shape}",
+        )
+        return Spec((columns.shape[0], columns.shape[1] // self.window.taps, *self.size), columns.dtype)
+
+    def forward(self, ctx: Context, columns: Array) -> Array:
+        return _folded(columns, self.window, self.size)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        return _unfolded(g, self.window)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        for window in _WINDOWS:
+            height, width = window.output_size((4, 5))
+            yield Case(cls(window, (4, 5)), (2, 2 * window.taps, height * width))

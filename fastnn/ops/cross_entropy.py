@@ -1,0 +1,145 @@
+"""Cross-entropy against class numbers, alone or fused with the linear layer that makes the logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import PRODUCT, Destination, as_matrix, gemm
+from fastnn.core.autograd import Context
+from fastnn.core.backend import Array, Kernel
+from fastnn.core.cases import Case, Floats, Integers
+from fastnn.core.op import FusedOp, Op, Spec, register
+from fastnn.core.tensor import Tensor, apply
+from fastnn.ops.embedding import check_range
+from fastnn.ops.matmul import Linear, linear_spec, require_same_floats
+
+
+@Kernel
+def score_rows(logits: Array, targets: Array, classes: int, op: "CrossEntropy", slopes: Array) -> Array:
+    """(3, rows): each row's loss, whether it counts, and whether its first largest logit is the target's.
+
+    Columns past `classes` are padding. `slopes`, if given, gets d loss / d logits, and may be `logits` itself.
+    """
+    counted = targets != op.ignore_index
+    check_range(targets, classes, ~counted)
+    rows, targets = np.arange(len(logits)), np.where(counted, targets, 0)
+    guesses = logits[:, :classes].argmax(1)
+    shifted = logits[:, :classes] - logits[rows, guesses][:, None]
+    powers = np.exp(shifted)
+    total = powers.sum(1)
+    losses = np.log(total) - (1 - op.smoothing) * shifted[rows, targets]
+    if op.smoothing:
+        losses -= op.smoothing * shifted.mean(1)
+    if slopes is not None:
+        np.divide(powers, total[:, None], out=slopes[:, :classes])
+        if op.smoothing:
+            slopes -= op.smoothing / classes
+        slopes[rows, targets] -= 1 - op.smoothing
+        slopes[~counted] = slopes[:, classes:] = 0
+    return np.stack([np.where(counted, losses, 0), counted, counted & (guesses == targets)], dtype=logits.dtype)
+
+
+@register
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    """Inputs: logits (..., classes) and targets (...). Returns the loss, the targets that count and the
+    right guesses: for each target or, if `summed`, over all."""
+
+    name = "cross_entropy"
+    smoothing: float = 0.0
+    ignore_index: int = -100
+    summed: bool = True
+
+    def infer(self, logits: Spec, targets: Spec) -> tuple[Spec, ...]:
+        require_same_floats(self, logits)
+        self.require(targets.dtype.kind in "iu", f"targets must be class numbers, not {targets.dtype}")
+        self.require(
+            logits.ndim and logits.shape[:-1] == targets.shape and logits.shape[-1],
+            f"logits of shape {logits.shape} do not fit targets of shape {targets.shape}",
+        )
+        self.require(0 <= self.smoothing <= 1, f"label smoothing must be from 0 to 1, not {self.smoothing}")
+        return (Spec(() if self.summed else targets.shape, dtypes.accumulator(logits.dtype)),) * 3
+
+    def score(self, logits: Array, targets: Array, classes: int, slopes: Array) -> tuple[Array, ...]:
+        scores = score_rows(logits, arrays.contiguous(targets).reshape(-1), classes, self, slopes)
+        scores = arrays.reduce(scores, "sum", (1,)) if self.summed else scores
+        return tuple(scores[kind].reshape(() if self.summed else targets.shape) for kind in range(3))
+
+    def forward(self, ctx: Context, logits: Array, targets: Array) -> tuple[Array, ...]:
+        rows = arrays.as_rows(logits)
+        ctx.save(slopes := arrays.empty_like(rows) if ctx.needs[0] else None)
+        return self.score(rows, targets, rows.shape[1], slopes)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        slopes = ctx.saved[0].reshape(ctx.inputs[0].shape)
+        return arrays.pointwise(PRODUCT, slopes, g[..., None], dtype=slopes.dtype)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (6, 10), Integers((6,), 10))
+        yield Case(cls(0.1, ignore_index=2), (2, 5, 16), Integers((2, 5), 4))
+        yield Case(cls(ignore_index=1, summed=False), (2, 3, 33), Integers((2, 3), 3, np.int32))
+
+
+@register
+@dataclass(frozen=True)
+class LinearCrossEntropy(FusedOp):
+    """The logits never leave this op. So the gradient is written over them, and the classes are padded to
+    a count that tensor cores like, which makes GPT-2's head seven times faster."""
+
+    name = "linear_cross_entropy"
+    autocast = True
+    loss: CrossEntropy
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None, targets: Spec) -> tuple[Spec, ...]:
+        logits = linear_spec(self, x, weight, bias)
+        if logits.size == targets.size * weight.shape[0]:
+            logits = Spec((*targets.shape, weight.shape[0]), logits.dtype)
+        return self.loss.infer(logits, targets)
+
+    def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, ...]:
+        return apply(self.loss, apply(Linear(), x, weight, bias).reshape(*targets.shape, -1), targets)
+
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array, targets: Array) -> tuple[Array, ...]:
+        rows, (classes, width) = as_matrix(x), weight.shape
+        if x.dtype in dtypes.HALVES and classes % 8:
+            weight = arrays.padded(weight, (arrays.round_up(classes, 64 if classes > 1024 else 8), width))
+            bias = None if bias is None else arrays.padded(bias, weight.shape[:1])
+        logits = gemm(rows, weight.T, bias)
+        ctx.save(rows, weight, logits)
+        return self.loss.score(logits, targets, classes, logits if any(ctx.needs) else None)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        # Scaling by g is left to the narrow side of each product, which spares a pass over the logits.
+        rows, weight, slopes = ctx.saved
+        classes, g = ctx.inputs[1].shape[0], arrays.reshape(g, (g.size, 1))
+        if ctx.needs[2]:
+            with ctx.gradient_of(2, slopes, g) as out:
+                terms = arrays.reduce(slopes, "sum", (0,)) if g.size == 1 else slopes
+                arrays.sum_to_shape(arrays.pointwise(PRODUCT, terms[:, :classes], g), (classes,), out)
+        if ctx.needs[1]:
+            with ctx.gradient_of(1, slopes, rows, g) as out:
+                scaled = arrays.pointwise(PRODUCT, rows, g, dtype=rows.dtype)
+                if weight.shape[0] == classes:
+                    gemm(slopes.T, scaled, out=out)
+                else:
+                    whole = Destination(arrays.empty(out.array, weight.shape))
+                    arrays.store(out, gemm(slopes.T, scaled, out=whole)[:classes])
+        if not ctx.needs[0]:
+            return None
+        for_x = gemm(slopes, weight)
+        return arrays.pointwise(PRODUCT, for_x, g, out=for_x).reshape(ctx.inputs[0].shape)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        weight = Floats((10, 8), scale=0.3)
+        yield Case(cls(CrossEntropy(0.1, ignore_index=1)), (2, 4, 8), weight, (10,), Integers((8,), 10))
+        yield Case(cls(CrossEntropy(summed=False)), (5, 8), weight, (10,), Integers((5,), 10))
+        yield Case(cls(CrossEntropy()), (5, 3), (16, 3), None, Integers((5,), 16))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        head = Floats((50257, 768), scale=0.02)
+        yield Case(cls(CrossEntropy()), (8192, 768), head, None, Integers((8192,), 50257))

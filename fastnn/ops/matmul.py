@@ -1,0 +1,217 @@
+"""Matrix products and linear layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Destination, Formula, as_matrix, gemm
+from fastnn.core.autograd import Context
+from fastnn.core.backend import Array, Kernel
+from fastnn.core.cases import Case, Floats
+from fastnn.core.op import FusedOp, Op, Spec, register
+from fastnn.core.tensor import Tensor, apply
+from fastnn.ops.pointwise import Gelu, GeluTanh, Pointwise, Relu, Silu
+from fastnn.ops.shape import broadcasts_to
+
+
+def require_same_floats(op: Op, *operands: Spec | None) -> None:
+    kinds = sorted({str(operand.dtype) for operand in operands if operand is not None})
+    floats = all(operand is None or dtypes.is_float(operand.dtype) for operand in operands)
+    op.require(len(kinds) == 1 and floats, f"it needs floats of one dtype, and got {' and '.join(kinds)}")
+
+
+def _product_spec(op: Op, a: Spec, b: Spec) -> Spec:
+    require_same_floats(op, a, b)
+    problem = f"{a.shape} and {b.shape} cannot be multiplied"
+    op.require(min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2], problem)
+    pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    op.require(all(left == right or 1 in (left, right) for left, right in pairs), problem)
+    return Spec((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+
+
+def _batched_product(a: Array, b: Array, scale: float = 1.0, out: Destination | None = None) -> Array:
+    if b.ndim == 2 and out is None:  # one tall product is faster than many short ones
+        return gemm(as_matrix(a), b, scale=scale).reshape((*a.shape[:-1], b.shape[1]))
+    batch = out.array.shape[:-2] if out else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (arrays.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
+    return gemm(a, b, scale=scale, out=out)
+
+
+def _product_gradients(a: Array, b: Array, g: Array, needs: list[bool], scale: float) -> tuple[Array, Array]:
+    for_a = _batched_product(g, b.swapaxes(-1, -2), scale) if needs[0] else None
+    if b.ndim == 2:
+        a, g = as_matrix(a), as_matrix(g)
+    return for_a, _batched_product(a.swapaxes(-1, -2), g, scale) if needs[1] else None
+
+
+@register
+@dataclass(frozen=True)
+class Matmul(Op):
+    name = "matmul"
+    autocast = True
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        return _product_spec(self, a, b)
+
+    def forward(self, ctx: Context, a: Array, b: Array) -> Array:
+        ctx.save(a, b)
+        return _batched_product(a, b)
+
+    def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
+        a, b = ctx.saved
+        return _product_gradients(a, b, g, ctx.needs, 1.0)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (3, 5), (5, 4))
+        yield Case(cls(), Floats((8, 16), order=(1, 0)), Floats((16, 8), order=(1, 0)))
+        yield Case(cls(), (2, 3, 5), (5, 1))
+        yield Case(cls(), (2, 1, 3, 4), Floats((3, 4, 2), order=(0, 2, 1)))
+        yield Case(cls(), (1, 4), (2, 4, 3))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (4096, 4096), (4096, 4096))
+
+
+@register
+@dataclass(frozen=True)
+class AddMatmul(Op):
+    """`beta * base + alpha * (a @ b)`."""
+
+    name = "addmm"
+    autocast = True
+    beta: float = 1.0
+    alpha: float = 1.0
+
+    def infer(self, base: Spec, a: Spec, b: Spec) -> Spec:
+        require_same_floats(self, base, a)
+        spec = _product_spec(self, a, b)
+        self.require(broadcasts_to(base.shape, spec.shape), f"{base.shape} cannot be added to {spec.shape}")
+        return spec
+
+    def forward(self, ctx: Context, base: Array, a: Array, b: Array) -> Array:
+        ctx.save(a, b)
+        result = arrays.empty(a, self.infer(base, a, b).shape)
+        if self.beta:
+            arrays.pointwise(arrays.PRODUCT, base, self.beta, out=result)
+        return _batched_product(a, b, self.alpha, Destination(result, add=bool(self.beta)))
+
+    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+        a, b = ctx.saved
+        for_base = arrays.pointwise(arrays.PRODUCT, g, self.beta) if ctx.needs[0] else None
+        return for_base, *_product_gradients(a, b, g, ctx.needs[1:], self.alpha)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(0.5, -2.0), (4,), (3, 5), (5, 4))
+        yield Case(cls(0.0, 0.3), (2, 3, 4), (2, 3, 5), (2, 5, 4))
+
+
+def linear_spec(op: Op, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+    require_same_floats(op, x, weight, bias)
+    op.require(
+        weight.ndim == 2 and x.shape[-1:] == weight.shape[1:],
+        f"an input of shape {x.shape} does not fit a weight of shape {weight.shape}",
+    )
+    op.require(bias is None or bias.shape == weight.shape[:1], f"the bias must have shape {weight.shape[:1]}")
+    return Spec((*x.shape[:-1], weight.shape[0]), x.dtype)
+
+
+def _linear_gradients(ctx: Context, rows: Array, weight: Array, g: Array, bias_terms: Array) -> Array:
+    ctx.sum_into(2, bias_terms)
+    if ctx.needs[1]:
+        with ctx.gradient_of(1, g, rows) as out:
+            gemm(g.T, rows, out=out)
+    return gemm(g, weight).reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
+
+
+@register
+@dataclass(frozen=True)
+class Linear(Op):
+    name = "linear"
+    autocast = True
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+        return linear_spec(self, x, weight, bias)
+
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+        rows = as_matrix(x)
+        ctx.save(rows if ctx.needs[1] else None, weight)
+        return gemm(rows, weight.T, bias).reshape((*x.shape[:-1], weight.shape[0]))
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        rows, weight = ctx.saved
+        g = as_matrix(g)
+        return _linear_gradients(ctx, rows, weight, g, g)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (2, 4, 16), (8, 16), (8,))
+        yield Case(cls(), (5, 3), (7, 3), None)
+        yield Case(cls(), (3,), (1, 3), (1,))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (16384, 768), (2304, 768), (2304,))
+
+
+@Kernel
+def activated_product(rows: Array, weight: Array, bias: Array, activation: Pointwise) -> tuple[Array, Array]:
+    """`activation(rows @ weight.T + bias)`, and the one array that its derivative reads."""
+    before = gemm(rows, weight.T, bias)
+    after = arrays.pointwise(activation.value, before)
+    return after, after if "out" in derivative_of(activation).arguments else before
+
+
+@Kernel
+def activation_gradient(g: Array, kept: Array, activation: Pointwise, summed: bool) -> tuple[Array, Array]:
+    """The gradient before the activation and, if `summed`, rows that add up to its column sums."""
+    gradient = arrays.pointwise(derivative_of(activation), g, kept)
+    return gradient, gradient
+
+
+def derivative_of(activation: Pointwise) -> Formula:
+    (formula,) = activation.derivatives
+    assert formula is not None
+    return formula
+
+
+@register
+@dataclass(frozen=True)
+class LinearActivation(FusedOp):
+    """The activation rides on the product, and the bias gradient on the activation's backward pass."""
+
+    name = "linear_activation"
+    autocast = True
+    activation: Pointwise
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+        return linear_spec(self, x, weight, bias)
+
+    def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return apply(self.activation, apply(Linear(), x, weight, bias))
+
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+        rows = as_matrix(x)
+        result, kept = activated_product(rows, weight, bias, self.activation)
+        ctx.save(rows if ctx.needs[1] else None, weight, kept)
+        return result.reshape((*x.shape[:-1], weight.shape[0]))
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        rows, weight, kept = ctx.saved
+        g, bias_terms = activation_gradient(arrays.as_rows(g), kept, self.activation, ctx.needs[2])
+        return _linear_gradients(ctx, rows, weight, g, bias_terms)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        for activation in (Relu, GeluTanh, Gelu, Silu):
+            yield Case(cls(activation()), (2, 4, 8), Floats((16, 8), scale=0.3), (16,))
+        yield Case(cls(GeluTanh()), (8, 8), Floats((8, 8), scale=0.3), None)
+        yield Case(cls(GeluTanh()), (5, 3), (7, 3), (7,))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(GeluTanh()), (16384, 768), Floats((3072, 768), scale=0.03), (3072,))

@@ -1,0 +1,44 @@
+"""Functions that NumPy lacks. `kernels/special.cuh` has the same ones under the same names."""
+
+import math
+
+import numpy as np
+
+_ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def silu_slope(x: np.ndarray) -> np.ndarray:
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+def normal_cdf(x: np.ndarray) -> np.ndarray:
+    if x.dtype == np.float64:
+        return 0.5 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+    # Abramowitz and Stegun 7.1.26: within 1e-7, which is float32's own rounding.
+    t = 1 / (1 + (0.3275911 / math.sqrt(2)) * np.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    tail = 0.5 * series * np.exp(-0.5 * x * x)
+    return np.where(x < 0, tail, 1 - tail)
+
+
+def gelu_slope(x: np.ndarray) -> np.ndarray:
+    return normal_cdf(x) + x * np.exp(-0.5 * x * x) * (0.5 * _ROOT_2_OVER_PI)
+
+
+def _gelu_gate(x: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(x * (_ROOT_2_OVER_PI + (_ROOT_2_OVER_PI * _CUBIC) * x * x))
+
+
+def gelu_tanh(x: np.ndarray) -> np.ndarray:
+    return x * _gelu_gate(x)
+
+
+def gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
+    gate = _gelu_gate(x)
+    return gate + gate * (1 - gate) * x * (2 * _ROOT_2_OVER_PI + (6 * _ROOT_2_OVER_PI * _CUBIC) * x * x)

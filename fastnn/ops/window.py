@@ -1,0 +1,75 @@
+"""The geometry of a sliding window, shared by convolution and pooling."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnn.errors import ShapeError
+
+Pair = tuple[int, int]
+
+
+def pair(value: int | Sequence[int]) -> Pair:
+    values = (value, value) if isinstance(value, int | np.integer) else tuple(value)
+    if len(values) not in (1, 2) or not all(isinstance(each, int | np.integer) for each in values):
+        raise ShapeError(f"expected a whole number or a pair of them, and got {value!r}")
+    return int(values[0]), int(values[-1])
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field is (vertical, horizontal)."""
+
+    size: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+    def __post_init__(self) -> None:
+        if min(*self.size, *self.stride, *self.dilation) < 1 or min(self.padding) < 0:
+            raise ShapeError(f"kernel size, stride and dilation must be 1 or more, padding 0 or more: {self}")
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def output_size(self, image: Sequence[int]) -> Pair:
+        height, width = (
+            (image[axis] + 2 * self.padding[axis] - self.dilation[axis] * (self.size[axis] - 1) - 1)
+            // self.stride[axis]
+            + 1
+            for axis in (0, 1)
+        )
+        if min(height, width) < 1:
+            raise ShapeError(
+                f"a {self.size[0]}×{self.size[1]} window with padding {self.padding} does not fit in a "
+                f"{image[0]}×{image[1]} image: use a smaller kernel, more padding or fewer pooling layers"
+            )
+        return height, width
+
+    def pad(self, images: np.ndarray, value: float = 0) -> np.ndarray:
+        """Channels-last images with the padding around them."""
+        if self.padding == (0, 0):
+            return images
+        framed = self.frame(images.shape, images.dtype, value)
+        self.unpad(framed)[...] = images
+        return framed
+
+    def frame(self, shape: Sequence[int], dtype: np.dtype, value: float = 0) -> np.ndarray:
+        count, height, width, channels = shape
+        return np.full((count, height + 2 * self.padding[0], width + 2 * self.padding[1], channels), value, dtype)
+
+    def unpad(self, framed: np.ndarray) -> np.ndarray:
+        top, left = self.padding
+        return framed[:, top : framed.shape[1] - top, left : framed.shape[2] - left]
+
+    def tap_views(self, framed: np.ndarray) -> Iterator[np.ndarray]:
+        """For each tap, row by row, the pixels of padded images that it meets at every output position."""
+        output = self.output_size(self.unpad(framed).shape[1:3])
+        for tap in np.ndindex(self.size):
+            rows, columns = (
+                slice(start := tap[axis] * self.dilation[axis], start + (output[axis] - 1) * step + 1, step)
+                for axis, step in enumerate(self.stride)
+            )
+            yield framed[:, rows, columns]

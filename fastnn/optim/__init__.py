@@ -1,0 +1,7 @@
+"""Optimizers, with PyTorch's names and results."""
+
+from fastnn.optim.adam import Adam, AdamW
+from fastnn.optim.optimizer import Optimizer
+from fastnn.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

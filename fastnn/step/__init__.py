@@ -1,0 +1,1 @@
+"""Record a step once, fuse it, and replay it."""

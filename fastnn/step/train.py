@@ -1,0 +1,177 @@
+"""One training step: batch, forward, backward, clipping, update and metrics, with the host out of it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastnn.core import arrays, autograd, random
+from fastnn.core.arrays import Destination, Formula
+from fastnn.core.backend import Array
+from fastnn.core.modes import no_grad
+from fastnn.core.op import Spec
+from fastnn.core.tensor import Tensor
+from fastnn.errors import UserError
+from fastnn.ops.clock import StepTable, write_step_row
+from fastnn.ops.update import Control, Supervision
+from fastnn.optim import Optimizer
+from fastnn.step.compile import Compiled
+from fastnn.step.options import Compute
+
+HISTORY = 1024  # steps whose records the device keeps
+_DATA_SITES = 1 << 32  # augmentation draws apart from the model, so a change to one leaves the other alone
+_FIRST_LOSS_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
+_QUOTIENT = Formula(lambda x, y: x / y, "x / y")
+
+
+class Batches(Protocol):
+    """The training batches. Steps count from 0."""
+
+    specs: Sequence[Spec]  # of what `batch` returns: the model's inputs, then the targets
+    first_sample: int  # where this process's samples start in the whole batch
+
+    def prepare(self, step: int) -> None:
+        """On the host, before each step."""
+
+    def batch(self, key: Array) -> Sequence[Tensor]:
+        """On the device, inside the step. `key` is (seed, step)."""
+
+
+class Record(NamedTuple):
+    """What one step did. `step` counts from 1: it is the number of steps done."""
+
+    step: int
+    loss: float  # NaN if no target counted
+    grad_norm: float  # before clipping
+    rate: float  # the schedule's multiplier
+    loss_scale: float
+    applied: bool  # False if the loss or the gradient was not finite, so that nothing was updated
+
+
+class TrainStep:
+    """`loss(*batch)` returns the loss summed over its samples, and the summed weight to divide that by.
+
+    `rate(step)` multiplies the optimizer's learning rates. `frozen` are the parameters that it does not hold.
+    `after_update` runs on the device, inside the step.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Sequence[Tensor]],
+        optimizer: Optimizer,
+        batches: Batches,
+        compute: Compute,
+        *,
+        seed: int = 0,
+        rate: Callable[[int], float] = lambda step: 1.0,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        frozen: Iterable[Tensor] = (),
+        after_update: Callable[[], None] | None = None,
+    ) -> None:
+        self.optimizer, self.batches, self.compute, self.seed = optimizer, batches, compute, seed
+        self.backend, self.after_update = optimizer.backend, after_update
+        self.loss = Compiled(loss, compute.fusion)
+        self.samples = batches.specs[0].shape[0]
+        bounds = [self.samples * piece // accumulate for piece in range(accumulate + 1)]
+        self.pieces = [(start, end) for start, end in itertools.pairwise(bounds) if end > start]
+        scaled = compute.precision == "fp16"
+        self.supervision = Supervision(
+            batches.specs[-1].size, math.inf if clip_norm is None else clip_norm, _GROWTH_INTERVAL * scaled
+        )
+        if scaled:
+            arrays.assign(optimizer.slot(Control.LOSS_SCALE), _FIRST_LOSS_SCALE)
+        if compute.half:
+            optimizer.flat.keep_half_copy(compute.half)
+            for parameter in frozen:
+                parameter.half_copy = arrays.cast(parameter.array, compute.half)
+
+        dtype = optimizer.control.dtype
+        self.key = self.backend.empty((2,), np.dtype(np.int64))
+        self.rates = StepTable(self.backend, lambda step: np.array(rate(step), dtype))
+        self.totals = self.backend.empty((2,), dtype)
+        self.history = self.backend.upload(np.zeros((HISTORY, len(Control)), dtype))
+        self.seek(0)
+        self._record()
+        replayed = compute.replay and self.loss.recordable
+        self._launch = self.backend.replayable(self.work) if replayed else self.work
+
+    def seek(self, step: int) -> None:
+        """Go on from `step` steps done."""
+        self.step = self._collected = step
+        self._unread: list[Callable[[], list[Record]]] = []
+        self.backend.write(self.key, np.array([self.seed % 2**63, step], np.int64))
+
+    def run(self, eagerly: bool = False) -> None:
+        """Queue one step, and return without waiting for it."""
+        if self.step - self._collected == HISTORY:
+            self._unread.append(self._read_history())
+        self.batches.prepare(self.step)
+        self.rates.prepare(self.step)
+        (self.work if eagerly else self._launch)()
+        self.step += 1
+
+    def collect(self) -> Callable[[], list[Record]]:
+        """The records since the last call. Only the function returned waits for the device."""
+        readers, self._unread = [*self._unread, self._read_history()], []
+        return lambda: [record for read in readers for record in read()]
+
+    def _read_history(self) -> Callable[[], list[Record]]:
+        steps, download = range(self._collected, self.step), self.backend.download_later(self.history)
+        self._collected = self.step
+        columns = [Control.LOSS, Control.GRAD_NORM, Control.RATE, Control.LOSS_SCALE, Control.APPLIED]
+
+        def read() -> list[Record]:
+            rows = download()[[step % HISTORY for step in steps]][:, columns].tolist()
+            return [Record._make((step + 1, *row[:4], bool(row[4]))) for step, row in zip(steps, rows, strict=True)]
+
+        return read
+
+    def _record(self) -> None:
+        for start, end in self.pieces:
+            specs = [Spec((end - start, *spec.shape[1:]), spec.dtype, self.backend) for spec in self.batches.specs]
+            with self.compute.active(), random.keyed(self.backend, self.key):
+                self.loss.record(*map(Tensor, specs))
+
+    def work(self) -> None:
+        """Everything that a step does on the device."""
+        first_sample = self.batches.first_sample
+        with self.backend.aside():
+            self.rates.read(self.key, out=self.optimizer.slot(Control.RATE))
+        with no_grad(), random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples):
+            batch = self.batches.batch(self.key)
+        self.optimizer.zero_grad()
+        for start, end in self.pieces:
+            piece = [tensor[start:end] for tensor in batch]
+            with (
+                self.compute.active(),
+                random.keyed(self.backend, self.key, 0, first_sample + start, end - start),
+            ):
+                self._learn_from(piece, first=start == 0, last=end == self.samples)
+        self.update()
+        if self.after_update:
+            self.after_update()
+        write_step_row(self.history, self.key, self.optimizer.control)
+        arrays.store(Destination(self.key[1:], add=True), 1)
+
+    def _learn_from(self, piece: Sequence[Tensor], first: bool, last: bool) -> None:
+        loss, weight = self.loss(*piece)[:2]
+        if loss.origin is None:
+            raise UserError("the loss depends on no parameter that is being trained", ("model",))
+        with self.backend.aside(loss.array, weight.array):
+            arrays.store(Destination(self.totals[0, ...], add=not first), loss.array)
+            arrays.store(Destination(self.totals[1, ...], add=not first), weight.array)
+        # The true weight of the whole batch is known only after its last piece; the update corrects for it.
+        scale = self.optimizer.slot(Control.LOSS_SCALE)
+        seed = arrays.pointwise(_QUOTIENT, scale, float(self.supervision.nominal_weight), dtype=loss.dtype)
+        self.backward(loss.origin, seed, last)
+
+    def backward(self, root: autograd.Output, seed: Array, last: bool) -> None:
+        """`last` marks the piece after which the gradients are whole."""
+        autograd.backward(root, seed)
+
+    def update(self) -> None:
+        self.optimizer.supervised_step(self.totals, self.supervision)

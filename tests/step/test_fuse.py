@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+import fastnn
+import fastnn.nn.functional as F
+from fastnn import nn
+from fastnn.step.fuse import count_fusions, fuse
+from fastnn.step.trace import trace
+
+
+class Block(nn.Module):
+    """Written as a user would, in nanoGPT's manner."""
+
+    def __init__(self):
+        self.norm1, self.norm2, self.norm3 = nn.LayerNorm(16), nn.LayerNorm(16), nn.LayerNorm(16)
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+        self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU("tanh"), nn.Linear(32, 16), nn.Dropout(0.2))
+        self.head = nn.Linear(16, 5)
+
+    def heads(self, packed):
+        return [part.view(2, 6, 2, 8).transpose(1, 2) for part in packed.split(16, dim=2)]
+
+    def forward(self, x):
+        mixed = F.scaled_dot_product_attention(*self.heads(self.qkv(self.norm1(x))), is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).reshape(2, 6, 16))
+        x = self.mlp(self.norm2(x)) + x
+        return self.head(self.norm3(x)).view(-1, 5)
+
+
+class TimmBlock(Block):
+    def heads(self, packed):
+        return packed.reshape(2, 6, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
+
+
+class InterleavedBlock(Block):
+    def heads(self, packed):
+        return packed.reshape(2, 6, 2, 3, 8).permute(3, 0, 2, 1, 4).unbind(0)
+
+
+class SharedNorm(nn.Module):
+    """Fusing the first call would move it past the second, and reorder the running statistics."""
+
+    def __init__(self):
+        self.norm, self.head = nn.BatchNorm1d(4), nn.Linear(4, 5)
+
+    def forward(self, x):
+        first = self.norm(x)
+        second = self.norm(x * 3).tanh()
+        return self.head((first + second).tanh()).tanh()
+
+
+def convnet():
+    def unit():
+        return nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+
+    return nn.Sequential(
+        *unit(), nn.ReLU(), nn.MaxPool2d(3, 2, 1),
+        nn.Residual(*unit(), nn.ReLU(), *unit()), nn.ReLU(),
+        nn.Residual(*unit()), nn.ReLU(),
+        *unit(), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Flatten(), nn.Linear(16, 5),
+    )  # fmt: skip
+
+
+TRANSFORMER = {"residual_layer_norm": 2, "linear_activation": 1, "linear_cross_entropy": 1}
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "targets", "fusions"),
+    [
+        (Block, (2, 6, 16), 12, {**TRANSFORMER, "packed_attention": 1}),
+        (TimmBlock, (2, 6, 16), 12, {**TRANSFORMER, "packed_attention": 1}),
+        (InterleavedBlock, (2, 6, 16), 12, TRANSFORMER),
+        (convnet, (3, 4, 8, 8), 3, {"fused_batch_norm": 5, "linear_cross_entropy": 1}),
+        (SharedNorm, (6, 4), 6, {}),
+    ],
+)
+def test_fusion_changes_no_result(build, shape, targets, fusions):
+    generator = np.random.default_rng(0)
+    x, y = fastnn.tensor(generator.normal(size=shape)), fastnn.tensor(generator.integers(5, size=targets))
+    results = []
+    for fused in (False, True):
+        fastnn.manual_seed(1)
+        model = build().double()
+
+        def loss_of(x, y, model=model):
+            return (F.cross_entropy(model(x), y),)
+
+        if fused:
+            loss_of = fuse(trace(loss_of, x, y))
+            assert count_fusions(loss_of) == fusions
+        (loss,) = loss_of(x, y)
+        loss.backward()
+        results.append([loss, *(parameter.grad for parameter in model.parameters()), *model.buffers()])
+    for plain, fused in zip(*results, strict=True):
+        np.testing.assert_allclose(fused.numpy(), plain.numpy(), rtol=1e-9, atol=1e-12)
