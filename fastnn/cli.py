@@ -1,0 +1,147 @@
+"""The command line: finds the command, and turns however it ends into a message and an exit status."""
+
+import contextlib
+import errno
+import importlib
+import logging
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import click
+
+import fastnn
+from fastnn import commands
+from fastnn.errors import RunError, ShapeError, UserError
+
+FAILED, WRONG_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 128 + signal.SIGINT, 141
+
+# The order of `--help`, which is the order of use. Any other command follows these.
+_FIRST = ("train", "check", "eval", "predict", "generate", "export", "sweep", "compare", "report", "models")
+_WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError, PermissionError)
+
+log = logging.getLogger("fastnn")
+
+
+class _Notices(logging.Handler):
+    """To standard error, and above a progress bar if one is showing."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        bars = sys.modules.get("tqdm")
+        write = bars.tqdm.write if bars else print
+        with contextlib.suppress(OSError):  # a closed terminal must not end a run
+            write(prefix + self.format(record), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _notices_shown(debug: bool) -> Iterator[None]:
+    handler, level = _Notices(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _note_debug(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        context.meta["debug"] = True
+        log.setLevel(logging.DEBUG)
+
+
+def _debug_option() -> click.Option:
+    return click.Option(
+        ["--debug"], is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks and more notices."
+    )
+
+
+def _diagnose(error: BaseException) -> tuple[int, str]:
+    """The exit status and the message."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, "interrupted"
+    if isinstance(error, UserError | ShapeError | NotImplementedError):
+        return WRONG_INPUT, str(error)
+    if isinstance(error, RunError):
+        return FAILED, str(error)
+    if isinstance(error, MemoryError):
+        asked = f" ({error})" if str(error) else ""
+        return (
+            FAILED,
+            f"out of memory{asked}: raise train.accumulate to run each batch in pieces, or use a smaller model",
+        )
+    if isinstance(error, OSError):
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message += "; free some space, or choose another disk with --out"
+        wrong_path = isinstance(error, _WRONG_PATH) or error.errno == errno.ENAMETOOLONG
+        return WRONG_INPUT if wrong_path else FAILED, message
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return FAILED, f"{type(error).__name__}: {error}\n  at {last.filename}:{last.lineno}; --debug shows the traceback"
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        names = {module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")}
+        return [name for name in _FIRST if name in names] + sorted(names - set(_FIRST))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command = getattr(importlib.import_module(f"fastnn.commands.{cmd_name}"), "command", None)
+        if command is not None and not any(parameter.name == "debug" for parameter in command.params):
+            command.params.append(_debug_option())
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
+        if not args[0].startswith("-") and not ctx.resilient_parsing and self.get_command(ctx, args[0]) is None:
+            from fastnn.config import likely
+
+            guess = likely(args[0], self.list_commands(ctx), cutoff=0.6)
+            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {guess!r}?" if guess else ""))
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        with _notices_shown(ctx.meta.get("debug", False)):
+            try:
+                super().invoke(ctx)
+                sys.stdout.flush()
+            except (click.ClickException, click.exceptions.Exit, click.Abort):
+                raise
+            except BrokenPipeError:
+                # As after `| head`. Python flushes once more on the way out, which must not fail again.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                ctx.exit(BROKEN_PIPE)
+            except (Exception, KeyboardInterrupt) as error:
+                status, message = _diagnose(error)
+                if ctx.meta.get("debug"):
+                    traceback.print_exception(error)
+                click.echo(message if status == INTERRUPTED else f"error: {message}", err=True)
+                ctx.exit(status)
+
+
+@click.group(
+    cls=_Commands,
+    params=[_debug_option()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Start with: fastnn train --config digits-cnn",
+)
+@click.version_option(fastnn.__version__, message="fastnn %(version)s")
+def cli() -> None:
+    """Train CNNs and transformers from a short YAML file."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        # A class name that the terminal's encoding lacks must not end a run.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    cli.main(arguments, prog_name="fastnn")

@@ -1,0 +1,92 @@
+"""What a field's type annotation accepts."""
+
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from fastnn.config.base import RelativeToFile
+
+
+@dataclass
+class Accepts:
+    """An annotation with its unions flattened."""
+
+    anything: bool = False
+    scalars: set[Any] = field(default_factory=set)
+    choices: list[Any] = field(default_factory=list)
+    blocks: list[type[BaseModel]] = field(default_factory=list)
+    lists: list[Any] = field(default_factory=list)
+    mappings: list[Any] = field(default_factory=list)
+    path: RelativeToFile | None = None
+
+    def add(self, annotation: Any) -> None:
+        origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+        if isinstance(annotation, FieldInfo):
+            self._add_marked(annotation.annotation, annotation.metadata)
+        elif origin is Annotated:
+            self._add_marked(arguments[0], arguments[1:])
+        elif origin in (Union, types.UnionType):
+            for member in arguments:
+                self.add(member)
+        elif origin is Literal:
+            self.choices += arguments
+        elif origin is Any or origin is object or not isinstance(origin, type):
+            self.anything = True
+        elif issubclass(origin, BaseModel):
+            self.blocks.append(origin)
+        elif issubclass(origin, Mapping):
+            self.mappings.append(arguments[1] if arguments else Any)
+        elif issubclass(origin, Sequence | set | frozenset) and not issubclass(origin, str | bytes):
+            self.lists.append(annotation)
+        else:
+            self.scalars.add(origin)
+
+    def _add_marked(self, annotation: Any, marks: Sequence[Any]) -> None:
+        self.path = next((mark for mark in marks if isinstance(mark, RelativeToFile)), self.path)
+        self.add(annotation)
+
+    @property
+    def nothing(self) -> bool:
+        """Whether null is a value."""
+        return self.anything or types.NoneType in self.scalars or None in self.choices
+
+    def item(self, index: int) -> Any:
+        """The annotation of a list's item."""
+        options = []
+        for annotation in self.lists:
+            arguments = get_args(annotation)
+            if get_origin(annotation) is tuple and ... not in arguments:
+                options += arguments[index : index + 1]
+            else:
+                options.append(arguments[0] if arguments else Any)
+        return Union[tuple(options)] if options else Any  # noqa: UP007 - built from a list
+
+
+def accepts(annotation: Any) -> Accepts:
+    result = Accepts()
+    result.add(annotation)
+    return result
+
+
+def fields(block: type[BaseModel]) -> dict[str, FieldInfo]:
+    """By the name that a config uses."""
+    if not block.__pydantic_complete__:
+        block.model_rebuild()
+    return {info.alias or name: info for name, info in block.model_fields.items()}
+
+
+def type_names(block: type[BaseModel]) -> list[Any]:
+    """The values of `type` that choose this block."""
+    return accepts(block.model_fields["type"]).choices if "type" in block.model_fields else []
+
+
+def all_keys(annotation: Any, within: tuple[type, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for block in accepts(annotation).blocks:
+        if block not in within:
+            for name, info in fields(block).items():
+                yield (name,)
+                yield from ((name, *rest) for rest in all_keys(info, (*within, block)))

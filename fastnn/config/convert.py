@@ -1,0 +1,150 @@
+"""Nodes to plain values, each read as its field's type asks. Whatever does not fit is left for pydantic to refuse."""
+
+import glob
+import logging
+import os
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from fastnn import shipped
+from fastnn.config import scalars
+from fastnn.config.annotations import Accepts, accepts, fields, type_names
+from fastnn.config.base import RelativeToFile
+from fastnn.config.nodes import Block, Items, Node, Place, Text, Value, dotted
+from fastnn.errors import Key
+
+
+class Converter:
+    def __init__(self) -> None:
+        self.blocks: dict[Key, type[BaseModel]] = {}
+        self.accepted: dict[Key, Accepts] = {}
+
+    def convert(self, node: Node, annotation: Any, key: Key = ()) -> Any:
+        wanted = self.accepted[key] = accepts(annotation)
+        if isinstance(node, Items):
+            return [self.convert(item, wanted.item(index), (*key, index)) for index, item in enumerate(node.items)]
+        if isinstance(node, Block):
+            return self._block(node, annotation, wanted, key)
+        if _is_null(node):
+            if wanted.blocks and not wanted.nothing:
+                return self._block(Block({}, node.place), annotation, wanted, key)
+            if isinstance(node, Value) or wanted.nothing or not node.text or str not in wanted.scalars:
+                return None
+        if isinstance(node, Value):
+            return _python_value(node, wanted)
+        if not (wanted.anything or wanted.scalars - {type(None)} or wanted.choices):
+            if any(map(type_names, wanted.blocks)):
+                return self._block(Block({"type": node}, node.place), annotation, wanted, key)
+            if wanted.lists and not wanted.blocks and "," not in node.text and accepts(wanted.item(0)).scalars == {str}:
+                return [self.convert(node, wanted.item(0), (*key, 0))]
+        return _scalar(node, wanted)
+
+    def _block(self, node: Block, annotation: Any, wanted: Accepts, key: Key) -> dict[str, Any]:
+        entries = dict(node.entries)
+        if node.shorthand and wanted.blocks:
+            names = {name for block in wanted.blocks for name in fields(block)}
+            if tag := next((name for name in ("type", "name") if name in names), None):
+                entries.setdefault(tag, node.shorthand)
+        for candidate in wanted.blocks:
+            for group in getattr(candidate, "alternatives", ()):
+                _drop_outranked(entries, group)
+        block = _choose(wanted.blocks, entries, _default_type(annotation), node.place)
+        if block is None:
+            inner = wanted.mappings[0] if wanted.mappings else Any
+            return {name: self.convert(item, inner, (*key, name)) for name, item in entries.items()}
+        self.blocks[key] = block
+        known = fields(block)
+        dropped = [name for name in entries if name in node.leftovers and name not in known]
+        if dropped and type_names(block):
+            logging.getLogger("fastnn").info(
+                "%s.type was changed, and the new type has no %s: left out", dotted(key), ", ".join(dropped)
+            )
+            entries = {name: item for name, item in entries.items() if name not in dropped}
+        return {name: self.convert(item, known.get(name, Any), (*key, name)) for name, item in entries.items()}
+
+
+def _is_null(node: Node) -> bool:
+    if isinstance(node, Text):
+        return not node.quoted and node.text in scalars.NULLS
+    return isinstance(node, Value) and node.value is None
+
+
+def _drop_outranked(entries: dict[str, Node], group: tuple[str, ...]) -> None:
+    ranks = {name: entries[name].place.rank for name in group if name in entries and not _is_null(entries[name])}
+    for name, rank in ranks.items():
+        if rank < max(ranks.values()):
+            del entries[name]
+
+
+def _default_type(annotation: Any) -> Any:
+    if isinstance(annotation, FieldInfo) and not annotation.is_required():
+        return getattr(annotation.get_default(call_default_factory=True, validated_data={}), "type", None)
+    return None
+
+
+def _choose(
+    blocks: list[type[BaseModel]], entries: dict[str, Node], default_type: Any, place: Place
+) -> type[BaseModel] | None:
+    """The block that `entries` is meant to be. A missing `type` is filled in from the field's default."""
+    if len(blocks) <= 1:
+        return blocks[0] if blocks else None
+    if not all(map(type_names, blocks)):
+        return max(blocks, key=lambda block: len(entries.keys() & fields(block)))
+    if isinstance(default_type, str):
+        entries.setdefault("type", Text(default_type, True, place))
+    tag = entries.get("type")
+    if not isinstance(tag, Text):
+        return None
+    return next((block for block in blocks if _choice(tag.text, type_names(block)) is not None), None)
+
+
+def _choice(text: str, choices: list[Any]) -> str | None:
+    if text in choices:
+        return text
+    spelled = scalars.spelling(text)
+    return next((name for name in choices if isinstance(name, str) and scalars.spelling(name) == spelled), None)
+
+
+def _python_value(node: Value, wanted: Accepts) -> Any:
+    if isinstance(node.value, PurePath):
+        return _scalar(Text(str(node.value), True, node.place), wanted)
+    if isinstance(node.value, bool) and wanted.scalars & {int, float} and bool not in wanted.scalars:
+        return str(node.value).lower()  # or pydantic would take it for 1
+    return node.value
+
+
+def _scalar(node: Text, wanted: Accepts) -> Any:
+    text = node.text
+    if (choice := _choice(text, wanted.choices)) is not None:
+        return choice
+    kinds = wanted.scalars | {type(choice) for choice in wanted.choices if not isinstance(choice, str)}
+    takes_text = wanted.anything or bool(kinds & {str, Path})
+    if not (node.quoted and takes_text):
+        if bool in kinds and (switch := scalars.switch(text)) is not None:
+            return switch
+        if float in kinds and (number := scalars.number(text)) is not None:
+            return number
+        if int in kinds and (whole := scalars.whole_number(text)) is not None:
+            return whole
+        if wanted.nothing and not takes_text and text.lower() == "none":
+            return None
+        if wanted.anything:
+            return scalars.untyped(text)
+    if wanted.path:
+        return _path(text, node.place.folder, wanted.path) if text.strip() else None
+    return text
+
+
+def _path(text: str, folder: Path | None, mark: RelativeToFile) -> str:
+    # A shipped recipe may lie in site-packages, where nobody keeps data.
+    folders = [folder, Path()] if folder == shipped.folder("configs") else [folder or Path()]
+    spellings = dict.fromkeys([text, text.replace("\\", "/")])
+    for start in filter(None, folders):
+        for spelling in map(os.path.expanduser, spellings):
+            path = os.path.abspath(start / spelling)
+            if os.path.exists(path) or (len(folders) > 1 and next(glob.iglob(path), None)):
+                return path
+    return text if mark.only_if_present else os.path.abspath((folders[-1] or Path()) / os.path.expanduser(text))

@@ -1,0 +1,66 @@
+"""Settings back to YAML, such that loading it gives the same settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from fastnn.config import scalars
+from fastnn.config.base import Settings
+
+
+def to_mapping(settings: BaseModel) -> dict[str, Any]:
+    """Every value, defaults included, as JSON types."""
+    mapping = settings.model_dump(mode="json", by_alias=True)
+    _drop_replaced(settings, mapping)
+    return mapping
+
+
+def _drop_replaced(settings: BaseModel, mapping: dict[str, Any]) -> None:
+    """Once `steps` is given, the default of `epochs` must not be written beside it."""
+    if isinstance(settings, Settings):
+        for group in settings.alternatives:
+            if given := settings.given(group):
+                for name in set(group) - set(given):
+                    mapping.pop(name, None)
+    for name, value in settings:
+        if isinstance(value, BaseModel) and isinstance(mapping.get(name), dict):
+            _drop_replaced(value, mapping[name])
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    # PyYAML quotes what YAML 1.1 would misread; `1e3` and typographic quotes are ours to see to.
+    misread = not isinstance(scalars.untyped(text), str) or text[:1] in "“‘„" or not text.isprintable()
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if misread else None)
+
+
+def _list(dumper: yaml.SafeDumper, items: list[Any]) -> yaml.Node:
+    flat = not any(isinstance(item, list | dict) for item in items)
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
+
+
+_Dumper.add_representer(str, _text)
+_Dumper.add_representer(list, _list)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def dump(settings: BaseModel) -> str:
+    mapping = to_mapping(settings)
+    readable = all(text.replace("\n", "").isprintable() for text in _texts(mapping))
+    return yaml.dump(mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=readable, width=1 << 20)
