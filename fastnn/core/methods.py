@@ -78,6 +78,25 @@ class TensorMethods:
     sigmoid = _function("sigmoid")
     tanh = _function("tanh")
     clone = _function("clone")
+    sin = _function("sin")
+    cos = _function("cos")
+    square = _function("square")
+    rsqrt = _function("rsqrt")
+    logical_not = __invert__ = _function("logical_not")
+    logical_and = __and__ = _operator("logical_and")
+    logical_or = __or__ = _operator("logical_or")
+
+    def where(self, condition: Any, other: Any) -> Self:
+        return condition._apply("where", self, other)
+
+    def masked_fill(self, mask: Any, value: Any) -> Self:
+        return mask._apply("where", value, self)
+
+    def gather(self, dim: int, index: Any) -> Self:
+        return self._apply("gather", index, axis=axis_of(dim, self.ndim))
+
+    def index_select(self, dim: int, index: Any) -> Self:
+        return self._apply("index_select", index.reshape(-1), axis=axis_of(dim, self.ndim))
 
     def add(self, other: Any, *, alpha: builtins.float = 1) -> Self:
         return self + (other if alpha == 1 else other * alpha)

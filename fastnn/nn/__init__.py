@@ -1,6 +1,7 @@
 """Layers, with the names, argument order and defaults of `torch.nn`."""
 
 from fastnn.nn import functional, init
+from fastnn.nn.attention import MultiheadAttention
 from fastnn.nn.containers import ModuleDict, ModuleList, Residual, Sequential
 from fastnn.nn.conv import Conv2d
 from fastnn.nn.linear import Embedding, Flatten, Identity, Linear
@@ -43,6 +44,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "Parameter",
     "RMSNorm",
     "ReLU",

@@ -1,0 +1,49 @@
+"""The layers that a YAML `layers` list can name. Each takes one tensor, batch first, and returns one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from fastnn import nn
+from fastnn.errors import ShapeError
+from fastnn.nn.module import Module
+
+LayerClass = TypeVar("LayerClass", bound=type[Module])
+
+LAYERS: dict[str, type[Module]] = {}
+INFERRED: dict[str, Mapping[str, int]] = {}  # for each layer, the arguments that are the size of an input axis
+
+
+def register_layer(name: str, *, infer: Mapping[str, int] | None = None) -> Callable[[LayerClass], LayerClass]:
+    """Class decorator. `infer={"width": -1}` fills the argument `width` with the size of the input's last axis."""
+
+    def add(layer: LayerClass) -> LayerClass:
+        if not (isinstance(layer, type) and issubclass(layer, Module)):
+            raise TypeError(f"the layer {name} must be a subclass of fastnn.nn.Module")
+        if name in ("repeat", "residual") or (name in LAYERS and LAYERS[name].__module__.startswith("fastnn.nn")):
+            raise ValueError(f"{name} is one of fastnn's own layers: choose another name")
+        LAYERS[name], INFERRED[name] = layer, dict(infer or {})
+        return layer
+
+    return add
+
+
+def inferred_arguments(name: str, shape: Sequence[int]) -> dict[str, Any]:
+    """The arguments of the layer `name` that follow from its input's `shape`, batch axis included."""
+    if any(not -len(shape) < axis < len(shape) for axis in INFERRED[name].values()):
+        raise ShapeError(f"{name} needs more dimensions than an input of shape {tuple(shape)} has")
+    return {argument: shape[axis] for argument, axis in INFERRED[name].items()}
+
+
+def _add(infer: Mapping[str, int], **layers: type[Module]) -> None:
+    for name, layer in layers.items():
+        register_layer(name, infer=infer)(layer)
+
+
+_add({"in_features": -1}, linear=nn.Linear)
+_add({"in_channels": 1}, conv2d=nn.Conv2d)
+_add({"num_features": 1}, batch_norm1d=nn.BatchNorm1d, batch_norm2d=nn.BatchNorm2d)
+_add({"normalized_shape": -1}, layer_norm=nn.LayerNorm, rms_norm=nn.RMSNorm)
+_add({}, embedding=nn.Embedding, flatten=nn.Flatten, identity=nn.Identity, unfold=nn.Unfold, fold=nn.Fold)
+_add({}, max_pool2d=nn.MaxPool2d, avg_pool2d=nn.AvgPool2d, adaptive_avg_pool2d=nn.AdaptiveAvgPool2d)
+_add({}, relu=nn.ReLU, leaky_relu=nn.LeakyReLU, gelu=nn.GELU, silu=nn.SiLU, sigmoid=nn.Sigmoid, tanh=nn.Tanh)
+_add({}, softmax=nn.Softmax, log_softmax=nn.LogSoftmax, dropout=nn.Dropout)

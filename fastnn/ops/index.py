@@ -1,0 +1,98 @@
+"""Picking elements by number. The backward passes add repeats up in a fixed order."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fastnn.core import arrays
+from fastnn.core.arrays import Destination, Formula
+from fastnn.core.autograd import Context
+from fastnn.core.backend import Array, Shape, inverse
+from fastnn.core.cases import Case, Integers, image
+from fastnn.core.op import Op, Spec, register
+from fastnn.ops.embedding import add_rows, take_rows
+from fastnn.ops.reduce import positions
+
+_ADVANCED = Formula(lambda start, count, stride: start + count * stride, "start + count * stride")
+
+
+def _summed_rows(rows: Array, ids: Array, count: int) -> Array:
+    total = Destination(arrays.empty(rows, (count, rows.shape[1])))
+    add_rows(rows, ids.reshape(-1), total)
+    return total.array
+
+
+@register
+@dataclass(frozen=True)
+class IndexSelect(Op):
+    """The index may have any shape, which takes the place of `axis`."""
+
+    name = "index_select"
+    axis: int
+
+    def infer(self, x: Spec, index: Spec) -> Spec:
+        self.require(index.dtype.kind in "iu", f"the index must hold integers, not {index.dtype}")
+        self.require(x.ndim > self.axis, f"shape {x.shape} has no dimension {self.axis}")
+        return Spec((*x.shape[: self.axis], *index.shape, *x.shape[self.axis + 1 :]), x.dtype)
+
+    def _axes_first(self, ndim: int, count: int) -> Shape:
+        moved = range(self.axis, self.axis + count)
+        return (*moved, *(axis for axis in range(ndim) if axis not in moved))
+
+    def forward(self, ctx: Context, x: Array, index: Array) -> Array:
+        ctx.save(index := arrays.contiguous(index))
+        table = arrays.contiguous(x.transpose(self._axes_first(x.ndim, 1)))
+        rest = table.shape[1:]
+        taken = take_rows(table.reshape((table.shape[0], math.prod(rest))), index).reshape((*index.shape, *rest))
+        return taken.transpose(inverse(self._axes_first(taken.ndim, index.ndim)))
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        (index,), shape = ctx.saved, ctx.inputs[0].shape
+        g = arrays.contiguous(g.transpose(self._axes_first(g.ndim, index.ndim)))
+        rest = g.shape[index.ndim :]
+        total = _summed_rows(g.reshape((index.size, math.prod(rest))), index, shape[self.axis])
+        return total.reshape((shape[self.axis], *rest)).transpose(inverse(self._axes_first(len(shape), 1)))
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(0), (5, 8), Integers((7,), 5))
+        yield Case(cls(2), image(2, 3, 4, 2), Integers((2, 3), 4))
+
+
+@register
+@dataclass(frozen=True)
+class Gather(Op):
+    name = "gather"
+    axis: int
+
+    def infer(self, x: Spec, index: Spec) -> Spec:
+        self.require(index.dtype.kind in "iu", f"the index must hold integers, not {index.dtype}")
+        fits = x.ndim == index.ndim > 0 and all(
+            index.shape[axis] <= x.shape[axis] for axis in range(x.ndim) if axis != self.axis
+        )
+        self.require(fits, f"an index of shape {index.shape} does not fit {x.shape} along dimension {self.axis}")
+        return Spec(index.shape, x.dtype)
+
+    def _flat_positions(self, shape: Shape, index: Array) -> Array:
+        # Looking the index up, and not just multiplying it, checks it against its own axis.
+        own = positions(index, shape[self.axis]).reshape((-1, 1))
+        checked = take_rows(own, arrays.contiguous(index)).reshape(index.shape)
+        flat: Array = 0
+        for axis, size in enumerate(index.shape):
+            along = (size, *[1] * (index.ndim - axis - 1))
+            count = checked if axis == self.axis else positions(index, size).reshape(along)
+            flat = arrays.pointwise(_ADVANCED, flat, count, math.prod(shape[axis + 1 :]))
+        return arrays.contiguous(flat)
+
+    def forward(self, ctx: Context, x: Array, index: Array) -> Array:
+        ctx.save(flat := self._flat_positions(x.shape, index))
+        return take_rows(arrays.contiguous(x).reshape((x.size, 1)), flat).reshape(index.shape)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        x = ctx.inputs[0]
+        return _summed_rows(arrays.contiguous(g).reshape((g.size, 1)), ctx.saved[0], x.size).reshape(x.shape)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(1), (4, 5), Integers((4, 7), 5))
+        yield Case(cls(0), (3, 4, 5), Integers((6, 2, 5), 3))
