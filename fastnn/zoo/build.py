@@ -1,0 +1,152 @@
+"""From the `model` block to a module."""
+
+import fnmatch
+import logging
+from typing import Any
+
+from fastnn import nn
+from fastnn.config import validate
+from fastnn.core.tensor import Tensor
+from fastnn.data.base import DataInfo, ModelNeeds
+from fastnn.errors import HostReadError, UserError
+from fastnn.zoo import own
+from fastnn.zoo.architectures import ARCHITECTURES
+from fastnn.zoo.architectures.base import Architecture
+from fastnn.zoo.cards import did_you_mean, read_card
+from fastnn.zoo.layers import LayersOptions, build_layers
+from fastnn.zoo.published import load_weights, open_published
+from fastnn.zoo.settings import ModelSettings
+from fastnn.zoo.shapes import SAMPLES, dry_run, symbolic_input
+
+logger = logging.getLogger("fastnn")
+
+MODEL_FILE = "model.py"
+
+
+def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
+    """The architecture's name and values: the card's, or the published model's, under the config's own."""
+    name, options = settings.name or "", settings.options
+    if name in ARCHITECTURES and options.keys() >= ARCHITECTURES[name].model_fields.keys():
+        values: dict[str, Any] = {}  # resolved already: no card and no network
+    elif settings.pretrained is None:
+        card = read_card(name)
+        name, values = card.architecture, card.settings
+    else:
+        published = open_published(settings.pretrained)
+        if name and read_card(name).architecture != published.architecture:
+            raise UserError(
+                f"{settings.pretrained} is a {published.architecture}, and {name} is not: leave `name` out",
+                ("model", "name"),
+            )
+        name, values = published.architecture, published.values
+    return name, validate(ARCHITECTURES[name], values | options, ("model",))
+
+
+def model_needs(settings: ModelSettings) -> ModelNeeds:
+    """What the model asks of the data, before the data is read."""
+    if settings.layers is not None:
+        return ModelNeeds(validate(LayersOptions, settings.options, ("model",)).context)
+    if settings.file is not None:
+        own.load_file(settings.file)  # it may register layers and losses
+        context = {"context": settings.options.get("context")}
+        return ModelNeeds(validate(LayersOptions, context, ("model",)).context)
+    context = getattr(architecture_of(settings)[1], "context", None)
+    if settings.pretrained is None:
+        return ModelNeeds(context)
+    image = open_published(settings.pretrained).image
+    return ModelNeeds(context, None if image else settings.pretrained, image)
+
+
+def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
+    """`settings` with every value filled in, so that a checkpoint rebuilds it with no card and no network."""
+    if settings.layers is not None or settings.file is not None:
+        return settings
+    name, architecture = architecture_of(settings)
+    if settings.pretrained and settings.name not in (None, name):
+        resolved = architecture.model_dump(mode="json")
+        card = read_card(settings.name).settings
+        if differing := [key for key in card if card[key] != resolved[key] and key not in settings.options]:
+            shown = ", ".join(f"{key} {resolved[key]}" for key in differing)
+            logger.warning("%s is not a %s. Its own sizes are used: %s.", settings.pretrained, settings.name, shown)
+    values = architecture.model_dump(mode="json")
+    return ModelSettings(name=name, pretrained=settings.pretrained, freeze=settings.freeze, **values)
+
+
+def model_files(settings: ModelSettings) -> dict[str, bytes]:
+    """What a checkpoint must hold, beside its weights and config, to rebuild the model anywhere."""
+    return {} if settings.file is None else {MODEL_FILE: own.source_of(settings.file)}
+
+
+def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool = True) -> nn.Module:
+    """The model on the CPU, in training mode. Under `using(shapes_only=True)` its weights take no memory."""
+    if settings.layers is not None:
+        validate(LayersOptions, settings.options, ("model",))
+        model = build_layers(settings.layers, info)
+        _check_outputs(model, settings, info)
+    elif settings.file is not None:
+        model = own.build_own(settings.file, settings.options, info)
+        _check_outputs(model, settings, info)
+    else:
+        name, architecture = architecture_of(settings)
+        if info.input_kind not in architecture.input_kinds or info.task not in architecture.tasks:
+            raise UserError(
+                f"{name} is for {_task(architecture.tasks[0])} on {_INPUTS[architecture.input_kinds[0]]}, and this "
+                f"data is for {_task(info.task)} on {_INPUTS[info.input_kind]}: `fastnn models` lists the others",
+                ("model", "name"),
+            )
+        model = architecture.build(info)
+        if settings.pretrained is not None and load_pretrained:
+            load_weights(model, open_published(settings.pretrained))
+    _freeze(model, settings.freeze)
+    return model
+
+
+_INPUTS = {"image": "images", "features": "rows of numbers", "tokens": "text"}
+
+
+def _task(task: str) -> str:
+    return task.replace("language_model", "language modelling")
+
+
+def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) -> None:
+    key = ("model", "layers", len(settings.layers) - 1) if settings.layers else ("model", "class")
+    try:
+        outputs = dry_run(model, symbolic_input(info))
+    except HostReadError:
+        return  # it branches on values, so only a real batch can tell
+    except Exception as error:
+        if settings.file is None:
+            raise
+        raise UserError(
+            f"on samples of shape {info.input_shape}, {own.failure_in(settings.file, error)}", key
+        ) from error
+    if not isinstance(outputs, Tensor):
+        raise UserError(f"`forward` must return one tensor, and returns a {type(outputs).__name__}", key)
+    wanted = (*info.input_shape, info.outputs) if info.task == "language_model" else (info.outputs,)
+    if outputs.shape != (SAMPLES, *wanted):
+        unit = {"classification": "classes", "regression": "targets", "language_model": "tokens"}[info.task]
+        flatten = "flatten, then " if outputs.ndim > 1 + len(wanted) else ""
+        raise UserError(
+            f"for {SAMPLES} samples the model gives shape {outputs.shape}, and the data, with {info.outputs} {unit}, "
+            f"needs {(SAMPLES, *wanted)}: end with {flatten}a linear layer with out_features {info.outputs}",
+            key,
+        )
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, nn.Parameter)}
+    for index, pattern in enumerate(patterns):
+        chosen = [
+            name for name in named if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+        ]
+        if not chosen:
+            parts = dict.fromkeys(name.partition(".")[0] for name in named)
+            hint = did_you_mean(pattern, [*parts, *named])
+            raise UserError(
+                f"`{pattern}` matches no parameter.{hint} Their names start with: {', '.join(parts)}",
+                ("model", "freeze", index),
+            )
+        for name in chosen:
+            named[name].requires_grad_(False)
+    if patterns and not any(parameter.requires_grad for parameter in named.values()):
+        raise UserError("every parameter is frozen, so there is nothing to train", ("model", "freeze"))

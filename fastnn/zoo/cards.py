@@ -1,0 +1,44 @@
+"""The zoo's cards: YAML files in models/, each a set of values for one architecture."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import yaml
+
+from fastnn import shipped
+from fastnn.config import likely
+from fastnn.data.base import DataInfo
+from fastnn.errors import UserError
+from fastnn.zoo.architectures import ARCHITECTURES
+
+
+class Card(NamedTuple):
+    description: str
+    architecture: str
+    settings: dict[str, Any]
+    counted_for: dict[str, Any]  # the input_shape and outputs that its parameter count is quoted for
+
+    def typical_data(self) -> DataInfo:
+        kind: Any = ARCHITECTURES[self.architecture].input_kinds[0]
+        task = ARCHITECTURES[self.architecture].tasks[0]
+        shape, outputs = tuple(self.counted_for["input_shape"]), self.counted_for["outputs"]
+        vocabulary = self.counted_for.get("vocabulary", outputs) if kind == "tokens" else None
+        return DataInfo(task, kind, shape, outputs, vocabulary)
+
+
+@functools.cache
+def read_card(name: str) -> Card:
+    """An architecture's own name stands for its defaults."""
+    files = shipped.files("models")
+    if name in files:
+        return Card(**yaml.safe_load(files[name].read_text("utf-8")))
+    if name in ARCHITECTURES:
+        return Card("", name, {}, {})
+    hint = did_you_mean(name, files)
+    raise UserError(f"the zoo has no model `{name}`.{hint} `fastnn models` lists them all", ("model", "name"))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = likely(word, choices)
+    return f" Did you mean `{close}`?" if close else ""

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+import fastnn.nn.functional as F
+from fastnn import Tensor, shipped
+from fastnn.config import to_mapping, validate
+from fastnn.core.modes import using
+from fastnn.core.op import Spec
+from fastnn.errors import UserError
+from fastnn.step.fuse import count_fusions, fuse
+from fastnn.step.trace import trace
+from fastnn.zoo import ModelSettings, build_model, describe_layers, model_needs, resolve_model
+from fastnn.zoo.cards import read_card
+from fastnn.zoo.shapes import symbolic_input
+from tests.zoo.helpers import batch, build, count, images, text
+
+HEAD = {"linear_cross_entropy": 1}
+
+
+def transformer(depth, norms):
+    return {"packed_attention": depth, "linear_activation": depth, "residual_layer_norm": norms, **HEAD}
+
+
+# The counts of ResNet, ViT and GPT-2 are those of timm's and transformers' models.
+CARDS = {
+    "mlp": (269_322, {"linear_activation": 2, **HEAD}),
+    "convnet": (421_738, {"fused_batch_norm": 2, "linear_activation": 1, **HEAD}),
+    "resnet18": (11_689_512, {"fused_batch_norm": 17, **HEAD}),
+    "resnet34": (21_797_672, {"fused_batch_norm": 33, **HEAD}),
+    "resnet50": (25_557_032, {"fused_batch_norm": 49, **HEAD}),
+    "vit-tiny": (5_717_416, transformer(12, 23)),
+    "vit-small": (22_050_664, transformer(12, 23)),
+    "vit-base": (86_567_656, transformer(12, 23)),
+    "gpt": (10_770_816, transformer(6, 12)),
+    "gpt2": (124_439_808, transformer(12, 24)),
+    "gpt2-medium": (354_823_168, transformer(24, 48)),
+    "gpt2-large": (774_030_080, transformer(36, 72)),
+    "gpt2-xl": (1_557_611_200, transformer(48, 96)),
+}
+
+
+@pytest.mark.parametrize("name", shipped.files("models"))
+def test_each_card_has_its_parameters_and_fusions(name):
+    info = read_card(name).typical_data()
+    with using(shapes_only=True):
+        model = build(info, name=name)
+    x = symbolic_input(info)
+    targets = Tensor(Spec((x.numel() if info.task == "language_model" else len(x),), np.dtype(np.int64), x.backend))
+    program = fuse(trace(lambda x, y: F.cross_entropy(model(x).flatten(0, -2), y), x, targets))
+    assert (count(model), count_fusions(program)) == CARDS[name]
+    assert sum(row.parameters for row in describe_layers(model, info)) == count(model)
+
+
+def test_a_resolved_block_needs_no_card(monkeypatch):
+    resolved = resolve_model(ModelSettings(name="resnet34", width=4, stem="small", freeze=["conv1"]), images())
+    stored = validate(ModelSettings, to_mapping(resolved))
+    assert (stored.name, stored.options["depths"]) == ("resnet", [3, 4, 6, 3])
+    expected = count(build(images(), name="resnet34", width=4, stem="small"))
+    monkeypatch.setattr("fastnn.zoo.build.read_card", None)
+    assert resolve_model(stored, images()) == resolved
+    assert count(build_model(stored, images())) == expected
+
+
+def test_gpt_is_tied_causal_and_starts_near_a_uniform_guess():
+    model = build(text(), name="gpt", depth=2, heads=2, width=64, context=8, bias=False)
+    assert model.lm_head.weight is model.wte.weight
+    assert not [name for name, _ in model.named_parameters() if name.endswith("bias")]
+    assert model.h[0].mlp.c_fc.weight.numpy().std() == pytest.approx(0.02, rel=0.05)
+    assert model.h[0].mlp.c_proj.weight.numpy().std() == pytest.approx(0.01, rel=0.05)
+    ids = batch(text())
+    np.testing.assert_allclose(model(ids).numpy()[:, :5], model(ids[:, :5]).numpy(), atol=1e-6)
+    assert model_needs(ModelSettings(name="gpt2")).context == 1024
+
+
+def test_freeze_takes_layers_parameters_and_patterns():
+    model = build(images(), name="resnet18", width=4, freeze=["conv1", "layer1.*", "fc.bias"])
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    assert frozen == {"conv1.weight", "fc.bias", *(f"layer1.{name}" for name, _ in model.layer1.named_parameters())}
+
+
+def test_describe_gives_shapes_in_order_and_leaves_the_model_alone():
+    model = build(images(), name="resnet18", width=4, stem="small")
+    rows = describe_layers(model, images())
+    assert rows[0] == ("conv1 (Conv2d)", (4, 8, 8), 36)
+    assert rows[-1] == ("fc (Linear)", (10,), 330)
+    assert model.training and model.bn1.training and "forward" not in vars(model.conv1)
+
+
+@pytest.mark.parametrize(
+    ("info", "model", "message"),
+    [
+        (images(), {"name": "resnet81"}, "Did you mean `resnet18`"),
+        (images(), {"name": "resnet18", "widht": 3}, "width"),
+        (images(), {"name": "gpt"}, "gpt is for language modelling on text"),
+        (images(), {"name": "vit-tiny"}, "patches of 16 do not tile a 8×8"),
+        (images(), {"name": "convnet", "channels": [1, 1, 1, 1]}, "to nothing"),
+        (images(), {"name": "mlp", "freeze": ["conv1"]}, "`conv1` matches no parameter"),
+        (images(), {"name": "mlp", "freeze": ["*"]}, "every parameter is frozen"),
+        (images(), {}, "a model needs `name`"),
+        (images(), {"name": "mlp", "layers": ["relu"]}, "name and layers"),
+        (text(), {"name": "gpt", "heads": 5}, r"width \(384\) must be a multiple of heads \(5\)"),
+        (text(), {"name": "gpt", "vocabulary": 5}, "knows 5 tokens and the data has 11"),
+    ],
+)
+def test_a_model_that_cannot_be_is_refused(info, model, message):
+    with pytest.raises(UserError, match=message):
+        build(info, **model)
