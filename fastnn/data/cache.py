@@ -1,0 +1,53 @@
+"""The cache of downloads and decoded data, which several processes may fill at once."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fastnn.errors import RunError
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("FASTNN_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastnn"
+
+
+def entry(name: str, write: Callable[[Path], object]) -> Path:
+    """The cached file `name`. If it is absent, one process calls `write`; the file appears whole or not at all."""
+    path = folder() / "data" / name
+    if path.exists():
+        return path
+    from filelock import FileLock
+
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            try:
+                if not path.exists():
+                    write(partial)
+                    with partial.open("r+b") as written:
+                        os.fsync(written.fileno())
+                    partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error}. Make room, or set FASTNN_CACHE to another folder") from error
+    return path
+
+
+def fingerprint(*parts: np.ndarray | bytes | str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype.str}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+            digest.update(f"{len(data)}:".encode())
+            digest.update(data)
+    return digest.hexdigest()[:32]

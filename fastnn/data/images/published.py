@@ -1,0 +1,143 @@
+"""Published sets of small images."""
+
+import gzip
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from fastnn.data import cache, labels, order, stored
+from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
+from fastnn.data.download import Download, fetch
+from fastnn.data.images.dataset import ImageDataset
+from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, measured_ids, statistics
+from fastnn.data.resident import Samples
+from fastnn.data.settings import DigitsSettings, ImageSettings, PublishedImagesSettings
+from fastnn.errors import UserError
+
+_PATH = ("data", "path")
+_DIGITS = tuple("0123456789")
+_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+_IDX_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+
+
+def _idx_downloads(mirrors: Sequence[str], checksums: Sequence[str]) -> list[Download]:
+    return [
+        Download(f"{name}.gz", tuple(f"{mirror}/{name}.gz" for mirror in mirrors), checksum)
+        for name, checksum in zip(_IDX_NAMES, checksums, strict=True)
+    ]
+
+
+DOWNLOADS = {
+    "mnist": _idx_downloads(
+        ["https://storage.googleapis.com/cvdf-datasets/mnist", "https://ossci-datasets.s3.amazonaws.com/mnist"],
+        [
+            "sha256:440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "sha256:3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "sha256:8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "sha256:f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        ],
+    ),
+    "fashion_mnist": _idx_downloads(
+        [
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        ],
+        [
+            "md5:8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "md5:25c81989df183df01b3e8a0aad5dffbe",
+            "md5:bef4ecab320f06d8554ea6380940ec79",
+            "md5:bb300cfdad3c16e7a12a480ee83cd310",
+        ],
+    ),
+}
+
+
+def open_digits(settings: DigitsSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None) -> Dataset:
+    packed = resources.files("fastnn.data").joinpath("shipped", "digits.csv.gz").read_bytes()
+    rows = np.loadtxt(gzip.decompress(packed).splitlines(), np.int64, delimiter=",")
+    samples = Samples(np.rint(rows[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1), rows[:, 64])
+    train, val = map(samples.take, order.split(samples.targets, 0.2, seed=0))  # fixed, so that runs compare
+    return small_images(train, val, _DIGITS, settings, needs, fitted, None)
+
+
+def open_published(
+    settings: PublishedImagesSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None
+) -> Dataset:
+    folder = settings.path or fetch(settings.type, DOWNLOADS[settings.type])
+    if not folder.exists():
+        raise UserError(f"{folder} does not exist. Without data.path, the files are downloaded", _PATH)
+    if settings.type.startswith("cifar"):
+        from fastnn.data.images.cifar import read_cifar
+
+        train, val, class_names = read_cifar(folder, settings.type)
+    else:
+        train, val = _read_idx_set(folder, "MNIST" if settings.type == "mnist" else "FashionMNIST")
+        class_names = _DIGITS if settings.type == "mnist" else _CLOTHES
+    return small_images(train, val, class_names, settings, needs, fitted, folder)
+
+
+def small_images(
+    train: Samples,
+    val: Samples,
+    class_names: Sequence[str] | None,
+    settings: ImageSettings,
+    needs: ModelNeeds,
+    fitted: Preprocessor | None,
+    source: Path | None,
+    target_scale: tuple[tuple[float, ...], tuple[float, ...]] = ((), ()),
+) -> Dataset:
+    """Images of one size, kept as they are. Any resizing happens on the device."""
+    fingerprint = cache.fingerprint(*train, *val)
+    images = stored.expected(fitted, ImagePreprocessor)
+    channels = images.channels if images else len(needs.image.get("mean") or ())
+    if channels == 3 and train.inputs.shape[3] == 1:
+        train, val = (Samples(part.inputs.repeat(3, axis=3), part.targets) for part in (train, val))
+    kept = train.inputs.shape[1], train.inputs.shape[2]
+    full_scale = 255.0 if train.inputs.dtype == np.uint8 else 1.0
+    if images is None:
+        measured = train.inputs[measured_ids(len(train.inputs), kept)]
+        mean, std = statistics(settings, needs.image, measured, full_scale)
+        size = chosen_size(settings, needs.image, kept)
+        images = ImagePreprocessor(kept, kept, size, mean, std, class_names, "bicubic", full_scale, *target_scale)
+    elif images.channels != train.inputs.shape[3] or len(images.class_names or ()) != len(class_names or ()):
+        raise UserError("the model was trained on images with other channels or classes than these", ("data",))
+    elif (images.kept, images.full_scale) != (kept, full_scale):
+        images = replace(images, kept=kept, seen=kept, full_scale=full_scale)
+    return ImageDataset(train, val, images, settings.augment, fingerprint, source)
+
+
+def _read_idx_set(folder: Path, torchvision_name: str) -> list[Samples]:
+    places = [folder, folder / "raw", folder / torchvision_name / "raw"]
+    paths = []
+    for name in _IDX_NAMES:
+        spellings = [stem + ending for ending in ("", ".gz") for stem in (name, name.replace("-idx", ".idx"))]
+        path = next((place / each for place in places for each in spellings if (place / each).is_file()), None)
+        if path is None:
+            raise UserError(f"{folder} has no {name}. It must hold {', '.join(_IDX_NAMES)}, gzipped or not", _PATH)
+        paths.append(path)
+    with ThreadPoolExecutor() as pool:
+        parts = list(pool.map(_read_idx, paths, (3, 1, 3, 1)))
+    for at in (0, 2):
+        if len(parts[at]) != len(parts[at + 1]) or parts[at].shape[1:] != parts[0].shape[1:]:
+            raise UserError(f"{paths[at]}, of shape {parts[at].shape}, does not go with the files beside it", _PATH)
+    return [Samples(parts[at][..., None], labels.checked(parts[at + 1], 10, str(paths[at + 1]))) for at in (0, 2)]
+
+
+def _read_idx(path: Path, axes: int) -> np.ndarray:
+    data = path.read_bytes()
+    try:
+        if data.startswith(b"\x1f\x8b"):  # the last four bytes give the size, so the buffer is allocated once
+            data = zlib.decompress(data, wbits=31, bufsize=min(int.from_bytes(data[-4:], "little"), 8 * len(data)) + 1)
+        magic, *shape = struct.unpack_from(f">{axes + 1}I", data)
+    except (zlib.error, struct.error) as error:
+        raise UserError(f"{path} is damaged or cut short ({error}): fetch it again", _PATH) from error
+    if magic != 0x800 + axes or len(data) != 4 * (axes + 1) + math.prod(shape) or 0 in shape:
+        raise UserError(f"{path} is not a whole IDX file of bytes with {axes} axes: fetch it again", _PATH)
+    return np.frombuffer(data, np.uint8, offset=4 * (axes + 1)).reshape(shape)

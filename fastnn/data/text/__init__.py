@@ -1,0 +1,1 @@
+"""Text and token shards, for language models."""

@@ -1,0 +1,50 @@
+"""How text becomes a language model's input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastnn.data import stored
+from fastnn.data.base import ModelNeeds, Preprocessor
+from fastnn.data.text import tokenizers
+from fastnn.errors import UserError
+
+DEFAULT_CONTEXT = 128
+
+
+@dataclass
+class TextPreprocessor(Preprocessor):
+    tokenizer: tokenizers.Tokenizer = field()  # so that it does not inherit a default
+    context: int | None = None
+    class_names: Sequence[str] | None = None
+
+    @classmethod
+    def load(cls, folder: Path, values: dict[str, Any]) -> TextPreprocessor:
+        return cls(tokenizers.load(folder, values["tokenizer"]), values["context"], values.get("class_names"))
+
+    @classmethod
+    def published(cls, folder: Path, context: int | None, class_names: Sequence[str] | None) -> TextPreprocessor:
+        return cls(tokenizers.named(str(folder)), context, class_names)
+
+    def files(self) -> dict[str, bytes]:
+        values = {"tokenizer": self.tokenizer.describe(), "context": self.context, "class_names": self.class_names}
+        return stored.files("text", **values) | self.tokenizer.files()
+
+    def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
+        """One text at a time, since nothing pads them. A long one keeps its end."""
+        for text in inputs:
+            ids = self.tokenizer.encode_array(text)
+            if not len(ids):
+                raise UserError("an empty text has no tokens to go on")
+            yield [text], ids[None, -(self.context or len(ids)) :].astype(np.int64)
+
+
+def chosen_context(configured: int | None, needs: ModelNeeds, default: int = DEFAULT_CONTEXT) -> int:
+    if configured and needs.context and configured > needs.context:
+        raise UserError(f"a context of {configured} is longer than the model's, {needs.context}", ("data", "context"))
+    return configured or needs.context or default
