@@ -21,7 +21,7 @@ class Accepts:
     blocks: list[type[BaseModel]] = field(default_factory=list)
     lists: list[Any] = field(default_factory=list)
     mappings: list[Any] = field(default_factory=list)
-    path: RelativeToFile | None = None
+    path: bool = False
 
     def add(self, annotation: Any) -> None:
         origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
@@ -46,7 +46,7 @@ class Accepts:
             self.scalars.add(origin)
 
     def _add_marked(self, annotation: Any, marks: Sequence[Any]) -> None:
-        self.path = next((mark for mark in marks if isinstance(mark, RelativeToFile)), self.path)
+        self.path |= any(isinstance(mark, RelativeToFile) for mark in marks)
         self.add(annotation)
 
     @property

@@ -1,7 +1,6 @@
 """The base of every block of settings, and the types whose value depends on where it was written."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
@@ -32,11 +31,8 @@ class Settings(BaseModel):
         return self
 
 
-@dataclass(frozen=True)
 class RelativeToFile:
     """Marks a value that the loader makes absolute, from the folder of the file that holds it."""
-
-    only_if_present: bool = False
 
 
 def absolute(path: Path) -> Path:
@@ -47,4 +43,4 @@ def absolute(path: Path) -> Path:
 ConfigPath = Annotated[Path, AfterValidator(absolute), RelativeToFile()]
 
 # Text such as `bpe` or `hf:OWNER/NAME`, or a path, which is made absolute if something is there.
-NameOrPath = Annotated[str, RelativeToFile(only_if_present=True)]
+NameOrPath = Annotated[str, RelativeToFile()]

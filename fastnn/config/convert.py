@@ -12,7 +12,6 @@ from pydantic.fields import FieldInfo
 from fastnn import shipped
 from fastnn.config import scalars
 from fastnn.config.annotations import Accepts, accepts, fields, type_names
-from fastnn.config.base import RelativeToFile
 from fastnn.config.nodes import Block, Items, Node, Place, Text, Value, dotted
 from fastnn.errors import Key
 
@@ -49,8 +48,7 @@ class Converter:
             if tag := next((name for name in ("type", "name") if name in names), None):
                 entries.setdefault(tag, node.shorthand)
         for candidate in wanted.blocks:
-            for group in getattr(candidate, "alternatives", ()):
-                _drop_outranked(entries, group)
+            _drop_replaced(entries, candidate)
         block = _choose(wanted.blocks, entries, _default_type(annotation), node.place)
         if block is None:
             inner = wanted.mappings[0] if wanted.mappings else Any
@@ -72,10 +70,15 @@ def _is_null(node: Node) -> bool:
     return isinstance(node, Value) and node.value is None
 
 
-def _drop_outranked(entries: dict[str, Node], group: tuple[str, ...]) -> None:
-    ranks = {name: entries[name].place.rank for name in group if name in entries and not _is_null(entries[name])}
-    for name, rank in ranks.items():
-        if rank < max(ranks.values()):
+def _drop_replaced(entries: dict[str, Node], block: type[BaseModel]) -> None:
+    """Of alternative keys, the one that was set last stays."""
+    for group in getattr(block, "alternatives", ()):
+        ranks = {name: entries[name].place.rank for name in group if name in entries and not _is_null(entries[name])}
+        newest = max(ranks.values(), default=0)
+        replaced = [name for name, rank in ranks.items() if rank < newest]
+        if replaced and block.model_config.get("extra") == "allow":  # a card's arguments go with its name
+            replaced += [name for name in entries.keys() - fields(block) if entries[name].place.rank < newest]
+        for name in replaced:
             del entries[name]
 
 
@@ -134,11 +137,11 @@ def _scalar(node: Text, wanted: Accepts) -> Any:
         if wanted.anything:
             return scalars.untyped(text)
     if wanted.path:
-        return _path(text, node.place.folder, wanted.path) if text.strip() else None
+        return _path(text, node.place.folder, may_be_name=str in kinds) if text.strip() else None
     return text
 
 
-def _path(text: str, folder: Path | None, mark: RelativeToFile) -> str:
+def _path(text: str, folder: Path | None, may_be_name: bool) -> str:
     # A shipped recipe may lie in site-packages, where nobody keeps data.
     folders = [folder, Path()] if folder == shipped.folder("configs") else [folder or Path()]
     spellings = dict.fromkeys([text, text.replace("\\", "/")])
@@ -147,4 +150,4 @@ def _path(text: str, folder: Path | None, mark: RelativeToFile) -> str:
             path = os.path.abspath(start / spelling)
             if os.path.exists(path) or (len(folders) > 1 and next(glob.iglob(path), None)):
                 return path
-    return text if mark.only_if_present else os.path.abspath((folders[-1] or Path()) / os.path.expanduser(text))
+    return text if may_be_name else os.path.abspath((folders[-1] or Path()) / os.path.expanduser(text))

@@ -10,9 +10,9 @@ from fastnn.config import scalars
 from fastnn.config.base import Settings
 
 
-def to_mapping(settings: BaseModel) -> dict[str, Any]:
-    """Every value, defaults included, as JSON types."""
-    mapping = settings.model_dump(mode="json", by_alias=True)
+def to_mapping(settings: BaseModel, defaults: bool = True) -> dict[str, Any]:
+    """The values as JSON types: all of them or, without `defaults`, those that were given."""
+    mapping = settings.model_dump(mode="json", by_alias=True, exclude_unset=not defaults)
     _drop_replaced(settings, mapping)
     return mapping
 
@@ -60,7 +60,7 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-def dump(settings: BaseModel) -> str:
-    mapping = to_mapping(settings)
+def dump(settings: BaseModel, defaults: bool = True) -> str:
+    mapping = to_mapping(settings, defaults)
     readable = all(text.replace("\n", "").isprintable() for text in _texts(mapping))
     return yaml.dump(mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=readable, width=1 << 20)
