@@ -1,0 +1,39 @@
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from fastnn.errors import RunError
+from fastnn.tables import aligned
+
+
+@click.command()
+@click.option("--config", "source", required=True, metavar="FILE", help="A YAML file, or the name of a recipe.")
+@click.option("--grid", "grids", required=True, multiple=True, metavar="KEY=A,B,C", help="Values to try. Repeatable.")
+@click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="By default runs/NAME-sweep.")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tuple[str, ...]) -> None:
+    """Train every combination of some settings, and compare them.
+
+    Run again, it resumes what was interrupted and skips what is done.
+    """
+    from fastnn.experiments import compare
+    from fastnn.experiments.grid import plan
+    from fastnn.experiments.sweep import sweep
+
+    log = logging.getLogger("fastnn")
+    points = plan(source, grids, overrides)
+    out = out or Path("runs", f"{points[0].config.name}-sweep")
+    outcome = sweep(points, out, debug=log.isEnabledFor(logging.DEBUG))
+    if outcome.signal:
+        log.info("the sweep in %s is stopped; the same command goes on with it", out)
+        sys.exit(128 + outcome.signal)
+    if outcome.runs:
+        from fastnn.experiments.report import write_report
+
+        write_report(outcome.runs, out / "report.html")
+        click.echo(aligned(compare.table(compare.compare(outcome.runs))))
+        click.echo(f"\nReport: {out / 'report.html'}")
+    if outcome.failures:
+        raise RunError(f"{len(outcome.failures)} of {len(points)} runs failed: {'; '.join(outcome.failures)}")

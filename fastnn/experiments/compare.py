@@ -1,0 +1,174 @@
+"""Runs side by side: the settings that differ, and the results, as a mean and a spread over seeds."""
+
+import json
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastnn.experiments.runs import Record, Run, is_number
+
+# Keys of summary.json, and their column titles.
+METRICS = {
+    "val_loss": "val loss",
+    "val_accuracy": "val accuracy",
+    "best_val_loss": "best loss",
+    "best_val_accuracy": "best accuracy",
+    "step_ms": "ms a step",
+}
+_NOT_SETTINGS = ("seed", "name")
+_WIDEST_CELL = 36
+
+
+@dataclass
+class Group:
+    """Finished runs that differ only in their seeds, or one run that has not finished."""
+
+    settings: Record  # those that differ from some other group's
+    runs: list[Run]
+
+    def values(self, metric: str) -> list[float]:
+        """One for each run, or none: a mean of some seeds would pass for a mean of all."""
+        values: list[Any] = [run.summary.get(metric) for run in self.runs]
+        return values if all(map(is_number, values)) else []
+
+    def mean(self, metric: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(metric)) else None
+
+    def spread(self, metric: str) -> float | None:
+        """The sample standard deviation."""
+        return statistics.stdev(values) if len(values := self.values(metric)) > 1 else None
+
+    @property
+    def status(self) -> str:
+        run = self.runs[0]
+        return run.status if run.status == "finished" else f"{run.status} at step {run.summary.get('step') or 0}"
+
+    def record(self) -> Record:
+        record = {
+            "settings": self.settings,
+            "status": self.runs[0].status,
+            "runs": [str(run.folder) for run in self.runs],
+            "seeds": [run.config.get("seed") for run in self.runs],
+        }
+        for metric in METRICS:
+            record |= {metric: self.mean(metric), f"{metric}_std": self.spread(metric)}
+        return record
+
+
+def differences(values: Sequence[Any], key: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each dotted key at which some of these configs differ, with their values there."""
+    if all(value == values[0] for value in values):
+        return
+    prefix = f"{key}." if key else ""
+    if all(isinstance(value, dict) for value in values):
+        for name in dict.fromkeys(name for value in values for name in value):
+            yield from differences([value.get(name) for value in values], prefix + name)
+    elif all(isinstance(value, list) and len(value) == len(values[0]) and _is_nested(value) for value in values):
+        for index, items in enumerate(zip(*values, strict=True)):
+            yield from differences(items, f"{prefix}{index}")
+    else:
+        yield key, list(values)
+
+
+def _is_nested(items: list[Any]) -> bool:
+    return any(isinstance(item, dict | list) for item in items)
+
+
+def compare(runs: Sequence[Run]) -> list[Group]:
+    """Finished groups first, from the best validation result down."""
+    configs = [{name: value for name, value in run.config.items() if name not in _NOT_SETTINGS} for run in runs]
+    differing = dict(differences(configs))
+    groups: list[Group] = []
+    for index, run in enumerate(runs):
+        settings = {key: values[index] for key, values in differing.items()}
+        group = next((group for group in groups if group.settings == settings and _joins(run, group)), None)
+        if group:
+            group.runs.append(run)
+        else:
+            groups.append(Group(settings, [run]))
+    _warn_of_changed_data(runs)
+    by_accuracy = all(run.summary.get("best_metric") == "accuracy" for run in runs)
+
+    def rank(group: Group) -> tuple[bool, bool, float]:
+        score = group.mean("best_val_accuracy" if by_accuracy else "best_val_loss")
+        return group.status != "finished", score is None, (score or 0) * (-1 if by_accuracy else 1)
+
+    return sorted(groups, key=rank)
+
+
+def _joins(run: Run, group: Group) -> bool:
+    # A seed that is run again gives the same result, and counting it twice would shrink the spread.
+    new_seed = all(run.config.get("seed") != other.config.get("seed") for other in group.runs)
+    return new_seed and run.status == group.status == "finished"
+
+
+def _warn_of_changed_data(runs: Sequence[Run]) -> None:
+    first: dict[str, Run] = {}
+    for run in runs:
+        # The seed and the model may decide the split and the tokenizer, and so the fingerprint.
+        other = first.setdefault(json.dumps([run.config.get(key) for key in ("data", "seed", "model")]), run)
+        if run.environment.get("data_fingerprint") != other.environment.get("data_fingerprint"):
+            logging.getLogger("fastnn").warning("the data changed between %s and %s", other.name, run.name)
+
+
+def show_setting(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).replace("e-0", "e-")
+    text = "–" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else ascii(text)
+
+
+def _shortened(texts: list[str]) -> list[str]:
+    """Long values keep their end, and are numbered if that alone does not tell them apart."""
+    distinct = list(dict.fromkeys(texts))
+    short = {text: text if len(text) <= _WIDEST_CELL else "…" + text[-_WIDEST_CELL:] for text in distinct}
+    if len(set(short.values())) < len(distinct):
+        short = {text: f"{short[text]} ({number})" for number, text in enumerate(distinct, start=1)}
+    return [short[text] for text in texts]
+
+
+def show_metric(metric: str, mean: float | None, spread: float | None = None) -> str:
+    if mean is None:
+        return "–"
+    style = ".2%" if "accuracy" in metric else ".2f" if metric == "step_ms" else ".4f" if mean >= 0.01 else ".2e"
+    return format(mean, style) + ("" if spread is None else f" ± {spread:{style}}")
+
+
+def _setting_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
+    return {key: _shortened([show_setting(group.settings[key]) for group in groups]) for key in groups[0].settings}
+
+
+def labels(groups: Sequence[Group]) -> list[str]:
+    """A short, distinct name for each group, for a legend."""
+    columns = _setting_columns(groups)
+    endings = [key.rpartition(".")[2] for key in columns]
+    keys = endings if len(set(endings)) == len(endings) else list(columns)
+    names = [
+        ", ".join(f"{key}={cells[index]}" for key, cells in zip(keys, columns.values(), strict=True))
+        for index in range(len(groups))
+    ]
+    brief = all(len(name) <= 60 for name in names)
+    return [
+        name if name and brief and names.count(name) == 1 else _name(group)
+        for name, group in zip(names, groups, strict=True)
+    ]
+
+
+def _name(group: Group) -> str:
+    return group.runs[0].name + (f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else "")
+
+
+def table(groups: Sequence[Group]) -> list[list[str]]:
+    """The heading, then a row for each group."""
+    columns = _setting_columns(groups)
+    columns["seeds"] = [str(len(group.runs)) for group in groups]
+    for metric, title in METRICS.items():
+        if any(group.values(metric) for group in groups):
+            columns[title] = [show_metric(metric, group.mean(metric), group.spread(metric)) for group in groups]
+    if any(group.status != "finished" for group in groups):
+        columns["status"] = [group.status for group in groups]
+    if any(len(group.runs) == 1 for group in groups):
+        columns["run"] = [_name(group) for group in groups]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
