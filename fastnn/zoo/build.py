@@ -1,6 +1,5 @@
 """From the `model` block to a module."""
 
-import fnmatch
 import logging
 from typing import Any
 
@@ -9,10 +8,11 @@ from fastnn.config import validate
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.errors import HostReadError, UserError
+from fastnn.optim.patterns import matching
 from fastnn.zoo import own
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
-from fastnn.zoo.cards import did_you_mean, read_card
+from fastnn.zoo.cards import read_card
 from fastnn.zoo.layers import LayersOptions, build_layers
 from fastnn.zoo.published import load_weights, open_published
 from fastnn.zoo.settings import ModelSettings
@@ -136,17 +136,7 @@ def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) ->
 def _freeze(model: nn.Module, patterns: list[str]) -> None:
     named = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, nn.Parameter)}
     for index, pattern in enumerate(patterns):
-        chosen = [
-            name for name in named if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-        ]
-        if not chosen:
-            parts = dict.fromkeys(name.partition(".")[0] for name in named)
-            hint = did_you_mean(pattern, [*parts, *named])
-            raise UserError(
-                f"`{pattern}` matches no parameter.{hint} Their names start with: {', '.join(parts)}",
-                ("model", "freeze", index),
-            )
-        for name in chosen:
+        for name in matching(named, pattern, ("model", "freeze", index)):
             named[name].requires_grad_(False)
     if patterns and not any(parameter.requires_grad for parameter in named.values()):
         raise UserError("every parameter is frozen, so there is nothing to train", ("model", "freeze"))

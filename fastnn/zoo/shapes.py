@@ -57,9 +57,8 @@ def describe_layers(model: nn.Module, info: DataInfo) -> list[LayerRow]:
     rows = []
     for name, part in sorted(parts.items(), key=lambda item: order.get(id(item[1]), -1)):
         count = sum(uncounted.pop(id(parameter), ("", 0))[1] for parameter in part.parameters())
-        kind = type(getattr(part, "layer", part) if isinstance(part, Adapter) else part).__name__
         if count or not isinstance(part, nn.Identity):
-            rows.append(LayerRow(f"{name} ({kind})", shapes.get(id(part)), count))
+            rows.append(LayerRow(f"{name} ({type(part).__name__})", shapes.get(id(part)), count))
     return [LayerRow(name, None, count) for name, count in uncounted.values()] + rows
 
 
@@ -90,14 +89,3 @@ def _output_shapes(model: nn.Module, parts: list[nn.Module], info: DataInfo) -> 
             if forward is not None:
                 part.forward = forward
     return shapes
-
-
-class Adapter(nn.Module):
-    """Fits a recurrent or attention layer into a chain: its input given `copies` times, its first result kept."""
-
-    def __init__(self, layer: nn.Module, copies: int) -> None:
-        self.layer, self.copies = layer, copies
-
-    def forward(self, x: Tensor) -> Tensor:
-        result = self.layer(*[x] * self.copies)
-        return result[0] if isinstance(result, tuple) else result

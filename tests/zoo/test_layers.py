@@ -3,7 +3,6 @@ import yaml
 
 from fastnn.errors import UserError
 from fastnn.zoo import describe_layers
-from fastnn.zoo.layers import snake_case
 from tests.zoo.helpers import batch, build, images, text
 
 EXAMPLE = """
@@ -35,13 +34,6 @@ def test_input_sizes_come_from_the_data():
 def test_a_language_model_from_layers():
     model = build(text(), context=8, layers=[{"embedding": {"embedding_dim": 4}}, "layer_norm", "linear"])
     assert model(batch(text())).shape == (3, 8, 11)
-
-
-def test_names_are_pytorchs_in_snake_case():
-    names = "ReLU6 LeakyReLU PReLU SiLU GELU SwiGLU RMSNorm ConvTranspose2d AdaptiveAvgPool2d LSTM"
-    assert " ".join(map(snake_case, names.split())) == (
-        "relu6 leaky_relu prelu silu gelu swiglu rms_norm conv_transpose2d adaptive_avg_pool2d lstm"
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,24 @@
-"""The zoo's architectures, one a file. Each is named as its file is."""
+"""The zoo's architectures, one a file."""
 
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.architectures.convnet import ConvNetSettings
 from fastnn.zoo.architectures.gpt import GPTSettings
+from fastnn.zoo.architectures.llama import LlamaSettings
+from fastnn.zoo.architectures.lstm import LSTMSettings
 from fastnn.zoo.architectures.mlp import MLPSettings
+from fastnn.zoo.architectures.mobilenet_v2 import MobileNetV2Settings
 from fastnn.zoo.architectures.resnet import ResNetSettings
+from fastnn.zoo.architectures.text_classifier import TextClassifierSettings
 from fastnn.zoo.architectures.vit import ViTSettings
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "convnet": ConvNetSettings,
     "gpt": GPTSettings,
+    "llama": LlamaSettings,
+    "lstm": LSTMSettings,
     "mlp": MLPSettings,
+    "mobilenet-v2": MobileNetV2Settings,
     "resnet": ResNetSettings,
+    "text-classifier": TextClassifierSettings,
     "vit": ViTSettings,
 }

@@ -1,12 +1,12 @@
 """Published models, from `hf:OWNER/NAME` or a folder. Their own files say what they are."""
 
-from fastnn.zoo.published import gpt2, resnet, vit
+from fastnn.zoo.published import gpt2, llama, resnet, vit
 from fastnn.zoo.published.base import ConfigFile, Published
 from fastnn.zoo.published.weights import load_weights
 
 __all__ = ["Published", "load_weights", "open_published"]
 
-_FAMILIES = {"gpt2": gpt2, "vit": vit}
+_FAMILIES = {"gpt2": gpt2, "llama": llama, "vit": vit}
 
 
 def open_published(source: str) -> Published:

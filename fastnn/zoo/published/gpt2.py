@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.data.base import DataInfo
+from fastnn.zoo.architectures.gpt import GPTSettings
 from fastnn.zoo.published.base import ACTIVATIONS, ConfigFile, Published, Weights
 
 _TRANSPOSED = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # stored as (in, out)
@@ -46,9 +47,9 @@ def _convert(weights: Weights) -> Weights:
     }
 
 
-def export(values: dict[str, Any], weights: Weights) -> tuple[dict[str, Any], Weights]:
-    """config.json and the weights, from our keys and our weights."""
-    values = values | {"positions": len(weights["wpe.weight"]), "vocabulary": len(weights["wte.weight"])}
+def export(settings: GPTSettings, weights: Weights) -> tuple[dict[str, Any], Weights]:
+    """config.json and the weights, as transformers names them."""
+    values = settings.model_dump() | {"positions": len(weights["wpe.weight"]), "vocabulary": len(weights["wte.weight"])}
     config = {theirs: values[ours] for ours, (theirs, _) in _KEYS.items()} | {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
