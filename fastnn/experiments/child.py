@@ -1,4 +1,4 @@
-"""`python -m fastnn.experiments.child LOCK ARGUMENT...` is `fastnn ARGUMENT...`, which saves and stops if its sweep dies."""
+"""`python -m fastnn.experiments.child LOCK ARGUMENT...` is `fastnn ARGUMENT...` that stops if its sweep dies."""
 
 import os
 import runpy

@@ -1,0 +1,22 @@
+import shlex
+
+import click
+
+
+@click.command()
+@click.option("--config", "source", required=True, metavar="FILE", help="A YAML file, or the name of a recipe.")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def command(source: str, overrides: tuple[str, ...]) -> None:
+    """Validate a config and its data, and show each layer's shape and parameters.
+
+    It does all that `train` does before the first step, and makes no run folder.
+    """
+    from fastnn.check.preflight import preflight
+    from fastnn.config import load
+    from fastnn.trainer.settings import RunConfig
+
+    loaded = load(source, RunConfig, overrides)
+    with loaded.located():
+        for paragraph in preflight(loaded.settings):
+            click.echo(paragraph + "\n")
+    click.echo(f"All is well. Next: {shlex.join(['fastnn', 'train', '--config', source, *overrides])}")

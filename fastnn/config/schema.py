@@ -1,0 +1,35 @@
+"""A JSON Schema of configs as they are written, which is looser than the settings that they become."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+_TEXT = {"type": "string"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return False  # the file that this one extends may have it
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
+        """A block without `type` fits several members, so anyOf; and `optimizer: sgd` is short for its type."""
+        members = super().tagged_union_schema(schema)["oneOf"]
+        return {"anyOf": [*members, {"enum": list(schema["choices"])}]}
+
+
+def json_schema(settings: type[BaseModel]) -> dict[str, Any]:
+    schema = settings.model_json_schema(schema_generator=_AsWritten)
+    schema["properties"] = {
+        "$schema": _TEXT,
+        "extends": {
+            "description": "A file or a recipe to start from, or a list of them. Later ones win, and this file last.",
+            "anyOf": [_TEXT, {"type": "array", "items": _TEXT}],
+        },
+        **schema["properties"],
+    }
+    return {"$schema": _AsWritten.schema_dialect, **schema}
