@@ -56,7 +56,7 @@ class Accepts:
 
     def item(self, index: int) -> Any:
         """The annotation of a list's item."""
-        options = []
+        options: list[Any] = []
         for annotation in self.lists:
             arguments = get_args(annotation)
             if get_origin(annotation) is tuple and ... not in arguments:

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -35,7 +36,7 @@ class Converter:
         if isinstance(node, Value):
             return _python_value(node, wanted)
         if not (wanted.anything or wanted.scalars - {type(None)} or wanted.choices):
-            if any(map(type_names, wanted.blocks)):
+            if any(map(type_names, wanted.blocks)) and re.fullmatch(r"[\w -]+", node.text):
                 return self._block(Block({"type": node}, node.place), annotation, wanted, key)
             if wanted.lists and not wanted.blocks and "," not in node.text and accepts(wanted.item(0)).scalars == {str}:
                 return [self.convert(node, wanted.item(0), (*key, 0))]
@@ -77,7 +78,8 @@ def _drop_replaced(entries: dict[str, Node], block: type[BaseModel]) -> None:
         newest = max(ranks.values(), default=0)
         replaced = [name for name, rank in ranks.items() if rank < newest]
         if replaced and block.model_config.get("extra") == "allow":  # a card's arguments go with its name
-            replaced += [name for name in entries.keys() - fields(block) if entries[name].place.rank < newest]
+            old = max(ranks[name] for name in replaced)
+            replaced += [name for name in entries.keys() - fields(block) if entries[name].place.rank <= old]
         for name in replaced:
             del entries[name]
 

@@ -161,7 +161,7 @@ def _expectation(kind: str, message: str, context: Mapping[str, Any]) -> str | N
     if kind in ("too_short", "too_long"):
         bound = "least" if kind == "too_short" else "most"
         return f"a list of at {bound} {context.get('min_length', context.get('max_length'))} item(s)"
-    if kind.endswith(("_type", "_parsing", "_from_float")) or kind == "finite_number":
+    if kind.endswith(("_type", "_parsing", "_parsing_size", "_from_float")) or kind == "finite_number":
         return _KINDS.get(kind.partition("_")[0])
     if message.startswith("Input should be "):
         wording = message.removeprefix("Input should be ")

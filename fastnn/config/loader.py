@@ -114,7 +114,7 @@ def find(name: str, folder: Path | None = None) -> Path:
         raise UserError(f"{path} is a folder, not a config file{inside}")
     nearby = [str(other) for other in path.parent.glob("*.y*ml*")] if os.path.isdir(path.parent) else []
     guess = likely(str(path), nearby) or likely(name, recipes)
-    mend = f"did you mean {guess}?" if guess else f"the recipes are {', '.join(recipes)}"
+    mend = f"did you mean {guess}?" if guess else "`fastnn models` lists the recipes"
     raise UserError(f"there is no config file or recipe {str(path)!r}; {mend}")
 
 

@@ -16,6 +16,7 @@ from fastnn.errors import Key
 
 MAX_FILE_BYTES = 1 << 20
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {None, "!", *(_CORE_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -27,7 +28,7 @@ _BYTE_ORDER_MARKS = (
 )
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060]")
-_WIDE_SPACES = re.compile("[\xa0\u2007\u202f\u3000]")
+_WIDE_SPACES = re.compile(r"(?<!\w)[\xa0\u202f\u3000]|[\xa0\u202f\u3000](?!\w)")  # but not inside a name
 _QUOTED_OR_NOT = re.compile(r"""((?<![^\s\[{,:])(?:"[^"\n]*"|'[^'\n]*'))""")
 
 
@@ -68,9 +69,7 @@ def _tidy(text: str) -> str:
     text = re.sub(r"\r\r?\n|\r", "\n", text.rstrip("\x1a\x00"))
     pieces = _QUOTED_OR_NOT.split(text)
     pieces[::2] = (_WIDE_SPACES.sub(" ", _INVISIBLE.sub("", piece)) for piece in pieces[::2])
-    lines = "".join(pieces).split("\n")
-    # YAML allows no tab before a comment, or on an empty line.
-    return "\n".join(line.lstrip() if line.lstrip()[:1] in ("", "#") and "\t" in line else line for line in lines)
+    return "".join(pieces)
 
 
 class _Sized(NamedTuple):
@@ -80,11 +79,11 @@ class _Sized(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, text: str, place: Place, numbered: bool, problems: list[Problem]) -> None:
+    def __init__(self, text: str, place: Place, numbered: bool) -> None:
         self.events: Iterator[Any] = yaml.parse(text, Loader=_Parser)
         self.origin = place
         self.numbered = numbered
-        self.problems = problems
+        self.problems: list[Problem] = []
         self.anchors: dict[str, _Sized] = {}
         self.values = 0
         self.deepest = 0
@@ -107,7 +106,7 @@ class _Reader:
         if self.values > MAX_VALUES:
             raise _refuse(f"more than {MAX_VALUES:,} values, counting each use of an alias", place)
         if depth > MAX_DEPTH:
-            raise _refuse(f"nested more than {MAX_DEPTH} levels deep", place)
+            raise _refuse(_TOO_DEEP, place)
 
     def node(self, event: Any, key: Key) -> Node:
         place = self.place(event.start_mark)
@@ -176,12 +175,17 @@ def parse(text: str, place: Place, problems: list[Problem], numbered: bool = Tru
     if control := _CONTROL.search(text):
         at = replace(place, line=text.count("\n", 0, control.start()) + 1) if numbered else place
         raise _refuse(f"holds the control character {control[0]!r}: a config is plain text", at)
-    reader = _Reader(text, place, numbered, problems)
+    reader = _Reader(text, place, numbered)
     try:
-        return reader.document()
+        root = reader.document()
     except yaml.MarkedYAMLError as error:
+        # YAML allows no tab on an empty line or before a comment. They go only now, since a | block may hold them.
+        if (untabbed := re.sub(r"(?m)^ *\t[ \t]*+(?=#|$)", "", text)) != text:
+            return parse(untabbed, place, problems, numbered)
         line, message = _syntax_fault(error, text.split("\n"))
         raise _refuse(message, replace(place, line=line + 1) if numbered else place) from None
+    problems += reader.problems
+    return root
 
 
 # What a line that YAML cannot read most likely meant.
@@ -201,6 +205,8 @@ _HINTS = (
 def _syntax_fault(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     noticed = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     began = min(error.context_mark.line if error.context_mark else noticed, len(lines) - 1)
+    if "nesting" in (error.problem or ""):
+        return noticed, _TOO_DEEP
     # A fault is often noticed a line late.
     for line in (noticed, began, max(noticed - 1, 0)):
         for pattern, hint in _HINTS:

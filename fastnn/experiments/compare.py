@@ -46,7 +46,7 @@ class Group:
         return run.status if run.status == "finished" else f"{run.status} at step {run.summary.get('step') or 0}"
 
     def record(self) -> Record:
-        record = {
+        record: Record = {
             "settings": self.settings,
             "status": self.runs[0].status,
             "runs": [str(run.folder) for run in self.runs],

@@ -148,7 +148,9 @@ def _classes(evaluation: Record) -> Iterator[Html]:
         scores = table([["class", "precision", "recall", "F1", "samples"], *rows])
         yield section(f"Classes, at step {evaluation.get('step')}", tag("div", matrix, scores, class_="pair"))
     if mistakes := evaluation.get("mistakes"):
-        rows = [[each["sample"], name(each["label"]), name(each["guess"]), f"{each['loss']:.2f}"] for each in mistakes]
+        rows = [
+            [str(each["sample"]), name(each["label"]), name(each["guess"]), f"{each['loss']:.2f}"] for each in mistakes
+        ]
         listing = table([["validation sample", "label", "guess", "loss"], *rows])
         if all(each.get("png") for each in mistakes):
             cards = (_mistake(each["png"], *row) for each, row in zip(mistakes, rows, strict=True))
@@ -156,7 +158,7 @@ def _classes(evaluation: Record) -> Iterator[Html]:
         yield section("Worst mistakes", listing)
 
 
-def _mistake(png: str, sample: int, label: str, guess: str, loss: str) -> Html:
+def _mistake(png: str, sample: str, label: str, guess: str, loss: str) -> Html:
     image = tag("img", src=f"data:image/png;base64,{png}", alt=f"validation sample {sample}")
     verdict = tag("div", tag("b", label), " taken for ", tag("b", guess))
     return tag("figure", image, verdict, tag("div", f"loss {loss}", class_="note"))
