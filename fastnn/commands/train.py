@@ -1,0 +1,81 @@
+"""`fastnn train`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from fastnn.trainer.folder import Result
+
+_FOLDER = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--config", metavar="FILE", help="A YAML file, or the name of a shipped recipe.")
+@click.option("--resume", type=_FOLDER, metavar="DIR", help="Go on with this run, or branch from this checkpoint.")
+@click.option("--out", type=_FOLDER, metavar="DIR", help="The run's folder. [default: runs/NAME-DATE-TIME]")
+@click.option("--stop-after", type=click.IntRange(1), metavar="STEP", help="Save and stop there, on the same schedule.")
+@click.option("--detect-anomaly", is_flag=True, help="Check every op, and name the first that makes a NaN. Slow.")
+@click.option("--allow-data-change", is_flag=True, help="Resume although the data is no longer the same.")
+@click.option("--trust-code", is_flag=True, help="Let --resume run the Python file that the run's config names.")
+def command(**options: Any) -> None:
+    """Train a model, or go on with a run that was stopped.
+
+    KEY=VALUE overrides a key of the config: optimizer.lr=3e-4 train.steps=200 device=cpu.
+    """
+    from fastnn.trainer.parallel.launch import is_leader
+    from fastnn.trainer.run import train
+    from fastnn.trainer.signals import Interrupted
+
+    status = None
+    try:
+        result = train(**options)
+    except Interrupted as stop:
+        result, status = stop.result, stop.code
+    except KeyboardInterrupt:
+        # A normal exit would wait for the threads that are writing a checkpoint.
+        click.echo("interrupted; earlier checkpoints are intact", err=True)
+        os._exit(130)
+    if is_leader():
+        click.echo("\n".join(_closing_lines(result)))
+    if status:
+        sys.exit(status)
+
+
+def _closing_lines(result: "Result") -> Iterator[str]:
+    from fastnn.trainer.progress import duration, metrics_text
+
+    def scores(loss: float | None, accuracy: float | None) -> str:
+        return metrics_text(
+            {key: value for key, value in [("loss", loss), ("accuracy", accuracy)] if value is not None}
+        )
+
+    ended = "Stopped early" if result.stopped_early else "Finished" if result.status == "finished" else "Stopped"
+    time = f" after {duration(result.seconds)}" if result.seconds else ""
+    pace = f" ({result.step_ms:,.2f} ms a step)" if result.step_ms else ""
+    yield f"{ended} at step {result.step:,} of {result.steps:,}{time}{pace}."
+    rows: list[tuple[str, object]] = []
+    if result.val_loss is not None:
+        rows.append(("Validation", scores(result.val_loss, result.val_accuracy)))
+    if result.best_checkpoint:
+        by_loss = result.best_metric == "loss"
+        best = scores(result.best_val_loss, None) if by_loss else scores(None, result.best_val_accuracy)
+        rows.append(("Best", f"{best}, in {result.best_checkpoint}"))
+    if result.last_checkpoint != result.best_checkpoint:
+        rows.append(("Last", result.last_checkpoint))
+    report = result.folder / "report.html"
+    rows.append(("Report", report) if report.exists() else ("Results", result.folder))
+    folder = shlex.quote(str(result.folder))
+    if result.status != "finished":
+        rows.append(("Next", f"fastnn train --resume {folder}"))
+    elif result.task == "language_model":
+        rows.append(("Next", f"fastnn generate {folder} --prompt TEXT"))
+    else:
+        rows.append(("Next", f"fastnn predict {folder} INPUT..."))
+    yield from (f"  {name:<11}{value}" for name, value in rows)

@@ -1,0 +1,172 @@
+"""From a config to a step that is ready to run. `train` and `bench` both come through here."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastnn import cuda
+from fastnn.core.backend import Backend, get_backend
+from fastnn.core.random import manual_seed
+from fastnn.core.tensor import Tensor
+from fastnn.data import open_dataset
+from fastnn.data.base import Batches, Dataset
+from fastnn.errors import ShapeError, UserError
+from fastnn.nn import Module
+from fastnn.nn.objective import build_objective
+from fastnn.optim import EMA, Optimizer
+from fastnn.optim.settings import build_optimizer, rate_function
+from fastnn.step.options import Compute, choose_precision
+from fastnn.step.train import TrainStep
+from fastnn.trainer.memory import refuse_if_too_large
+from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
+from fastnn.trainer.world import World
+from fastnn.zoo import build_model, model_needs, resolve_model
+
+logger = logging.getLogger("fastnn")
+
+_EVAL_EVERY = 250
+
+
+@dataclass
+class Parts:
+    config: RunConfig  # resolved, but for a device or precision of `auto`
+    backend: Backend
+    compute: Compute
+    dataset: Dataset
+    batches: Batches
+    model: Module
+    objective: Any
+    optimizer: Optimizer
+    ema: EMA | None
+    step: TrainStep
+    total_steps: int
+    rate: Callable[[int], float]  # the schedule's multiplier; steps count from 0
+
+
+def choose_device(config: RunConfig, world: World | None = None) -> Backend:
+    """Under a launcher, `auto` and `cuda` give each rank of a machine its own GPU, while there are enough."""
+    device = config.device
+    if device == "auto":
+        count, problem = cuda.probe()
+        device = "cuda" if count else "cpu"
+        logger.info("device: auto chose %s", "the GPU" if count else f"the CPU: {problem}")
+    if device == "cuda" and world and world.size > 1 and cuda.device_count():
+        device = f"cuda:{world.local_rank % cuda.device_count()}"
+    return get_backend(device)
+
+
+def choose_compute(config: RunConfig, backend: Backend) -> Compute:
+    return Compute(
+        choose_precision(config.precision, backend),
+        config.deterministic,
+        explicit_convolution=config.compute.convolution == "explicit",
+        explicit_attention=config.compute.attention == "explicit",
+        fusion=config.compute.fusion,
+        replay=config.compute.replay,
+    )
+
+
+def open_data(config: RunConfig) -> Dataset:
+    return open_dataset(config.data, model_needs(config.model), config.seed)
+
+
+def count_steps(config: RunConfig, dataset: Dataset) -> int:
+    train = config.train
+    if not train.epochs:
+        return train.steps or DEFAULT_STEPS
+    steps = train.epochs * dataset.steps_per_epoch(train.batch_size)
+    if not 1 <= steps <= MAX_STEPS:
+        raise UserError(f"that is {steps:,} steps, and a run has from 1 to {MAX_STEPS:,}", ("train", "epochs"))
+    return steps
+
+
+def resolve(config: RunConfig, dataset: Dataset) -> RunConfig:
+    """Fill in what depends on the data and on model cards, and refuse what does not fit the data."""
+    train = config.train
+    if train.best_metric == "accuracy" and dataset.info.task == "regression":
+        raise UserError("regression has no accuracy: use loss", ("train", "best_metric"))
+    steps = count_steps(config, dataset)
+    eval_every = train.eval_every or (steps // train.epochs if train.epochs else _EVAL_EVERY)
+    filled = {
+        "steps": None if train.epochs else steps,
+        "eval_every": eval_every,
+        "checkpoint_every": train.checkpoint_every or eval_every,
+    }
+    model = resolve_model(config.model, dataset.info)
+    return config.model_copy(update={"model": model, "train": train.model_copy(update=filled)})
+
+
+def assemble(
+    config: RunConfig,
+    dataset: Dataset | None = None,
+    world: World | None = None,
+    weights: Mapping[str, np.ndarray] | None = None,
+    backend: Backend | None = None,
+) -> Parts:
+    """`weights`, if given, take the place of initial or published ones."""
+    world = world or World()
+    _check_division(config, world)
+    backend = backend or choose_device(config, world)
+    compute = choose_compute(config, backend)
+    with world.leader_first():
+        dataset = dataset or open_data(config)
+        config = resolve(config, dataset)
+        refuse_if_too_large(config, dataset.info, backend)
+        manual_seed(config.seed)
+        model = build_model(config.model, dataset.info, load_pretrained=weights is None)
+    if weights is not None:
+        try:
+            model.load_state_dict(weights)
+        except ValueError as error:
+            raise UserError(f"the checkpoint is of another model: {error}", ("model",)) from None
+    world.adopt_leaders([*model.parameters(), *model.buffers()])
+    model.to(backend.device)
+
+    optimizer = build_optimizer(config.optimizer, model.named_parameters())
+    objective = build_objective(config.loss, dataset.info.task)
+    ema = EMA(model.state_dict(), config.train.ema_decay, optimizer) if config.train.ema_decay else None
+    total_steps = count_steps(config, dataset)
+    rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
+
+    def loss(*batch: Tensor) -> Any:
+        return objective(model(*batch[:-1]), batch[-1])
+
+    batches = dataset.train_batches(backend, config.train.batch_size, config.seed, world.shard)
+    try:
+        step = world.train_step(
+            loss,
+            optimizer,
+            batches,
+            compute,
+            seed=config.seed,
+            rate=rate,
+            clip_norm=config.train.clip_norm,
+            accumulate=config.train.accumulate,
+            frozen=[parameter for parameter in model.parameters() if not parameter.requires_grad],
+            after_update=ema.update if ema else None,
+        )
+    except BaseException as error:
+        batches.close()
+        if isinstance(error, ShapeError):
+            piece = batches.specs[0].shape[0] // config.train.accumulate
+            raise UserError(f"the model cannot train on {piece} sample(s) at once: {error}", ("model",)) from error
+        raise
+    return Parts(config, backend, compute, dataset, batches, model, objective, optimizer, ema, step, total_steps, rate)
+
+
+def _check_division(config: RunConfig, world: World) -> None:
+    size, ranks = config.train.batch_size, world.size
+    if size % ranks:
+        nearest = [each for each in (size // ranks * ranks, (size // ranks + 1) * ranks) if each]
+        raise UserError(
+            f"a batch of {size} cannot be divided among {ranks} ranks: use {' or '.join(map(str, nearest))}",
+            ("train", "batch_size"),
+        )
+    if config.train.accumulate > size // ranks:
+        raise UserError(
+            f"each of the {ranks} ranks has {size // ranks} sample(s) of a batch, so it cannot run more pieces",
+            ("train", "accumulate"),
+        )

@@ -1,0 +1,107 @@
+"""Writing so that a kill, a power cut or a full disk leaves the old contents or the new, and doing it in a thread."""
+
+import json
+import os
+import queue
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fastnn.errors import RunError
+
+SCRATCH = ".partial-"  # starts the name of whatever is half written or half removed
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, are on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, text: str) -> None:
+    scratch = path.with_name(f"{SCRATCH}{threading.get_native_id()}-{path.name}")
+    with writing(path):
+        try:
+            scratch.write_bytes(text.encode())
+            sync(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """For files that only inform: one that is missing or damaged is empty."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def remove_folder(folder: Path) -> None:
+    """It loses its name first, so that no one meets half of it."""
+    shutil.rmtree(folder.rename(folder.with_name(f"{SCRATCH}old-{folder.name}")))
+
+
+@contextmanager
+def writing(path: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, *also) as error:  # type: ignore[misc]
+        raise RunError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are intact: "
+            "make room on the disk, then go on with --resume"
+        ) from error
+
+
+class Background:
+    """Runs jobs in order, in one thread. After a job fails the rest are dropped, and the next call raises."""
+
+    def __init__(self, backlog: int) -> None:
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._room = threading.Semaphore(backlog)
+        self._error: BaseException | None = None
+        self.abandoned = False
+        threading.Thread(target=self._work, name="fastnn-writer", daemon=True).start()
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            try:
+                if self._error is None and not self.abandoned:
+                    job()
+            except BaseException as error:
+                self._error = error
+            finally:
+                del job  # it may hold a copy of the weights
+                self._room.release()
+                self._jobs.task_done()
+
+    def submit(self, make_job: Callable[[], Callable[[], None]]) -> None:
+        """`make_job` is called here, once there is room, since jobs hold memory."""
+        self._room.acquire()
+        self.check()
+        self._jobs.put(make_job())
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def wait(self) -> None:
+        self._jobs.join()
+
+    def close(self) -> None:
+        """Without waiting: what has not started never will."""
+        self.abandoned = True
+        self._jobs.put(None)

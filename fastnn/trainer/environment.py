@@ -1,0 +1,46 @@
+"""env.json: what a run ran on."""
+
+import os
+import platform
+import subprocess
+import sys
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+import fastnn
+from fastnn.trainer.assemble import Parts
+from fastnn.trainer.world import World
+
+FORMAT_VERSION = 1
+_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+EXACTNESS = ("device_name", "precision", "world_size", "versions")  # a change in these changes the last bits
+
+
+def describe_process(parts: Parts, world: World) -> dict[str, Any]:
+    libraries = parts.backend.describe()
+    name = libraries.pop("name")
+    own = {"fastnn": fastnn.__version__, "python": platform.python_version(), "numpy": np.__version__}
+    return {
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "command": sys.argv,
+        "versions": own | libraries | world.describe(),
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "device": parts.backend.device,
+        "device_name": name,
+        "precision": parts.compute.precision,
+        "world_size": world.size,
+        "threads": {"cores": os.cpu_count()} | {key: os.environ[key] for key in _THREADS if key in os.environ},
+        "git_commit": _git_commit(),
+        "data_fingerprint": parts.dataset.fingerprint,
+    }
+
+
+def _git_commit() -> str | None:
+    """Of the repository that the command was run in."""
+    try:
+        found = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=2, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return found.stdout.strip()

@@ -1,0 +1,185 @@
+"""A run's folder: claiming it, its logs, its summary, and which checkpoints stay."""
+
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from fastnn.errors import UserError
+from fastnn.trainer import disk
+from fastnn.trainer.checkpoint import REPLACED, folder_name, list_checkpoints
+from fastnn.trainer.standing import Standing
+
+FORMAT_VERSION = 1
+CONFIG, ENV, SUMMARY, EVALUATION, REPORT = "config.yaml", "env.json", "summary.json", "evaluation.json", "report.html"
+METRICS, TIMING, SAMPLES = "metrics.jsonl", "timing.jsonl", "samples.jsonl"
+_LOGS = (METRICS, TIMING, SAMPLES)
+
+Status = Literal["running", "finished", "interrupted", "failed"]
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What summary.json holds. Here the checkpoints are full paths; there they are relative to `folder`."""
+
+    folder: Path
+    status: Status
+    step: int
+    steps: int
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    best_val_loss: float | None = None
+    best_val_accuracy: float | None = None
+    best_metric: str = "loss"
+    best_step: int | None = None
+    last_checkpoint: Path | None = None
+    best_checkpoint: Path | None = None
+    stopped_early: bool = False
+    task: str | None = None
+    parameters: int | None = None
+    seconds: float | None = None
+    step_ms: float | None = None
+    error: str | None = None
+
+
+def refuse_if_taken(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{path} is a file: --out needs a folder")
+    for name in (CONFIG, ENV, SUMMARY, EVALUATION, REPORT, *_LOGS, "checkpoints"):
+        if os.path.lexists(path / name):
+            raise UserError(
+                f"{path} already holds a run (it has {name}), and is never overwritten: go on with "
+                f"`fastnn train --resume {path}`, or choose another --out"
+            )
+
+
+def make_folder(name: str, out: Path | None) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    try:
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+            return out
+        Path("runs").mkdir(exist_ok=True)
+        for path in (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1)):
+            with suppress(FileExistsError):  # another run started in the same second
+                path.mkdir()
+                break
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise UserError(f"cannot make {error.filename}: {error.strerror}. Choose another place with --out") from None
+    return path
+
+
+class RunFolder:
+    """Locked while open. The system drops the lock when a process dies, so none is ever stale."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = FileLock(path / ".lock", timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"{path} is in use by another process: wait for it to end, or stop it") from None
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / folder_name(step)
+
+    def append(self, name: str, rows: Iterable[Row]) -> None:
+        if text := "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows):
+            with disk.writing(self.path / name), (self.path / name).open("ab") as file:
+                file.write(text.encode())
+
+    def sync_logs(self) -> None:
+        """A checkpoint must never be on the disk before the rows that lead up to it."""
+        for path in (self.path / name for name in _LOGS):
+            if path.exists():
+                with disk.writing(path):
+                    disk.sync(path)
+
+    def tidy(self) -> None:
+        """Clear away what a killed process left half done."""
+        for path in [*self.path.glob(f"{disk.SCRATCH}*"), *self.path.glob(f"checkpoints/{disk.SCRATCH}*")]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in list(self.path.glob(f"checkpoints/{REPLACED}*")):
+            home = path.with_name(path.name.removeprefix(REPLACED))
+            disk.remove_folder(path) if home.exists() else path.rename(home)
+
+    def rewind(self, step: int, evaluated_step: int | None) -> None:
+        """Take the folder back to its checkpoint of `step`. Any later checkpoint was found to be damaged."""
+        for folder in list_checkpoints(self.path):
+            if folder.name > folder_name(step):
+                names = (f"damaged-{number}-{folder.name}" for number in itertools.count(1))
+                folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
+        for name in _LOGS:
+            if (self.path / name).exists():
+                self._cut_log(name, step, evaluated_step or 0)
+
+    def _cut_log(self, name: str, step: int, evaluated_step: int) -> None:
+        def stays(line: str) -> bool:
+            try:
+                row = json.loads(line)
+                return row["step"] <= (evaluated_step if name == SAMPLES or row.get("split") == "val" else step)
+            except (ValueError, KeyError, TypeError):  # torn by a kill or a full disk
+                return False
+
+        text = (self.path / name).read_text(errors="replace")
+        if (kept := "".join(line + "\n" for line in text.split("\n") if stays(line))) != text:
+            disk.replace_file(self.path / name, kept)
+
+    def seconds_so_far(self) -> float:
+        with suppress(OSError, ValueError, IndexError, KeyError):
+            return json.loads((self.path / TIMING).read_bytes().splitlines()[-1])["seconds"]
+        return 0.0
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        for folder in list_checkpoints(self.path)[keep:]:
+            if best_step is None or folder.name != folder_name(best_step):
+                with disk.writing(folder):
+                    disk.remove_folder(folder)
+
+    def result(self, status: Status, step: int, steps: int, standing: Standing, best_metric: str) -> Result:
+        """It names only checkpoints that are really there."""
+        folders = list_checkpoints(self.path)
+        best = None if standing.best_step is None else self.checkpoint_path(standing.best_step)
+        return Result(
+            self.path,
+            status,
+            step,
+            steps,
+            val_loss=standing.metrics.get("loss"),
+            val_accuracy=standing.metrics.get("accuracy"),
+            best_val_loss=standing.best.get("loss"),
+            best_val_accuracy=standing.best.get("accuracy"),
+            best_metric=best_metric,
+            best_step=standing.best_step,
+            last_checkpoint=folders[0] if folders else None,
+            best_checkpoint=best if best in folders else None,
+            stopped_early=status == "finished" and step < steps,
+        )
+
+
+def write_summary(result: Result) -> None:
+    values = {key: value for key, value in asdict(result).items() if key != "folder"}
+    paths = {key: path.relative_to(result.folder).as_posix() for key, path in values.items() if isinstance(path, Path)}
+    disk.replace_file(result.folder / SUMMARY, disk.json_text({"format_version": FORMAT_VERSION, **values, **paths}))
+
+
+def read_summary(folder: Path) -> Result | None:
+    stored = disk.read_json(folder / SUMMARY)
+    values = {field.name: stored[field.name] for field in fields(Result) if field.name in stored}
+    try:
+        paths = {key: folder / values[key] for key in ("last_checkpoint", "best_checkpoint") if values.get(key)}
+        return Result(folder, **{**values, **paths})
+    except TypeError:
+        return None

@@ -1,0 +1,203 @@
+"""All that a run writes and shows as it goes. Only the leading rank's journal does anything."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from fastnn.config import to_mapping
+from fastnn.errors import RunError
+from fastnn.step.train import Record
+from fastnn.trainer import disk
+from fastnn.trainer.assemble import Parts
+from fastnn.trainer.checkpoint import MODEL, Checkpoint, write_checkpoint
+from fastnn.trainer.evaluate import Evaluation
+from fastnn.trainer.folder import EVALUATION, METRICS, SAMPLES, TIMING, Result, Row, RunFolder, Status, write_summary
+from fastnn.trainer.health import check_weights
+from fastnn.trainer.loggers import Logger
+from fastnn.trainer.progress import Progress, metrics_text
+from fastnn.trainer.report import Reporter, describe_evaluation
+from fastnn.trainer.standing import Standing
+from fastnn.trainer.state import LiveState
+from fastnn.zoo import model_files
+
+_BACKLOG_BYTES = 1 << 28  # small checkpoints may queue up to this much, and large ones wait for the one before
+_TIMING_SECONDS = 2.0
+_REPORT_PATIENCE = {"finished": 300.0, "interrupted": 10.0, "failed": 10.0}
+
+
+class Journal:
+    def steps_done(self, records: Sequence[Record]) -> None:
+        """They have been checked."""
+
+    def timed(self, step: int, steps: int, seconds: float, pause: bool) -> None:
+        """The `steps` up to `step` took `seconds`. With `pause`, something other than a step comes next."""
+
+    def evaluated(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+        """The model still holds the weights that were evaluated."""
+
+    def save(self, step: int, standing: Standing) -> None:
+        """Every step up to `step` has been through `steps_done`."""
+
+    def finish(self, status: Status, step: int, standing: Standing, error: str | None = None) -> Result | None:
+        """Wait for what is being written."""
+
+    def give_up(self, step: int, standing: Standing) -> None:
+        """Instead of `finish`, without waiting for anything."""
+
+    def close(self) -> None:
+        """Stop the thread and the process that it started."""
+
+
+class RunJournal(Journal):
+    def __init__(
+        self, parts: Parts, state: LiveState, folder: RunFolder, standing: Standing, loggers: Sequence[Logger]
+    ) -> None:
+        self.parts, self.state, self.folder, self.loggers = parts, state, folder, loggers
+        self.settings, self.config, step = parts.config.train, to_mapping(parts.config), parts.step.step
+        self.files = parts.dataset.preprocessor.files() | model_files(parts.config.model)
+        self.parameters = sum(parameter.numel() for parameter in parts.model.parameters())
+        self._started = time.monotonic() - folder.seconds_so_far()
+        self._window, self._paces = [0, 0.0], list[tuple[float, int]]()  # steps and seconds; seconds a step, and steps
+        self._sample = self._make_sampler()
+        write_summary(self._result("running", step, standing))
+        for each in loggers:
+            each.start(folder.path, self.config, step)
+        self.writer = disk.Background(min(8, max(1, _BACKLOG_BYTES // state.size)))
+        self.reporter = Reporter(folder.path) if self.settings.report else None
+        self.progress = Progress(step, parts.total_steps)
+
+    def _make_sampler(self) -> Callable[[], str] | None:
+        parts, wanted = self.parts, self.settings.sample
+        tokenizer = parts.dataset.preprocessor.tokenizer
+        if parts.dataset.info.task != "language_model" or tokenizer is None or not wanted.max_tokens:
+            return None
+        from fastnn.zoo.sampling import TextSampler
+
+        sampler = TextSampler(parts.model, tokenizer, context=parts.dataset.info.input_shape[0], compute=parts.compute)
+        return lambda: sampler.sample(tokens=wanted.max_tokens, seed=parts.config.seed, prompt=wanted.prompt)
+
+    def _lr(self, step: int) -> float:
+        return self.parts.config.optimizer.lr * self.parts.rate(step - 1)
+
+    def steps_done(self, records: Sequence[Record]) -> None:
+        self.writer.check()
+        every, total, rows = self.settings.log_every, self.parts.total_steps, []
+        for record in records:
+            if record.step % every == 0 or record.step == total:
+                row = {"step": record.step, "split": "train", "loss": record.loss, "lr": self._lr(record.step)}
+                row["grad_norm"] = record.grad_norm if record.applied else None
+                if self.parts.compute.precision == "fp16":
+                    row["loss_scale"] = record.loss_scale
+                rows.append(row)
+        self._log(rows)
+        if records:
+            steps, seconds = self._window
+            pace = self._paces[-1][0] if self._paces else seconds / steps if steps else None
+            self.progress.advance(records[-1].step, records[-1].loss, self._lr(records[-1].step), pace)
+
+    def _log(self, rows: Sequence[Row]) -> None:
+        self.folder.append(METRICS, rows)
+        for each in self.loggers:
+            for row in rows:
+                metrics = {key: value for key, value in row.items() if key not in ("step", "split")}
+                each.log_metrics(row["step"], row["split"], metrics)
+
+    def timed(self, step: int, steps: int, seconds: float, pause: bool) -> None:
+        steps, seconds = self._window = [self._window[0] + steps, self._window[1] + seconds]
+        if not steps or not (pause or seconds >= _TIMING_SECONDS):
+            return
+        self._window = [0, 0.0]
+        self._paces.append((seconds / steps, int(steps)))
+        samples, info = self.settings.batch_size * steps / seconds, self.parts.dataset.info
+        row = {"step": step, "seconds": self._seconds(), "step_ms": round(1000 * seconds / steps, 4)}
+        row["samples_per_second"] = round(samples, 2)
+        if info.task == "language_model":
+            row["tokens_per_second"] = round(samples * info.input_shape[0], 2)
+        self.folder.append(TIMING, [row])
+        if not pause and self.reporter and self.reporter.is_due():
+            self.reporter.redraw()
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started, 3)
+
+    def evaluated(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+        self._log([{"step": step, "split": "val", **evaluation.metrics}])
+        best = " (best)" if standing.best_step == step else ""
+        self.progress.say(f"step {step}/{self.parts.total_steps}: val {metrics_text(evaluation.metrics)}{best}")
+        if self._sample:
+            self.folder.append(SAMPLES, [{"step": step, "text": (text := self._sample())}])
+            for each in self.loggers:
+                each.log_text(step, text)
+        if last or (self.reporter and self.reporter.is_due()):
+            self.writer.submit(lambda: lambda: self._describe(step, evaluation, standing, last))
+
+    def _describe(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+        if evaluation.labels is not None:
+            disk.replace_file(self.folder.path / EVALUATION, describe_evaluation(step, evaluation, self.parts.dataset))
+        if self.reporter and not last:
+            write_summary(self._result("running", step, standing))
+            self.reporter.redraw()
+
+    def save(self, step: int, standing: Standing) -> None:
+        parts, folder = self.parts, self.folder
+        facts = self.config, parts.compute.precision, parts.dataset.info, parts.dataset.fingerprint
+        checkpoint = Checkpoint(folder.checkpoint_path(step), step, parts.total_steps, *facts, standing)
+
+        def prepare() -> Callable[[], None]:
+            snapshot = self.state.snapshot()
+
+            def write() -> None:
+                tensors = snapshot()
+                check_weights(step, {name: tensors[MODEL][name] for name in self.state.parameter_names})
+                folder.sync_logs()
+                write_checkpoint(checkpoint, tensors, self.files, lambda: not self.writer.abandoned)
+                if not self.writer.abandoned:
+                    folder.prune(self.settings.keep_checkpoints, standing.best_step)
+                    write_summary(self._result("running", step, standing))
+
+            return write
+
+        self.writer.submit(prepare)
+
+    def _result(self, status: Status, step: int, standing: Standing) -> Result:
+        paces = sorted(self._paces)  # the median step, since the first also compiles kernels
+        counts = np.cumsum([steps for _, steps in paces])
+        pace = paces[int(np.searchsorted(counts, counts[-1] / 2))][0] if paces else None
+        return replace(
+            self.folder.result(status, step, self.parts.total_steps, standing, self.settings.best_metric),
+            task=self.parts.dataset.info.task,
+            parameters=self.parameters,
+            seconds=self._seconds(),
+            step_ms=pace and round(1000 * pace, 4),
+        )
+
+    def finish(self, status: Status, step: int, standing: Standing, error: str | None = None) -> Result:
+        self.writer.wait()
+        if error is None:
+            self.writer.check()
+        self.progress.close()
+        result = replace(self._result(status, step, standing), error=error)
+        try:
+            write_summary(result)
+        except RunError:
+            if error is None:  # otherwise the first failure is the one to tell
+                raise
+        for each in self.loggers:
+            each.finish(result)
+        if self.reporter:
+            self.reporter.finish(_REPORT_PATIENCE[status])
+        return result
+
+    def give_up(self, step: int, standing: Standing) -> None:
+        self.writer.close()
+        with suppress(RunError):
+            write_summary(self._result("interrupted", step, standing))
+
+    def close(self) -> None:
+        self.writer.close()
+        self.progress.close()
+        if self.reporter:
+            self.reporter.close()

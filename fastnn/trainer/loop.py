@@ -1,0 +1,133 @@
+"""The training loop. It queues steps in chunks, and reads each chunk's records while the next one runs."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import numpy as np
+
+from fastnn.step.train import Record
+from fastnn.trainer.assemble import Parts
+from fastnn.trainer.evaluate import Evaluator
+from fastnn.trainer.health import AnomalyWatch, DivergenceError, check_skipped
+from fastnn.trainer.journal import Journal
+from fastnn.trainer.signals import StopRequest
+from fastnn.trainer.standing import Standing
+from fastnn.trainer.world import World
+
+# A chunk is long enough to hide the host's work on the one before, and short enough to answer a signal soon.
+_CHUNK_SECONDS = (0.025, 0.1)
+_MAX_CHUNK = 256
+
+
+class Loop:
+    """`saved` says whether the step that it starts from has a checkpoint."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        evaluator: Evaluator,
+        journal: Journal,
+        world: World,
+        stop: StopRequest,
+        standing: Standing,
+        saved: bool,
+        detect_anomaly: bool = False,
+    ) -> None:
+        self.parts, self.evaluator, self.journal, self.world, self.stop = parts, evaluator, journal, world, stop
+        self.step, self.settings, self.standing = parts.step, parts.config.train, standing
+        assert self.settings.eval_every and self.settings.checkpoint_every
+        self.eval_every, self.checkpoint_every = self.settings.eval_every, self.settings.checkpoint_every
+        self.watch = AnomalyWatch(parts.model) if detect_anomaly else None
+        self.signal = 0  # that all ranks have agreed to stop for
+        self.checked = self.step.step  # every step up to this one was sound
+        self._saved = (self.step.step, standing) if saved else None
+        self._chunk = 1
+
+    @property
+    def finished(self) -> bool:
+        """The last step is done and evaluated, or evaluations have stopped improving."""
+        at_end = self.step.step >= self.parts.total_steps or self.standing.is_stalled(self.settings)
+        return at_end and self.standing.evaluated_step == self.step.step
+
+    def run(self, stop_after: int | None = None) -> None:
+        end = min(self.parts.total_steps, stop_after or self.parts.total_steps)
+        self._pause()  # a signal may have cut this step's evaluation short
+        while self.step.step < end and not (self.signal or self.finished):
+            done = self.step.step
+            with np.errstate(all="ignore"):  # the records tell of a NaN
+                self._train_until(min(end, _next(done, self.eval_every), _next(done, self.checkpoint_every)))
+            self._pause()
+        self._save()
+
+    def _train_until(self, end: int) -> None:
+        """Or until a signal. Afterwards the device is idle and every record is checked."""
+        step = self.step
+        unread: Callable[[], list[Record]] | None = None
+        while step.step < end and not self.signal:
+            started, count = time.perf_counter(), min(self._chunk, end - step.step)
+            if self.watch:
+                with self.watch.watching():
+                    step.run(eagerly=True)
+                self._read(step.collect())
+            else:
+                for _ in range(count):
+                    step.run()
+                earlier, unread = unread, step.collect()
+                if earlier:
+                    self._read(earlier)
+            seconds = time.perf_counter() - started
+            votes = self.world.gather((self.stop.signal, seconds))
+            self.signal = max(signal for signal, _ in votes)
+            if not self.watch and count == self._chunk and (earlier or votes[0][1] > _CHUNK_SECONDS[1]):
+                self._pace(votes[0][1])
+            if last := step.step == end or bool(self.signal):
+                self._read(unread or list)
+            self.journal.timed(step.step, count, time.perf_counter() - started, pause=last)
+
+    def _pace(self, seconds: float) -> None:
+        if seconds < _CHUNK_SECONDS[0]:
+            self._chunk = min(2 * self._chunk, _MAX_CHUNK)
+        elif seconds > _CHUNK_SECONDS[1]:
+            self._chunk = max(self._chunk // 2, 1)
+
+    def _read(self, collected: Callable[[], list[Record]]) -> None:
+        records, sound = collected(), 0
+        try:
+            for record in records:
+                if not record.applied:
+                    check_skipped(record, self.parts.compute.precision == "fp16", self.watch)
+                sound += 1
+        finally:
+            self.checked += sound
+            self.journal.steps_done(records[:sound])
+
+    def _pause(self) -> None:
+        step = self.step.step
+        due = step % self.eval_every == 0 or step == self.parts.total_steps
+        if step and due and self.standing.evaluated_step != step and not self.signal:
+            self._evaluate(step)
+        if step and (step % self.checkpoint_every == 0 or step == self.standing.best_step):
+            self._save()
+
+    def _evaluate(self, step: int) -> None:
+        with self.parts.ema.swapped() if self.parts.ema else nullcontext():
+            self.world.adopt_leaders(self.parts.model.buffers())  # so that all score the model that is saved
+            evaluation = self.evaluator.run_unless(lambda: self.stop.signal)
+            if evaluation is None:
+                self.signal = max(self.world.gather(self.stop.signal))
+                return
+            if not all(map(math.isfinite, evaluation.metrics.values())):
+                raise DivergenceError(step, f"the validation loss is {evaluation.metrics['loss']}")
+            self.standing = self.standing.after(step, evaluation.metrics, self.settings)
+            self.journal.evaluated(step, evaluation, self.standing, self.finished)
+
+    def _save(self) -> None:
+        if self._saved != (self.step.step, self.standing):
+            self._saved = self.step.step, self.standing
+            self.journal.save(*self._saved)
+
+
+def _next(step: int, every: int) -> int:
+    return (step // every + 1) * every

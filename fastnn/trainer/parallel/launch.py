@@ -1,0 +1,30 @@
+"""Whether a launcher started this process as one of several."""
+
+import os
+
+from fastnn.trainer.world import World
+
+# What mpiexec (Open MPI, then MPICH and Intel MPI, then MVAPICH) and srun set. A batch script that calls
+# no launcher has SLURM_NTASKS, but no step.
+_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID")
+
+
+def launched() -> tuple[str, int, int] | None:
+    """The variable that tells, this process's rank, and the number of ranks."""
+    for size, rank in zip(_SIZES, _RANKS, strict=True):
+        if os.environ.get(size, "").isdecimal() and os.environ.get(rank, "").isdecimal():
+            return size, int(os.environ[rank]), int(os.environ[size])
+    return None
+
+
+def is_leader() -> bool:
+    return (found := launched()) is None or found[1] == 0
+
+
+def join_world() -> World:
+    if (found := launched()) is None or found[2] == 1:
+        return World()
+    from fastnn.trainer.parallel.mpi import MpiWorld
+
+    return MpiWorld(*found)

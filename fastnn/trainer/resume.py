@@ -1,0 +1,153 @@
+"""Going on from a checkpoint: which one, with what config, and which changes can apply."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastnn.config import ConfigError, Loaded, Problem, load, to_mapping
+from fastnn.config.loader import Overrides
+from fastnn.data import load_preprocessor, open_dataset
+from fastnn.data.base import Dataset
+from fastnn.errors import Key, UserError
+from fastnn.trainer import disk
+from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
+from fastnn.trainer.folder import CONFIG, ENV
+from fastnn.trainer.settings import RunConfig
+from fastnn.zoo import model_files, model_needs
+
+logger = logging.getLogger("fastnn")
+
+AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and a resumed run chooses again
+# The weights, the optimizer's state, the sample order and the best so far all stand on these.
+_FIXED = [("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")]
+# The checkpoint's preprocessor holds these, whatever the config says.
+_FIXED += [("data", key) for key in ("tokenizer", "vocab_size", "mean", "std", "size", "standardize", "crop_fraction")]
+_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout", "drop_path"}  # none shapes a weight
+
+
+class Change(NamedTuple):
+    key: Key
+    before: Any
+    after: Any
+
+    @property
+    def dotted(self) -> str:
+        return ".".join(map(str, self.key))
+
+
+def differences(before: Any, after: Any, key: Key = ()) -> Iterator[Change]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            yield from differences(before.get(name), after.get(name), (*key, name))
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            yield from differences(*pair, (*key, index))
+    elif before != after:
+        yield Change(key, before, after)
+
+
+def check_source(source: Path) -> None:
+    if not (is_checkpoint(source) or (source / CONFIG).is_file()):
+        problem = f"holds no run: it has no {CONFIG}" if source.exists() else "does not exist"
+        raise UserError(f"{source} {problem}. Start a run with `fastnn train --config FILE`")
+
+
+def latest_checkpoint(source: Path) -> Checkpoint | None:
+    """None for a run that was killed before its first."""
+    if is_checkpoint(source):
+        return read_checkpoint(source, to_train=True)
+    folders = list_checkpoints(source)
+    return first_intact(folders, to_train=True) if folders else None
+
+
+def _overridden(overrides: Overrides) -> set[str]:
+    if isinstance(overrides, Mapping):
+        nested = {f"{key}.{inner}" for key, value in overrides.items() if isinstance(value, Mapping) for inner in value}
+        return {*overrides, *nested}
+    return {item.partition("=")[0].strip() for item in overrides or ()}
+
+
+@dataclass(frozen=True)
+class Resumption:
+    loaded: Loaded[RunConfig]
+    checkpoint: Checkpoint | None
+    changes: list[Change]  # since the checkpoint
+    asked_for_code: bool
+
+    @classmethod
+    def open(cls, source: Path, checkpoint: Checkpoint | None, overrides: Overrides, trust_code: bool) -> "Resumption":
+        given = _overridden(overrides)
+        if checkpoint and is_checkpoint(source):
+            loaded = load(checkpoint.config, RunConfig, overrides)
+        else:
+            loaded = load(source / CONFIG, RunConfig, overrides)
+            chosen = disk.read_json(source / ENV).get("chosen_automatically") or {}
+            again = [key for key in AUTOMATIC if key not in given and chosen.get(key) == getattr(loaded.settings, key)]
+            loaded = replace(loaded, settings=loaded.settings.model_copy(update=dict.fromkeys(again, "auto")))
+        changes: list[Change] = []
+        if checkpoint:  # loaded, so that keys which are newer than the checkpoint have their defaults
+            before = to_mapping(load(checkpoint.config, RunConfig).settings)
+            changes = [*differences(before, to_mapping(loaded.settings))]
+        resumption = cls(loaded, checkpoint, changes, trust_code or "model.file" in given)
+        with loaded.located():
+            resumption._refuse_what_cannot_apply()
+        return resumption
+
+    def _refuse_what_cannot_apply(self) -> None:
+        config = self.loaded.settings
+        fixed = [*_FIXED, ("train", "batch_size")] if config.train.epochs else _FIXED
+        problems = [
+            Problem(key, f"the checkpoint has {before!r}, and a resumed run cannot have {after!r}: start a new run")
+            for key, before, after in self.changes
+            if any(key[: len(start)] == start for start in fixed)
+            and not (key[0] == "model" and key[-1] in _FREE_IN_MODEL)
+        ]
+        if problems:
+            raise ConfigError(problems)
+
+    def is_finished(self) -> bool:
+        """Known without reading the data."""
+        checkpoint, train = self.checkpoint, self.loaded.settings.train
+        if checkpoint is None or checkpoint.standing.evaluated_step != checkpoint.step:
+            return False
+        length = [change for change in self.changes if change.key in (("train", "steps"), ("train", "epochs"))]
+        longer = any(None in (before, after) or after > before for _, before, after in length)
+        return checkpoint.standing.is_stalled(train) or (checkpoint.step >= checkpoint.total_steps and not longer)
+
+    def check_code(self) -> None:
+        model = self.loaded.settings.model
+        if model.file is None:
+            return
+        if not self.asked_for_code:
+            raise UserError(
+                f"to go on, fastnn must run the Python file {model.file}. If you trust it, add --trust-code",
+                ("model", "file"),
+            )
+        model_needs(model)  # reads the file
+        for name, source in model_files(model).items() if self.checkpoint else ():
+            assert self.checkpoint
+            copy = self.checkpoint.folder / name
+            if not copy.is_file() or copy.read_bytes() != source:
+                logger.warning("%s has changed since the checkpoint, which has the old code as %s", model.file, copy)
+
+    def open_data(self, allow_change: bool) -> Dataset:
+        """With the checkpoint's vocabulary, classes and normalisation, since the weights were trained on those."""
+        config, checkpoint = self.loaded.settings, self.checkpoint
+        needs = model_needs(config.model)
+        if checkpoint is None:
+            return open_dataset(config.data, needs, config.seed)
+        dataset = open_dataset(config.data, needs, config.seed, load_preprocessor(checkpoint.folder))
+        name = f"the {config.data.type} data" + (f" at {dataset.source}" if dataset.source else "")
+        key = ("data", "path") if dataset.source else ("data",)
+        if dataset.fingerprint != checkpoint.fingerprint and not allow_change:
+            raise UserError(
+                f"{name} has changed since the checkpoint was written. Put the old data back, or go on with the "
+                "new by adding --allow-data-change",
+                key,
+            )
+        if changes := [*differences(vars(checkpoint.info), vars(dataset.info))]:
+            shown = ", ".join(f"{change.dotted} was {change.before} and is {change.after}" for change in changes)
+            raise UserError(f"{name} no longer fits the model ({shown}): start a new run", key)
+        return dataset

@@ -1,0 +1,268 @@
+"""`train`: start a run or take one up again, and see it to its end."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fastnn.config import Loaded, dump, load
+from fastnn.config.loader import Overrides, Source
+from fastnn.errors import UserError
+from fastnn.trainer import disk, environment, resume
+from fastnn.trainer.assemble import Parts, assemble, choose_device, open_data
+from fastnn.trainer.checkpoint import Checkpoint, is_checkpoint
+from fastnn.trainer.evaluate import Evaluator
+from fastnn.trainer.folder import (
+    CONFIG,
+    ENV,
+    REPORT,
+    Result,
+    RunFolder,
+    make_folder,
+    read_summary,
+    refuse_if_taken,
+    write_summary,
+)
+from fastnn.trainer.journal import Journal, RunJournal
+from fastnn.trainer.loggers import Logger, TensorBoardLogger
+from fastnn.trainer.loop import Loop
+from fastnn.trainer.memory import memory_advice
+from fastnn.trainer.parallel.launch import join_world
+from fastnn.trainer.report import Reporter
+from fastnn.trainer.resume import Resumption
+from fastnn.trainer.settings import RunConfig, is_folder_name
+from fastnn.trainer.signals import Interrupted, StopRequest
+from fastnn.trainer.standing import Standing
+from fastnn.trainer.state import LiveState, SavedState
+from fastnn.trainer.world import World
+
+logger = logging.getLogger("fastnn")
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    config: Source | None = None,
+    overrides: Overrides = None,
+    out: PathLike | None = None,
+    resume: PathLike | None = None,
+    stop_after: int | None = None,
+    loggers: Iterable[Logger] = (),
+    *,
+    detect_anomaly: bool = False,
+    allow_data_change: bool = False,
+    trust_code: bool = False,
+) -> Result:
+    """Do what `fastnn train` does. `config` is a path, a recipe's name, a mapping or a `RunConfig`.
+
+    Raises UserError for wrong input and RunError for a failed run. After SIGINT or SIGTERM it saves, then raises
+    `Interrupted`.
+    """
+    if (config is None) == (resume is None):
+        raise UserError("give either --config, to start a run, or --resume, to go on with one")
+    if stop_after is not None and stop_after < 1:
+        raise UserError(f"--stop-after needs a step of 1 or more, not {stop_after}")
+    if overrides is not None and not isinstance(overrides, Mapping):
+        overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    world = join_world()
+    with world.job(), ExitStack() as stack:
+        destination = None if out is None else Path(out).expanduser()
+        run = _Run(world, stack, destination, stop_after, list(loggers), detect_anomaly, allow_data_change)
+        if destination and world.leads and not (resume and _same(destination, Path(resume))):
+            refuse_if_taken(destination)
+        if config is None:
+            assert resume is not None
+            result = run.go_on(Path(resume).expanduser(), overrides, trust_code)
+        else:
+            result = run.start(_named(load(config, RunConfig, overrides)))
+    if run.signal:
+        raise Interrupted(run.signal, result)
+    return result
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.expanduser().resolve() == other.expanduser().resolve() and not is_checkpoint(one)
+
+
+def _named(loaded: Loaded[RunConfig]) -> Loaded[RunConfig]:
+    if "name" in loaded.settings.model_fields_set or not (loaded.path and is_folder_name(loaded.path.stem)):
+        return loaded
+    return replace(loaded, settings=loaded.settings.model_copy(update={"name": loaded.path.stem}))
+
+
+@dataclass
+class _Run:
+    world: World
+    stack: ExitStack
+    out: Path | None
+    stop_after: int | None
+    loggers: list[Logger]
+    detect_anomaly: bool
+    allow_data_change: bool
+    folder: RunFolder | None = field(default=None, init=False)  # the leading rank's
+    signal: int = field(default=0, init=False)
+
+    def go_on(self, source: Path, overrides: Overrides, trust_code: bool) -> Result:
+        """In the run's own folder. From a checkpoint folder, or with `out`, it branches into a new one."""
+        in_place = not is_checkpoint(source) and (self.out is None or _same(self.out, source))
+        checkpoint = None
+        if self.world.leads:
+            resume.check_source(source)
+            if in_place:
+                self.folder = self.stack.enter_context(closing(RunFolder(source)))
+                self.folder.tidy()
+            checkpoint = resume.latest_checkpoint(source)
+        resumption = Resumption.open(source, self.world.gather(checkpoint)[0], overrides, trust_code)
+        if in_place and resumption.is_finished():
+            return self.world.gather(self.folder and self._leave_finished(resumption))[0]  # type: ignore[return-value]
+        return self.start(resumption.loaded, resumption)
+
+    def _leave_finished(self, resumption: Resumption) -> Result:
+        folder, checkpoint, settings = self.folder, resumption.checkpoint, resumption.loaded.settings.train
+        assert folder and checkpoint
+        stalled = checkpoint.standing.is_stalled(settings)
+        mend = "train.early_stopping=null" if stalled else f"a larger train.{'epochs' if settings.epochs else 'steps'}"
+        logger.info(
+            "%s finished at step %d, and stays as it is. To go on, give %s.", folder.path, checkpoint.step, mend
+        )
+        result = read_summary(folder.path)
+        if unfinished := result is None or (result.status, result.step) != ("finished", checkpoint.step):
+            # It was killed after its last checkpoint.
+            folder.rewind(checkpoint.step, checkpoint.step)
+            folder.prune(settings.keep_checkpoints, checkpoint.standing.best_step)
+            facts = checkpoint.step, checkpoint.total_steps, checkpoint.standing, settings.best_metric
+            result = replace(folder.result("finished", *facts), task=checkpoint.info.task)
+            write_summary(result)
+        if settings.report and (unfinished or not (folder.path / REPORT).exists()):
+            with closing(Reporter(folder.path)) as reporter:
+                reporter.finish(300)
+        assert result
+        return result
+
+    def start(self, loaded: Loaded[RunConfig], resumption: Resumption | None = None) -> Result:
+        config, checkpoint = loaded.settings, resumption.checkpoint if resumption else None
+        with loaded.located(), memory_advice(config):
+            if config.train.tensorboard and self.world.leads:
+                self.loggers.append(TensorBoardLogger())
+            if resumption:
+                resumption.check_code()
+            parts, state = self._assemble(config, resumption)
+            standing = self._standing(parts, resumption)
+            size = config.train.eval_batch_size or max(end - start for start, end in parts.step.pieces)
+            scoring = parts.model, parts.objective, parts.dataset, parts.backend, parts.compute
+            evaluator = Evaluator(*scoring, size, self.world, parts.step.loss.recordable)
+            self.stack.callback(evaluator.close)
+
+            stop, journal = StopRequest(announce=self.world.leads), Journal()
+            self.stack.enter_context(stop.listening())
+            if self.world.leads:
+                journal = RunJournal(parts, state, self._prepare_folder(parts, resumption), standing, self.loggers)
+                self.stack.callback(journal.close)
+            saved = checkpoint is not None and checkpoint.standing == standing
+            return self._see_through(
+                Loop(parts, evaluator, journal, self.world, stop, standing, saved, self.detect_anomaly)
+            )
+
+    def _assemble(self, config: RunConfig, resumption: Resumption | None) -> tuple[Parts, LiveState]:
+        backend = choose_device(config, self.world)
+        with self.world.leader_first():
+            dataset = resumption.open_data(self.allow_data_change) if resumption else open_data(config)
+        checkpoint = resumption.checkpoint if resumption else None
+        saved = SavedState(checkpoint) if checkpoint else None
+        parts = assemble(config, dataset, self.world, saved.weights if saved else None, backend)
+        self.stack.callback(parts.batches.close)
+        state = LiveState(parts)
+        if checkpoint and saved:
+            if parts.total_steps < checkpoint.step:
+                key = ("train", "epochs" if config.train.epochs else "steps")
+                raise UserError(f"the run is at step {checkpoint.step}, so it cannot end at {parts.total_steps}", key)
+            state.restore(saved)
+            parts.step.seek(checkpoint.step)
+        return parts, state
+
+    def _standing(self, parts: Parts, resumption: Resumption | None) -> Standing:
+        if resumption is None or (checkpoint := resumption.checkpoint) is None:
+            return Standing()
+        standing = checkpoint.standing
+        if parts.dataset.fingerprint != checkpoint.fingerprint or any(c.key[0] == "loss" for c in resumption.changes):
+            logger.warning("Earlier evaluations were of other data or another loss, so the best starts afresh.")
+            return standing.without_best()
+        if self.world.gather(self.folder is None)[0] and standing.best_step != checkpoint.step:
+            return standing.without_best()  # a branch does not have that checkpoint
+        return standing
+
+    def _prepare_folder(self, parts: Parts, resumption: Resumption | None) -> RunFolder:
+        checkpoint = resumption.checkpoint if resumption else None
+        process, step = environment.describe_process(parts, self.world), parts.step.step
+        changes = {c.dotted: {"from": c.before, "to": c.after} for c in resumption.changes} if resumption else {}
+        env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
+        if self.folder:
+            env |= disk.read_json(self.folder.path / ENV)
+            self.folder.rewind(step, checkpoint and checkpoint.standing.evaluated_step)
+            _warn_if_inexact([env, *env["resumes"]][-1], process)
+        else:
+            self.folder = self._new_folder(parts.config.name, checkpoint)
+        if resumption:
+            source = checkpoint and str(checkpoint.folder.absolute())
+            env["resumes"].append({"step": step, "checkpoint": source, "changes": changes, **process})
+        chosen = {"device": parts.backend.device.partition(":")[0], "precision": parts.compute.precision}
+        chosen = {key: value for key, value in chosen.items() if getattr(parts.config, key) == "auto"}
+        # A folder holds a run once it has config.yaml, so that comes first.
+        disk.replace_file(self.folder.path / CONFIG, dump(parts.config.model_copy(update=chosen)))
+        disk.replace_file(self.folder.path / ENV, disk.json_text(env | {"chosen_automatically": chosen}))
+        _announce(parts, self.world, self.folder.path, changes)
+        return self.folder
+
+    def _new_folder(self, name: str, first: Checkpoint | None) -> RunFolder:
+        folder = self.stack.enter_context(closing(RunFolder(make_folder(name, self.out))))
+        refuse_if_taken(folder.path)  # again, now that no one else can take it
+        if first:
+            with disk.writing(folder.path):
+                shutil.copytree(first.folder, folder.checkpoint_path(first.step))
+        return folder
+
+    def _see_through(self, loop: Loop) -> Result:
+        try:
+            with memory_advice(loop.parts.config):
+                loop.run(self.stop_after)
+            status: Any = "finished" if loop.finished else "interrupted"
+            result = loop.journal.finish(status, loop.checked, loop.standing)
+        except KeyboardInterrupt:
+            loop.journal.give_up(loop.checked, loop.standing)
+            raise
+        except Exception as error:
+            loop.journal.finish("failed", loop.checked, loop.standing, str(error) or type(error).__name__)
+            raise
+        results = self.world.gather((result, loop.stop.signal))
+        self.signal = max(signal for _, signal in results)
+        assert results[0][0]
+        return results[0][0]
+
+
+def _warn_if_inexact(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    facts = [{key: process.get(key) for key in environment.EXACTNESS} for process in (before, now)]
+    if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in resume.differences(*facts) if c.before and c.after]:
+        logger.warning("The run goes on, but not bit for bit as it would have: %s.", ", ".join(changes))
+
+
+def _announce(parts: Parts, world: World, folder: Path, changes: Mapping[str, Any]) -> None:
+    count = sum(parameter.numel() for parameter in parts.model.parameters())
+    trained = sum(parameter.numel() for parameter in parts.optimizer.flat.parameters)
+    where = f"{parts.backend.device} ({parts.backend.describe()['name']}), {parts.compute.precision}"
+    logger.info(
+        "%s: %s parameters%s, %s steps of %s samples on %s%s",
+        folder,
+        f"{count:,}",
+        f" ({trained:,} trained)" if trained < count else "",
+        f"{parts.total_steps:,}",
+        f"{parts.config.train.batch_size:,}",
+        where,
+        f", {world.size} ranks" if world.size > 1 else "",
+    )
+    if parts.step.step:
+        shown = [f"{key} {change['from']} → {change['to']}" for key, change in changes.items()]
+        logger.info("Resuming from step %d%s", parts.step.step, f", with {', '.join(shown)}" if shown else "")

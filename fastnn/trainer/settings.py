@@ -1,0 +1,134 @@
+"""The config of a run: its top level, and the blocks that belong to the trainer."""
+
+import re
+from typing import ClassVar, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from fastnn.config.base import Settings
+from fastnn.data.settings import DataSettings
+from fastnn.errors import UserError
+from fastnn.nn.objective import LossSettings
+from fastnn.optim.settings import AdamWSettings, ConstantSchedule, OptimizerSettings, ScheduleSettings
+from fastnn.zoo import ModelSettings
+
+MAX_STEPS = 99_999_999  # what a checkpoint folder's eight digits hold
+DEFAULT_STEPS = 1000
+_MAX_NAME_BYTES = 200  # file systems stop at 255, and the time is added
+
+
+class EarlyStoppingSettings(Settings):
+    patience: int = Field(5, ge=1)
+    """Stop after this many evaluations in a row without progress in `best_metric`."""
+    min_delta: float = Field(0.0, ge=0)
+    """A gain of this much or less is not progress."""
+
+
+class SampleSettings(Settings):
+    prompt: str | None = Field(None, min_length=1)
+    """What the sample goes on from. By default, the start of a line."""
+    max_tokens: int = Field(100, ge=0, le=100_000)
+    """The length of the sample. 0 turns samples off."""
+
+
+class TrainSettings(Settings):
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("steps", "epochs"),)
+
+    batch_size: int = Field(64, ge=1, le=2**24)
+    """Samples in one optimizer step, whatever `accumulate` and the number of ranks are."""
+    accumulate: int = Field(1, ge=1)
+    """Run each batch in this many pieces, to save memory."""
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """The length of the run in optimizer steps: 1000 unless `epochs` is given."""
+    epochs: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """The length of the run in passes over the training data."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Scale the gradient down to this norm when it is longer."""
+    ema_decay: float | None = Field(None, gt=0, lt=1)
+    """Keep a moving average of the weights, and evaluate and publish that."""
+    log_every: int = Field(10, ge=1)
+    """Steps between lines in metrics.jsonl."""
+    eval_every: int | None = Field(None, ge=1)
+    """Steps between evaluations: 250, or one epoch if `epochs` is given."""
+    eval_batch_size: int | None = Field(None, ge=1, le=2**24)
+    """Samples that each rank evaluates at once: by default, as many as it trains on at once."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints: `eval_every` by default. A new best evaluation is always saved."""
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the newest checkpoints stay, besides the best."""
+    best_metric: Literal["loss", "accuracy"] = "loss"
+    """The validation metric that makes a checkpoint the best."""
+    early_stopping: EarlyStoppingSettings | None = None
+    """End the run when `best_metric` stops improving."""
+    sample: SampleSettings = Field(default_factory=SampleSettings)
+    """The text that a language model writes at each evaluation."""
+    tensorboard: bool = False
+    """Also write TensorBoard event files, into the run's tensorboard/ folder."""
+    report: bool = True
+    """Keep the run's report.html current."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "TrainSettings":
+        if self.accumulate > self.batch_size:
+            raise UserError(f"a batch of {self.batch_size} cannot be cut into more pieces than that", ("accumulate",))
+        return self
+
+
+class ComputeSettings(Settings):
+    convolution: Literal["auto", "explicit"] = "auto"
+    """`explicit` is our im2col and a matrix product; `auto` takes the fastest form that the device has."""
+    attention: Literal["auto", "explicit"] = "auto"
+    """`explicit` is batched matrix products and a softmax; `auto` takes a fused form where there is one."""
+    fusion: bool = True
+    """Merge neighbouring memory-bound ops."""
+    replay: bool = True
+    """Run each step as one CUDA graph."""
+
+
+class RunConfig(Settings):
+    name: str = "run"
+    """The run's folder is runs/NAME-DATE-TIME. By default, the config file's name."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides initial weights, the split, the sample order, dropout and augmentation."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
+    """auto is fp32 on the CPU, bf16 where the GPU has it, and otherwise fp16."""
+    deterministic: bool = True
+    """Use only kernels whose results repeat bit for bit."""
+    model: ModelSettings
+    """A list of layers, a zoo card or your own class."""
+    data: DataSettings
+    """What to train on."""
+    loss: LossSettings = Field(default_factory=LossSettings)
+    """By default cross-entropy, or the mean squared error for regression."""
+    optimizer: OptimizerSettings = Field(default_factory=AdamWSettings)
+    """How gradients become updates."""
+    schedule: ScheduleSettings = Field(default_factory=ConstantSchedule)
+    """How the learning rate changes over the run."""
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    """Batch size, length, evaluation and checkpoints."""
+    compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    """Switches for comparing the tuned path with the plain one."""
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder_name(cls, name: str) -> str:
+        if not is_folder_name(name):
+            raise ValueError(
+                f"a name is part of one folder's name: up to {_MAX_NAME_BYTES} bytes, with no leading dot and none of "
+                '/ \\ : * ? " < > |. To put the run elsewhere, use --out'
+            )
+        return name
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d*))?", device.lower()):
+            raise ValueError(f"there is no device {device!r}: use auto, cpu, cuda or cuda:N")
+        return device.lower()
+
+
+def is_folder_name(name: str) -> bool:
+    allowed = name.isprintable() and not re.search(r'^\.|[/\\:*?"<>|]', name)
+    return allowed and len(name.strip().encode()) > 0 and len(name.encode()) <= _MAX_NAME_BYTES
