@@ -1,0 +1,1 @@
+"""`fastnn bench`: the trainer's own step, timed, beside PyTorch's."""

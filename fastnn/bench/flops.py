@@ -1,0 +1,36 @@
+"""The arithmetic that a recorded step needs, counted from shapes: the same figure for every engine.
+
+Only matrix products, convolutions and attention count. Padding and recomputation do not, nor does the half of
+causal attention that is masked.
+"""
+
+import math
+
+from fastnn.ops.attention import Attention, PackedAttention
+from fastnn.ops.conv import Conv2d
+from fastnn.ops.cross_entropy import LinearCrossEntropy
+from fastnn.ops.matmul import AddMatmul, Linear, LinearActivation, Matmul
+from fastnn.step.trace import Node, Program
+
+
+def training_flops(program: Program) -> int:
+    """Forward and backward."""
+    return sum(map(_node_flops, program.nodes))
+
+
+def _node_flops(node: Node) -> int:
+    op, factors, result = node.op, node.inputs[:2], node.outputs[0]
+    if isinstance(op, Attention | PackedAttention):
+        causal = (op if isinstance(op, Attention) else op.attention).causal
+        keys = node.inputs[1].shape[2] if isinstance(op, Attention) else result.shape[2]
+        return (2 if causal else 4) * result.numel() * keys * (3 if result.requires_grad else 1)
+    if isinstance(op, Linear | LinearActivation | LinearCrossEntropy):
+        products = factors[0].numel() * factors[1].shape[0]
+    elif isinstance(op, Conv2d):
+        products = result.numel() * math.prod(factors[1].shape[1:])
+    elif isinstance(op, Matmul | AddMatmul):
+        factors = node.inputs[-2:]
+        products = result.numel() * factors[0].shape[-1]
+    else:
+        return 0
+    return 2 * products * (1 + sum(node.grad_enabled and factor.requires_grad for factor in factors))

@@ -1,0 +1,191 @@
+"""The zoo's architectures in plain PyTorch, under the same parameter names, so that weights carry over."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace as Options
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+}
+_PADDED_ABOVE = 1024  # a smaller vocabulary's head takes no time, and torch.compile pads it by itself
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+def convnet(options: Options, info: Options) -> nn.Module:
+    channels, height, width = info.input_shape
+    features = nn.Sequential()
+    for outputs in options.channels:
+        for _ in range(options.convs):
+            features.extend([_conv(channels, outputs, 3), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
+            channels = outputs
+        features.append(nn.MaxPool2d(2))
+        height, width = height // 2, width // 2
+    hidden = [nn.Linear(channels * height * width, options.hidden), nn.ReLU(inplace=True), nn.Dropout(options.dropout)]
+    return _named(
+        features=features, classifier=nn.Sequential(nn.Flatten(), *hidden, nn.Linear(options.hidden, info.outputs))
+    )
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class ResidualBlock(nn.Module):
+    """`convs` has the output channels, kernel size and stride of each convolution."""
+
+    def __init__(self, inputs: int, convs: list[tuple[int, int, int]], stride: int) -> None:
+        super().__init__()
+        self.depth, channels = len(convs), inputs
+        for number, conv in enumerate(convs, 1):
+            self.add_module(f"conv{number}", _conv(channels, *conv))
+            self.add_module(f"bn{number}", nn.BatchNorm2d(channels := conv[0]))
+        same = stride == 1 and inputs == channels
+        self.downsample = None if same else nn.Sequential(_conv(inputs, channels, 1, stride), nn.BatchNorm2d(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x
+        for number in range(1, self.depth + 1):
+            y = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(y))
+            if number == self.depth:
+                y += x if self.downsample is None else self.downsample(x)
+            y = F.relu(y, inplace=True)
+        return y
+
+
+def resnet(options: Options, info: Options) -> nn.Module:
+    small, channels = options.stem == "small", options.width
+    model = _named(
+        conv1=_conv(info.input_shape[0], channels, *((3, 1) if small else (7, 2))),
+        bn1=nn.BatchNorm2d(channels),
+        relu=nn.ReLU(inplace=True),
+        maxpool=nn.Identity() if small else nn.MaxPool2d(3, 2, 1),
+    )
+    for number, depth in enumerate(options.depths):
+        stage, inner = nn.Sequential(), options.width << number
+        for index in range(depth):
+            stride = 2 if number and not index else 1
+            basic = [(inner, 3, stride), (inner, 3, 1)]
+            convs = basic if options.block == "basic" else [(inner, 1, 1), (inner, 3, stride), (4 * inner, 1, 1)]
+            stage.append(ResidualBlock(channels, convs, stride))
+            channels = convs[-1][0]
+        model.add_module(f"layer{number + 1}", stage)
+    model.add_module("pool", nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(options.dropout)))
+    model.add_module("fc", nn.Linear(channels, info.outputs))
+    return model
+
+
+class Attend(nn.Module):
+    """From packed queries, keys and values to merged heads, through views and PyTorch's fused attention."""
+
+    def __init__(self, heads: int, dropout: float, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.dropout, self.causal = heads, dropout, causal
+
+    def forward(self, packed: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in packed.chunk(3, dim=2))
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=self.causal)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class TransformerBlock(nn.Module):
+    """Pre-norm. GPT-2 and timm name the same six layers differently."""
+
+    def __init__(self, options: Options, causal: bool) -> None:
+        super().__init__()
+        gpt_names, timm_names = "ln_1 c_attn c_proj ln_2 c_fc c_proj", "norm1 qkv proj norm2 fc1 fc2"
+        self.first_norm, qkv, out, self.second_norm, up, down = (gpt_names if causal else timm_names).split()
+        width, inner = options.width, options.mlp_width or 4 * options.width
+        bias, qkv_bias = (options.bias, options.bias) if causal else (True, options.qkv_bias)
+        attend = Attend(options.heads, options.dropout if causal else options.attention_dropout, causal)
+        activation = _ACTIVATIONS[options.activation]()
+        self.add_module(self.first_norm, nn.LayerNorm(width, options.norm_eps, bias=bias))
+        self.attn = _named(
+            **{qkv: _linear(width, 3 * width, qkv_bias), "attend": attend, out: _linear(width, width, bias)}
+        )
+        self.add_module(self.second_norm, nn.LayerNorm(width, options.norm_eps, bias=bias))
+        self.mlp = _named(**{up: _linear(width, inner, bias), "act": activation, down: _linear(inner, width, bias)})
+        self.drop = nn.Dropout(options.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop(self.attn(getattr(self, self.first_norm)(x)))
+        return x + self.drop(self.mlp(getattr(self, self.second_norm)(x)))
+
+
+def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.normal_(layer.weight, std=0.02)
+    return layer
+
+
+class ViT(nn.Module):
+    def __init__(self, options: Options, info: Options) -> None:
+        super().__init__()
+        channels, height, width = info.input_shape
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, options.width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + height * width // options.patch**2, options.width))
+        self.patch_embed = _named(proj=nn.Conv2d(channels, options.width, options.patch, options.patch))
+        self.drop = nn.Dropout(options.dropout)
+        self.blocks = nn.Sequential(*(TransformerBlock(options, causal=False) for _ in range(options.depth)))
+        self.norm = nn.LayerNorm(options.width, options.norm_eps)
+        self.head = _linear(options.width, info.outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.patch_embed(x).flatten(2).transpose(1, 2)
+        x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1) + self.pos_embed
+        return self.head(self.norm(self.blocks(self.drop(x))[:, 0]))
+
+
+class GPT(nn.Module):
+    """As in nanoGPT, a large vocabulary gets unused tokens up to a multiple of 64: 50,257 becomes 50,304."""
+
+    def __init__(self, options: Options, info: Options) -> None:
+        super().__init__()
+        vocabulary = options.vocabulary or info.outputs
+        unused = -vocabulary % 64 if vocabulary > _PADDED_ABOVE else 0
+        self.padding = unused * options.width * (1 if options.tied else 2)
+        self.wte = nn.Embedding(vocabulary + unused, options.width)
+        self.wpe = nn.Embedding(options.positions or options.context, options.width)
+        for table in (self.wte, self.wpe):
+            nn.init.normal_(table.weight, std=0.02)
+        self.drop = nn.Dropout(options.dropout)
+        self.h = nn.Sequential(*(TransformerBlock(options, causal=True) for _ in range(options.depth)))
+        self.ln_f = nn.LayerNorm(options.width, options.norm_eps, bias=options.bias)
+        self.lm_head = _linear(options.width, vocabulary + unused, bias=False)
+        if options.tied:
+            self.lm_head.weight = self.wte.weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.drop(self.wte(ids) + self.wpe.weight[: ids.shape[1]])
+        return self.lm_head(self.ln_f(self.h(x)))
+
+
+_BUILDERS: dict[str, Callable[[Options, Options], nn.Module]] = {
+    "convnet": convnet,
+    "gpt": GPT,
+    "resnet": resnet,
+    "vit": ViT,
+}
+
+
+def build_model(model: Mapping[str, Any], info: Mapping[str, Any]) -> nn.Module:
+    """`model` is a resolved `model` block, and `info` a `DataInfo`, as plain values."""
+    return _BUILDERS[model["name"]](Options(**model), Options(**info))
+
+
+def parameter_count(model: nn.Module) -> int:
+    """Without the rows that only pad a vocabulary."""
+    return sum(parameter.numel() for parameter in model.parameters()) - (model.padding if isinstance(model, GPT) else 0)

@@ -1,0 +1,88 @@
+"""The comparison is fair only if both sides do the same work."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fastnn.bench.matching import describe_for_peer
+from fastnn.bench.measure import assemble_source, step_flops
+from fastnn.bench.peer import models
+from fastnn.bench.peer.follow import paired_losses
+from fastnn.bench.workloads import WORKLOADS
+from fastnn.config import load
+from fastnn.core.modes import using
+from fastnn.errors import UserError
+from fastnn.trainer.settings import RunConfig
+from fastnn.zoo import build_model, resolve_model
+
+# The published counts of ResNet-50 and GPT-2, and CIFAR's usual ResNet-18.
+KNOWN_COUNTS = {"resnet18-32": 11_173_962, "resnet50-224": 25_557_032, "gpt2-124m": 124_439_808}
+SHRUNK = {
+    "cnn-small": ["model.channels=[4, 8]"],
+    "resnet18-32": ["model.width=4", "optimizer.lr=1e-3"],
+    "resnet50-224": ["model.width=4", "model.depths=[1, 2]"],
+    "vit-tiny-32": ["model.width=12", "model.depth=2"],
+    "gpt-char": ["model.width=12", "model.depth=2", "model.context=8"],
+    "gpt-mini": ["model.width=16", "model.depth=2", "model.context=8", "loss.label_smoothing=0.1"],
+}
+
+
+def shrunk(name, *overrides):
+    return assemble_source(name, True, [*SHRUNK[name], "train.batch_size=4", "model.dropout=0", *overrides])
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_both_sides_have_the_same_parameters(name):
+    config, info = load(WORKLOADS[name].config, RunConfig).settings, WORKLOADS[name].info
+    settings = resolve_model(config.model, info)
+    with using(shapes_only=True):
+        ours = {name: each.shape for name, each in build_model(settings, info).named_parameters()}
+    with torch.device("meta"):
+        peer = models.build_model({"name": settings.name, **settings.options}, asdict(info))
+    count = sum(int(np.prod(shape)) for shape in ours.values())
+    assert models.parameter_count(peer) == count == KNOWN_COUNTS.get(name, count)
+    padded = {"wte.weight": (50304, 768)} if name == "gpt2-124m" else {}
+    assert {name: tuple(each.shape) for name, each in peer.named_parameters()} == ours | padded
+
+
+@pytest.mark.parametrize("name", SHRUNK)
+def test_both_sides_have_the_same_losses_from_the_same_weights(name):
+    parts = shrunk(name, "device=cpu", "train.clip_norm=0.5", "optimizer.weight_decay=2")
+    ours, theirs = paired_losses(parts, 4)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["cnn-small", "resnet18-32", "vit-tiny-32"])
+def test_the_flops_are_those_that_pytorch_counts(name):
+    parts = shrunk(name, "device=cpu")
+    spec = describe_for_peer(parts)
+    model = models.build_model(spec["model"], spec["info"])
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(4, *spec["info"]["input_shape"])).sum().backward()
+    assert step_flops(parts.step) == counter.get_total_flops()
+
+
+def test_the_flops_of_a_gpt_follow_the_usual_formula_in_any_number_of_pieces():
+    tokens, width, context = 4 * 8, 16, 8
+    expected = tokens * (6 * (2 * 12 * width**2 + 65 * width) + 2 * 6 * context * width)
+    assert step_flops(shrunk("gpt-mini", "device=cpu", "train.accumulate=3").step) == expected
+
+
+@pytest.mark.parametrize("override", ["train.accumulate=2", "train.ema_decay=0.9", "model.freeze=[wte]"])
+def test_work_that_the_peer_would_not_do_is_refused(override):
+    with pytest.raises(UserError, match=override.split("=")[0]):
+        describe_for_peer(shrunk("gpt-mini", "device=cpu", override))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHRUNK)
+def test_the_peer_compiles_with_no_graph_break(name):
+    spec = describe_for_peer(shrunk(name, "device=cpu", "model.dropout=0.1"))
+    model = models.build_model(spec["model"], spec["info"])
+    inputs = torch.zeros(2, *spec["info"]["input_shape"], dtype=torch.long if "gpt" in name else torch.float)
+    torch.compiler.reset()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.compile(model, backend="aot_eager", fullgraph=True)(inputs).isfinite().all()
