@@ -1,10 +1,166 @@
-"""CuPy, as the backend uses it."""
+"""CuPy, as the backend uses it: memory, streams, copies, graphs. The tests' emulator stands in for this class."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime as cudart
+
+from fastnn.cuda.plan import Plan, Problem
+from fastnn.errors import OutOfMemoryError
+
+_LARGEST_STAGED = 64 << 20  # bytes; pinning more costs more than it saves
 
 
 def count_devices() -> tuple[int, str]:
-    import cupy
-
     try:
-        return cupy.cuda.runtime.getDeviceCount(), ""
-    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return cudart.getDeviceCount(), ""
+    except cudart.CUDARuntimeError as error:
         return 0, f"no usable NVIDIA driver or GPU was found ({error})"
+
+
+class Runtime:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.activate()
+        properties = cudart.getDeviceProperties(index)
+        self.name = properties["name"].decode()
+        self.capability = 10 * properties["major"] + properties["minor"]
+        self.multiprocessors = properties["multiProcessorCount"]
+        self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+        self._pool = cupy.cuda.MemoryPool()
+        self._pinned = cupy.cuda.PinnedMemoryPool()
+        self._staged: collections.deque[tuple[Any, Any]] = collections.deque()
+
+    def activate(self) -> None:
+        """Make this GPU the calling thread's."""
+        cudart.setDevice(self.index)
+
+    def versions(self) -> dict[str, str]:
+        from fastnn.cuda import blas, compiler, dnn
+
+        def dotted(version: int) -> str:
+            return f"{version // 1000}.{version % 1000 // 10}"
+
+        return {
+            "driver": dotted(cudart.driverGetVersion()),
+            "nvrtc": compiler.version(),
+            "cupy": importlib.metadata.version(f"cupy-cuda{cudart.runtimeGetVersion() // 1000}x"),
+            "cublas": blas.version(),
+            "cudnn": dnn.version(),
+        }
+
+    def build(self, problem: Problem) -> Plan:
+        self.activate()
+        return problem.build(self)
+
+    def allocate(self, size: int) -> Any:
+        """An object with `ptr`. Its memory goes back to the pool with it."""
+        self.activate()
+        try:
+            return self._pool.malloc(size)
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            free, total = self.free_and_total()
+            raise OutOfMemoryError(
+                f"cuda:{self.index} is out of memory: {size / 2**20:,.0f} MiB more was asked for, "
+                f"with {free / 2**20:,.0f} of {total / 2**20:,.0f} MiB free"
+            ) from error
+
+    def free_and_total(self) -> tuple[int, int]:
+        self.activate()
+        return cudart.memGetInfo()
+
+    def host_buffer(self, size: int) -> np.ndarray:
+        """Pinned bytes: copies to and from them do not block, and kernels can write to them."""
+        self.activate()
+        return np.frombuffer(self._pinned.malloc(max(size, 1)), np.uint8, size)
+
+    def write(self, pointer: int, data: np.ndarray, stream: Any) -> None:
+        self.activate()
+        while self._staged and self._staged[0][0].done:
+            self._staged.popleft()
+        if data.nbytes > _LARGEST_STAGED:
+            cudart.memcpyAsync(pointer, data.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
+            stream.synchronize()
+            return
+        staged = self.host_buffer(data.nbytes)
+        ctypes.memmove(staged.ctypes.data, data.ctypes.data, data.nbytes)
+        cudart.memcpyAsync(pointer, staged.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
+        self._staged.append((self.mark(stream), staged))
+
+    def read_later(self, pointer: int, size: int, stream: Any) -> Callable[[], np.ndarray]:
+        staged = self.host_buffer(size)
+        cudart.memcpyAsync(staged.ctypes.data, pointer, size, cudart.memcpyDeviceToHost, stream.ptr)
+        done = self.mark(stream)
+        while self._staged and self._staged[0][0].done:
+            self._staged.popleft()
+        self._staged.append((done, staged))  # the copy may outlast a reader that is dropped
+
+        def read() -> np.ndarray:
+            done.synchronize()
+            return staged.copy()
+
+        return read
+
+    def mark(self, stream: Any, timed: bool = False) -> Any:
+        """An event at the end of what `stream` has queued."""
+        self.activate()
+        return stream.record(cupy.cuda.Event(disable_timing=not timed))
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return cupy.cuda.get_elapsed_time(start, end) / 1000
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record what `work` queues as a CUDA graph, and return its launcher."""
+        self.main.synchronize()
+        self._pool.free_all_blocks()
+        # A graph holds bare pointers. So it gets a pool of its own, which cannot give memory back while the
+        # graph lives, not even when it runs short.
+        blocks: list[Any] = []
+
+        def allocate_for_good(size: int) -> Any:
+            blocks.append(cupy.cuda.Memory(size))
+            return cupy.cuda.MemoryPointer(blocks[-1], 0)
+
+        shared, self._pool = self._pool, cupy.cuda.MemoryPool(allocate_for_good)
+        self.main.begin_capture()
+        try:
+            work()
+        finally:
+            self._pool = shared
+            graph = self.main.end_capture()
+
+        def launch(memory: object = blocks) -> None:
+            self.activate()
+            graph.launch(self.main)
+
+        return launch
+
+    def load_kernel(self, binary: bytes, name: str) -> Callable[..., None]:
+        """Returns `launch(grid, block, parameters, stream)`, where `parameters` is a C array of pointers."""
+        module = cupy.cuda.Module()
+        module.load(binary)
+        function = module.get_function(name)
+
+        def launch(grid: tuple[int, ...], block: tuple[int, ...], parameters: Any, stream: Any) -> None:
+            cupy.cuda.driver.launchKernel(function.ptr, *grid, *block, 0, stream.ptr, ctypes.addressof(parameters), 0)
+
+        return launch
+
+    def to_cupy(self, array: Any) -> Any:
+        extent = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+        memory = cupy.cuda.UnownedMemory(array.pointer, extent + array.dtype.itemsize, array, self.index)
+        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)
+
+    def from_dlpack(self, source: Any) -> Any:
+        """A CuPy array on the same memory, with the producer's work on it done."""
+        self.activate()
+        array = cupy.from_dlpack(source)
+        cudart.deviceSynchronize()
+        return array

@@ -1,0 +1,1 @@
+"""The CUDA form of each kernel, in files named as in `fastnn.ops`. The backend imports them all."""

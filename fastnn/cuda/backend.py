@@ -1,0 +1,236 @@
+"""The CUDA backend: arrays, the queue of work on two streams, rehearsal, graphs and profiles."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import math
+import os
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Timing, inverse, memory_order
+from fastnn.core.modes import modes
+from fastnn.cuda import ops
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.launch import launch
+from fastnn.cuda.plan import Plan, Problem
+from fastnn.errors import HostReadError
+from fastnn.ops.embedding import out_of_range
+
+for _module in pkgutil.iter_modules(ops.__path__):
+    importlib.import_module(f"{ops.__name__}.{_module.name}")
+
+# Work set aside keeps its inputs alive. The main stream waits for the oldest once there is more than this.
+ASIDE_BLOCKS = 16
+ASIDE_BYTES = 256 << 20
+_HEAD_START_CYCLES = 500_000
+_FAULT = np.dtype([("value", np.int64), ("position", np.int32), ("limit", np.int32)])
+
+
+class _Allocation:
+    __slots__ = ("backend", "memory", "size")
+
+    def __init__(self, backend: CudaBackend, size: int) -> None:
+        self.backend, self.size = backend, 0
+        self.memory = backend.runtime.allocate(size)
+        self.size = size
+        backend.bytes_in_use += size
+        backend.peak_bytes = max(backend.peak_bytes, backend.bytes_in_use)
+
+    def __del__(self) -> None:
+        self.backend.bytes_in_use -= self.size
+
+
+class CudaBackend(Backend):
+    float_dtypes = dtypes.FLOATS
+
+    def __init__(self, runtime: Any) -> None:
+        self.runtime, self.device = runtime, f"cuda:{runtime.index}"
+        self.fastest_dtype = dtypes.bfloat16 if runtime.capability >= 80 else dtypes.float16
+        self.stream = runtime.main  # where work is being queued
+        self.bytes_in_use = self.peak_bytes = 0
+        self.rehearsing = self.capturing = False
+        self._plans: dict[Problem, Future[Plan]] = {}
+        self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "fastnn-build")
+        self._held: list[Any] | None = None  # what the current block of `aside` needs kept
+        self._unjoined: collections.deque[tuple[Any, list[Any], int]] = collections.deque()
+        self._timings: list[tuple[Timing, Any, Any]] | None = None
+        self._fault = runtime.host_buffer(_FAULT.itemsize).view(_FAULT)
+        self._fault[...] = 0
+        self.fault_address = self._fault.ctypes.data
+
+    def describe(self) -> dict[str, str]:
+        return {"name": self.runtime.name, **self.runtime.versions()}
+
+    def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> DeviceArray:
+        shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
+        allocation = _Allocation(self, math.prod(shape) * dtype.itemsize)
+        if self._held is not None:
+            self._held.append(allocation)
+        return DeviceArray(self, allocation, allocation.memory.ptr, shape, dtype)
+
+    def from_dlpack(self, source: Any) -> DeviceArray:
+        array = self.runtime.from_dlpack(source)
+        return DeviceArray(self, array, array.data.ptr, array.shape, array.dtype, array.strides)
+
+    def write(self, destination: Array, values: np.ndarray) -> None:
+        if self.capturing:
+            raise HostReadError("a value was sent from the host inside a replayed step")
+        if not arrays.is_contiguous(destination):
+            arrays.assign(destination, self.upload(np.asarray(values)))
+        elif destination.size:
+            data = np.ascontiguousarray(np.broadcast_to(values, destination.shape), destination.dtype)
+            self.runtime.write(destination.pointer, data, self.stream)
+
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        if self.capturing or self.rehearsing:
+            raise HostReadError("a value was read on the host inside a replayed step")
+        order = memory_order(array)
+        dense = arrays.contiguous(array.transpose(order))
+        shape, dtype = dense.shape, dense.dtype
+        read = self.runtime.read_later(dense.pointer, dense.nbytes, self.stream)
+
+        def finish() -> np.ndarray:
+            values = read().view(dtype).reshape(shape).transpose(inverse(order))
+            self._raise_fault()
+            return values
+
+        return finish
+
+    def _raise_fault(self) -> None:
+        value, position, limit = self._fault.item()
+        if limit:
+            self._fault[...] = 0
+            raise out_of_range(value, position, limit)
+
+    def memory_info(self) -> MemoryInfo:
+        free, total = self.runtime.free_and_total()
+        return MemoryInfo(free, total, self.bytes_in_use, self.peak_bytes)
+
+    def reset_peak_memory(self) -> None:
+        self.peak_bytes = self.bytes_in_use
+
+    def synchronize(self) -> None:
+        self.join()
+        self.runtime.main.synchronize()
+        self._raise_fault()
+
+    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        return kernel.form("cuda")(*args, **kwargs)
+
+    def execute(self, problem: Problem, arguments: Any, touched: Sequence[DeviceArray]) -> None:
+        """Queue one kernel or library call. In a rehearsal, only start to build it."""
+        if problem not in self._plans:
+            self._plans[problem] = self._builders.submit(self.runtime.build, problem)
+        if self.rehearsing:
+            return
+        plan = self._plans[problem].result()
+        workspace = self.empty((plan.workspace_bytes,), dtypes.uint8) if plan.workspace_bytes else None
+        self.runtime.activate()
+        with self._timed(problem, touched):
+            plan.run(arguments, workspace.pointer if workspace else 0, self.stream)
+
+    @contextmanager
+    def aside(self, *reads: Array) -> Iterator[None]:
+        if self._held is not None or self._timings is not None or self.rehearsing or not ASIDE_BLOCKS:
+            if self._held is not None:
+                self._held.extend(reads)
+            yield
+            return
+        while len(self._unjoined) >= ASIDE_BLOCKS or sum(size for *_, size in self._unjoined) > ASIDE_BYTES:
+            self.runtime.main.wait_event(self._unjoined.popleft()[0])
+        self.runtime.side.wait_event(self.runtime.mark(self.runtime.main))
+        held = self._held = list(reads)
+        self.stream = self.runtime.side
+        try:
+            yield
+        finally:
+            self.stream, self._held = self.runtime.main, None
+            size = sum(each.size if isinstance(each, _Allocation) else getattr(each, "nbytes", 0) for each in held)
+            self._unjoined.append((self.runtime.mark(self.runtime.side), held, size))
+
+    def join(self) -> None:
+        if self._unjoined:
+            self.runtime.main.wait_event(self._unjoined[-1][0])
+            self._unjoined.clear()
+
+    def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
+        # The first call runs for real, so that the libraries finish setting up; the second is captured.
+        def joined() -> None:
+            try:
+                work()
+            finally:
+                self.join()
+
+        def first() -> None:
+            nonlocal current
+            if rehearse:
+                with self._flagged("rehearsing"):
+                    work()
+            joined()
+            current = second
+
+        def second() -> None:
+            nonlocal current
+            self.join()
+            with self._flagged("capturing"):
+                current = self.runtime.capture(joined)
+            current()
+
+        current: Callable[[], None] = first
+        return lambda: current()
+
+    @contextmanager
+    def _flagged(self, flag: str) -> Iterator[None]:
+        setattr(self, flag, True)
+        try:
+            yield
+        finally:
+            setattr(self, flag, False)
+
+    def profile(self, work: Callable[[], None]) -> list[Timing]:
+        self.synchronize()
+        timings: list[tuple[Timing, Any, Any]] = []
+        self._timings = timings
+        try:
+            for _ in range(9):
+                self._wait(0)
+            work()
+        finally:
+            self._timings = None
+        self.synchronize()
+        seconds = [self.runtime.seconds_between(start, end) for _, start, end in timings]
+        # The events around a kernel take time of their own. An empty kernel in a graph takes about 1 µs.
+        overhead = max(float(np.median(seconds[:9])) - 1e-6, 0)
+        for (timing, _, _), measured in zip(timings, seconds, strict=True):
+            timing.seconds = max(measured - overhead, 1e-6)
+        return [timing for timing, _, _ in timings[9:]]
+
+    def _wait(self, cycles: int) -> None:
+        launch("clock.wait_cycles", [], 1, 1, cycles, touched=[self.empty((0,), dtypes.uint8)])
+
+    @contextmanager
+    def _timed(self, problem: Problem, touched: Sequence[DeviceArray]) -> Iterator[None]:
+        timings, self._timings = self._timings, None
+        if timings is None:
+            yield
+            return
+        self._wait(_HEAD_START_CYCLES)  # or the time would be the host's, which is slower than a small kernel
+        self._timings = timings
+        start = self.runtime.mark(self.stream, timed=True)
+        yield
+        timing = Timing(modes.running_op, problem.label, 0, sum(map(_stored_bytes, touched)), problem.flops)
+        timings.append((timing, start, self.runtime.mark(self.stream, timed=True)))
+
+
+def _stored_bytes(array: DeviceArray) -> int:
+    """Without the repeats of a broadcast."""
+    sizes = [size for size, stride in zip(array.shape, array.strides, strict=True) if stride]
+    return math.prod(sizes) * array.dtype.itemsize

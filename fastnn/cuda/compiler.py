@@ -1,0 +1,78 @@
+"""From a `.cu` file to machine code, through NVRTC and a cache on disk. It needs no GPU."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fastnn.core.cache import cache_root
+from fastnn.errors import RunError
+
+KERNELS = Path(__file__).parent / "kernels"
+_OPTIONS = ("--std=c++17", "-default-device", f"-I{KERNELS}")
+
+
+def _nvrtc() -> Any:
+    from cupy.cuda import nvrtc
+
+    return nvrtc
+
+
+@functools.cache
+def version() -> str:
+    return ".".join(map(str, _nvrtc().getVersion()))
+
+
+@functools.cache
+def source_of(file: str) -> str:
+    return (KERNELS / file).read_text(encoding="utf-8")
+
+
+@functools.cache
+def headers_digest() -> str:
+    """CuPy's own cache would miss a change to one of our headers."""
+    return hashlib.sha256("".join(source_of(path.name) for path in sorted(KERNELS.glob("*.cuh"))).encode()).hexdigest()
+
+
+def compile_kernel(source: str, instance: str, capability: int) -> tuple[bytes, str]:
+    """The cubin of one instance of a kernel template, and the name by which to find it there."""
+    nvrtc = _nvrtc()
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    try:
+        nvrtc.addNameExpression(program, instance)
+        nvrtc.compileProgram(program, [*_OPTIONS, f"-arch=sm_{capability}"])
+        return nvrtc.getCUBIN(program), nvrtc.getLoweredName(program, instance)
+    except nvrtc.NVRTCError as error:
+        raise RunError(f"the CUDA kernel {instance} does not compile:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def cached_kernel(source: str, instance: str, capability: int) -> tuple[bytes, str]:
+    key = repr((source, instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
+    path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+    if (entry := read_entry(path)) is None:
+        binary, name = compile_kernel(source, instance, capability)
+        write_entry(path, entry := name.encode() + b"\n" + binary)
+    stored_name, _, binary = entry.partition(b"\n")
+    return binary, stored_name.decode()
+
+
+def read_entry(path: Path) -> bytes | None:
+    """None for an entry that is absent or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+
+def write_entry(path: Path, content: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache, the next start is slower and no less right
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(content).digest() + content)
+        os.replace(file.name, path)

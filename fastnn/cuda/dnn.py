@@ -1,0 +1,189 @@
+"""Convolution and attention through cuDNN's graph API."""
+
+import functools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from fastnn.core import dtypes
+from fastnn.core.backend import Shape
+from fastnn.core.dtypes import DType
+from fastnn.cuda.plan import Plan, Problem
+from fastnn.errors import DeviceUnavailableError, RunError
+from fastnn.ops.window import Window
+
+OLDEST_VERSION = 91501
+_WORKSPACE_BYTES = 1 << 30  # for a convolution
+_loading = threading.Lock()
+
+
+@functools.cache
+def _library() -> Any:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    with _loading:
+        load_nvidia_dynamic_lib("cudart")  # in an install from pip alone, the frontend would not find it
+        import cudnn
+
+    return cudnn
+
+
+def version() -> str:
+    return _library().backend_version_string()
+
+
+@functools.cache
+def _handle(device: int, user: int) -> Any:
+    """Each building thread, and each stream, has its own."""
+    if _library().backend_version() < OLDEST_VERSION:
+        raise DeviceUnavailableError(f"cuDNN {version()} is too old: install 9.15.1 or newer; see `fastnn doctor`")
+    return _library().create_handle()
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape  # in elements
+    dtype: DType
+
+
+def _data_type(dtype: DType) -> Any:
+    names = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT", "int64": "INT64"}
+    return getattr(_library().data_type, names[dtype.name])
+
+
+@dataclass(frozen=True)
+class _GraphProblem(Problem):
+    """Its arguments are a pointer for each of `layouts`: the inputs, then the outputs."""
+
+    layouts: tuple[Layout, ...]
+    deterministic: bool
+
+    @property
+    def output_count(self) -> int:
+        return 1
+
+    def connect(self, graph: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def restrict(self, graph: Any) -> None:
+        """Rule out the plans that will not do."""
+
+    def describe(self, **options: Any) -> Any:
+        """The validated graph. With `sm_version`, that needs no GPU."""
+        real = _data_type(dtypes.float32)
+        io = _data_type(self.layouts[0].dtype)
+        graph = _library().pygraph(io_data_type=io, intermediate_data_type=real, compute_data_type=real, **options)
+        count = len(self.layouts) - self.output_count
+        inputs = [
+            graph.tensor(dim=list(shape), stride=list(strides), data_type=_data_type(dtype), uid=uid)
+            for uid, (shape, strides, dtype) in enumerate(self.layouts[:count], 1)
+        ]
+        outputs = zip(self.connect(graph, inputs), self.layouts[count:], strict=True)
+        for uid, (output, (shape, strides, dtype)) in enumerate(outputs, count + 1):
+            output.set_output(True).set_dim(list(shape)).set_stride(list(strides)).set_data_type(_data_type(dtype))
+            output.set_uid(uid)
+        graph.validate()
+        return graph
+
+    def build(self, runtime: Any) -> Plan:
+        for plan in self.candidates(runtime, 1):
+            return plan
+        raise RunError(f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit")
+
+    def candidates(self, runtime: Any, count: int) -> Iterator[Plan]:
+        cudnn = _library()
+        try:
+            graph = self.describe(handle=_handle(runtime.index, threading.get_ident()))
+            graph.build_operation_graph()
+            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        except cudnn.cudnnGraphNotSupportedError:
+            return
+        self.restrict(graph)
+
+        def run(index: int, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+            handle = _handle(runtime.index, stream.ptr)
+            cudnn.set_stream(handle, stream.ptr)
+            graph.execute_plan_at_index(dict(enumerate(pointers, 1)), workspace, index, handle)
+
+        for index in range(graph.get_execution_plan_count()):
+            try:
+                graph.build_plan_at_index(index)
+            except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ValueError):
+                continue  # ruled out, or the engine declines on a closer look
+            yield Plan(functools.partial(run, index), graph.get_workspace_size_plan_at_index(index))
+            if not (count := count - 1):
+                return
+
+
+@dataclass(frozen=True)
+class ConvolutionProblem(_GraphProblem):
+    """Shapes read (N, C, H, W). By `direction`, the layouts are those of:
+
+    forward: images, filters, result. images: gradient, filters, images. filters: images, gradient, filters.
+    """
+
+    direction: Literal["forward", "images", "filters"]
+    window: Window
+    tf32: bool
+
+    @property
+    def label(self) -> str:
+        return f"convolution {self.direction}"
+
+    @property
+    def flops(self) -> int:
+        result, filters = {"forward": (2, 1), "images": (0, 1), "filters": (1, 2)}[self.direction]
+        return 2 * math.prod(self.layouts[result].shape) * math.prod(self.layouts[filters].shape[1:])
+
+    def connect(self, graph: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+        geometry = {name: list(getattr(self.window, name)) for name in ("padding", "stride", "dilation")}
+        if self.direction == "forward":
+            return [graph.conv_fprop(image=inputs[0], weight=inputs[1], **geometry)]
+        if self.direction == "images":
+            return [graph.conv_dgrad(loss=inputs[0], filter=inputs[1], **geometry)]
+        return [graph.conv_wgrad(image=inputs[0], loss=inputs[1], **geometry)]
+
+    def restrict(self, graph: Any) -> None:
+        note = _library().numerical_note
+        barred = [note.DOWN_CONVERT_INPUTS, note.REDUCED_PRECISION_REDUCTION]
+        if self.deterministic:
+            barred.append(note.NONDETERMINISTIC)
+        if self.layouts[0].dtype == dtypes.float32 and not self.tf32:
+            barred += [note.TENSOR_CORE, note.WINOGRAD, note.FFT]
+        graph.deselect_numeric_notes(barred)
+        graph.deselect_workspace_greater_than(_WORKSPACE_BYTES)
+
+
+@dataclass(frozen=True)
+class AttentionProblem(_GraphProblem):
+    """The inputs are q, k, v, then for `backward` the result, its gradient and the softmax statistics, then
+    with `dropout` a seed and an offset. The outputs are the result and statistics, or the three gradients."""
+
+    backward: bool
+    causal: bool
+    scale: float
+    dropout: float
+
+    @property
+    def label(self) -> str:
+        return "attention backward" if self.backward else "attention forward"
+
+    @property
+    def flops(self) -> int:
+        product = 2 * math.prod(self.layouts[0].shape) * self.layouts[1].shape[2]
+        return (5 if self.backward else 2) * product // (2 if self.causal else 1)
+
+    @property
+    def output_count(self) -> int:
+        return 3 if self.backward else 2
+
+    def connect(self, graph: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+        named = dict(zip(("q", "k", "v", "o", "dO", "stats")[: 6 if self.backward else 3], inputs, strict=False))
+        options = {**named, "attn_scale": self.scale, "use_causal_mask": self.causal}
+        if self.dropout:
+            options["dropout"] = (self.dropout, *inputs[-2:])
+        if self.backward:
+            return graph.sdpa_backward(use_deterministic_algorithm=self.deterministic, **options)
+        return graph.sdpa(generate_stats=True, **options)

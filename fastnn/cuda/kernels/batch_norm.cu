@@ -1,0 +1,214 @@
+// Batch normalisation of (rows, channels), fused with a residual sum, ReLU and max-pooling.
+//
+// Each direction takes two passes: sums down the columns, then a pointwise one. The sums walk backwards and
+// the pointwise pass forwards, so each starts on what the kernel before it left in the L2 cache.
+// Backward never reads the result: it recomputes the ReLU from x or, after a residual sum, reads one bit.
+#include "columns.cuh"
+#include "pool.cuh"
+
+// This thread's columns of the (4, channels) coefficients.
+template <typename R, int V> struct Coefficients {
+    Vec<R, V> mean, inverse, scale, bias;
+    Coefficients(const R* first, int channels)
+        : mean(load<V>(first)), inverse(load<V>(first + channels)), scale(load<V>(first + 2 * channels)),
+          bias(load<V>(first + 3 * channels)) {}
+    R normalize(R x, int i) const { return fma(x - mean[i], scale[i], bias[i]); }
+};
+
+// Sums of x - x[0] and of its square: a shift by any sample keeps the variance's digits under a large mean.
+template <typename T, int V>
+__global__ void __launch_bounds__(256) channel_moments(const T* __restrict__ x, Real<T>* sums, i64 rows, int channels) {
+    using R = Real<T>;
+    i64 column = first_column<V>();
+    bool in_bounds = column < channels;
+    Vec<R, V> shift = load<V>(x + (in_bounds ? column : 0)), first = filled<V>(R(0)), second = first;
+    for_rows<8, true>(
+        in_bounds ? rows : 0, [&](i64 row) { return fetch<V>(x + row * channels + column); },
+        [&](i64, Packed<T, V> values) {
+            UNROLL for (int i = 0; i < V; i++) {
+                R shifted = values[i] - shift[i];
+                first[i] += shifted, second[i] += shifted * shifted;
+            }
+        });
+    sums += i64(blockIdx.y) * 2 * channels + column;
+    store_block_sums(sums, first, in_bounds);
+    store_block_sums(sums + channels, second, in_bounds);
+}
+
+// From `parts` rows of moments or, with none, from the running statistics.
+template <typename T>
+__global__ void __launch_bounds__(1024) channel_coefficients(
+    const T* x, const Real<T>* __restrict__ sums, const Real<T>* weight, const Real<T>* bias, Real<T>* running_mean,
+    Real<T>* running_var, Real<T>* coefficients, int parts, i64 rows, int channels, double momentum, double eps) {
+    using R = Real<T>;
+    i64 channel = first_column<1>();
+    R first = 0, second = 0;
+    for_rows<4>(
+        channel < channels ? parts : 0,
+        [&](i64 part) { return Vec<R, 2>{sums[2 * part * channels + channel], sums[(2 * part + 1) * channels + channel]}; },
+        [&](i64, Vec<R, 2> moments) { first += moments[0], second += moments[1]; });
+    first = down_the_block<Sum>(filled<1>(first))[0];
+    second = down_the_block<Sum>(filled<1>(second))[0];
+    if (channel >= channels || threadIdx.y) return;
+    R mean, variance;
+    if (parts) {
+        R offset = first / rows;
+        mean = widen(x[channel]) + offset;
+        variance = maximum(second / rows - offset * offset, R(0));
+        if (running_mean) {
+            running_mean[channel] += R(momentum) * (mean - running_mean[channel]);
+            running_var[channel] += R(momentum) * (variance * (R(rows) / (rows - 1)) - running_var[channel]);
+        }
+    } else {
+        mean = running_mean[channel], variance = running_var[channel];
+    }
+    R inverse = 1 / sqrt(variance + R(eps));
+    coefficients[channel] = mean;
+    coefficients[channels + channel] = inverse;
+    coefficients[2 * channels + channel] = weight ? inverse * weight[channel] : inverse;
+    coefficients[3 * channels + channel] = bias ? bias[channel] : 0;
+}
+
+// With both RESIDUAL and RELU, `active` gets a byte for every V results, with a bit for each positive one.
+template <typename T, int V, bool RESIDUAL, bool RELU>
+__global__ void __launch_bounds__(256) normalize_channels(
+    const T* __restrict__ x, const T* __restrict__ residual, const Real<T>* coefficients, T* __restrict__ out,
+    u8* __restrict__ active, i64 rows, int channels) {
+    using R = Real<T>;
+    struct Inputs { Packed<T, V> x, residual; };
+    i64 column = first_column<V>();
+    if (column >= channels) return;
+    Coefficients<R, V> own(coefficients + column, channels);
+    for_rows<4>(
+        rows,
+        [&](i64 row) {
+            Inputs in{fetch<V>(x + row * channels + column)};
+            if constexpr (RESIDUAL) in.residual = fetch<V>(residual + row * channels + column);
+            return in;
+        },
+        [&](i64 row, Inputs in) {
+            Vec<R, V> result;
+            u32 bits = 0;
+            UNROLL for (int i = 0; i < V; i++) {
+                R value = own.normalize(in.x[i], i);
+                if constexpr (RESIDUAL) value += in.residual[i];
+                bits |= u32(value > 0) << i;
+                result[i] = RELU && value < 0 ? 0 : value;
+            }
+            store(out + row * channels + column, result);
+            if constexpr (RESIDUAL && RELU) active[u64(row * channels + column) / V] = bits;
+        });
+}
+
+// The full-size result is never stored. Each winner's x is, so that the backward sums read a pooled array.
+// A window that the ReLU shuts has no winner.
+template <typename T, int V, bool RELU, typename Sliding, typename Winner>
+__global__ void __launch_bounds__(256) normalize_and_pool(
+    const T* __restrict__ x, const Real<T>* coefficients, T* __restrict__ out, Winner* __restrict__ winners,
+    T* __restrict__ winning_x, Sizes sizes, i64 pixels, int channels) {
+    using R = Real<T>;
+    i64 column = first_column<V>();
+    if (column >= channels) return;
+    Coefficients<R, V> own(coefficients + column, channels);
+    auto normalize = [&](R value, int i) { return own.normalize(value, i); };
+    for_rows<1>(
+        pixels, [&](i64 pixel) { return window_maximum<Sliding, V>(x + column, channels, pixel, sizes, normalize); },
+        [&](i64 pixel, Best<R, V> best) {
+            UNROLL for (int i = 0; i < V; i++) {
+                if (RELU && best.value[i] <= 0) best.value[i] = 0, best.tap[i] = Sliding::TAPS;
+            }
+            store(out + pixel * channels + column, best.value);
+            store(winners + pixel * channels + column, best.tap);
+            store(winning_x + pixel * channels + column, best.input);
+        });
+}
+
+enum Gate { OPEN, RECOMPUTED, STORED };  // how backward knows where the ReLU let values through
+
+// Sums for the weight's and the bias's gradients. With KEEP it also stores the gated sum of the gradient's
+// terms, which is the residual's gradient.
+template <typename T, int V, Gate GATE, int TERMS, bool KEEP>
+__global__ void __launch_bounds__(256) channel_gradient_sums(
+    const T* __restrict__ x, const T* __restrict__ g, const T* __restrict__ g_other, const u8* __restrict__ active,
+    const Real<T>* coefficients, T* __restrict__ gated, Real<T>* sums, i64 rows, int channels) {
+    using R = Real<T>;
+    struct Inputs { Packed<T, V> x, g, g_other; u32 bits; };
+    i64 column = first_column<V>();
+    bool in_bounds = column < channels;
+    Coefficients<R, V> own(coefficients + (in_bounds ? column : 0), channels);
+    Vec<R, V> for_weight = filled<V>(R(0)), for_bias = for_weight;
+    for_rows<4, true>(
+        in_bounds ? rows : 0,
+        [&](i64 row) {
+            i64 at = row * channels + column;
+            Inputs in{fetch<V>(x + at), fetch<V>(g + at)};
+            if constexpr (TERMS == 2) in.g_other = fetch<V>(g_other + at);
+            if constexpr (GATE == STORED) in.bits = active[u64(at) / V];
+            return in;
+        },
+        [&](i64 row, Inputs in) {
+            Vec<R, V> gradient;
+            UNROLL for (int i = 0; i < V; i++) {
+                bool open = GATE == OPEN || (GATE == STORED ? in.bits >> i & 1 : own.normalize(in.x[i], i) > 0);
+                gradient[i] = !open ? 0 : TERMS == 2 ? in.g[i] + in.g_other[i] : in.g[i];
+                for_weight[i] += gradient[i] * (in.x[i] - own.mean[i]);
+                for_bias[i] += gradient[i];
+            }
+            if constexpr (KEEP) store(gated + row * channels + column, gradient);
+        });
+    UNROLL for (int i = 0; i < V; i++) for_weight[i] *= own.inverse[i];
+    sums += i64(blockIdx.y) * 2 * channels + column;
+    store_block_sums(sums, for_weight, in_bounds);
+    store_block_sums(sums + channels, for_bias, in_bounds);
+}
+
+// x's gradient is g × scale + (x - mean) × slope + offset. `share` is 1 / rows, or 0 for fixed statistics.
+template <typename R, int V> struct InputGradient : Coefficients<R, V> {
+    Vec<R, V> slope, offset;
+    InputGradient(const R* coefficients, const R* sums, int channels, R share)
+        : Coefficients<R, V>(coefficients, channels), slope(load<V>(sums)), offset(load<V>(sums + channels)) {
+        UNROLL for (int i = 0; i < V; i++) {
+            slope[i] *= -share * this->scale[i] * this->inverse[i];
+            offset[i] *= -share * this->scale[i];
+        }
+    }
+    R of(R g, R x, int i) const { return g * this->scale[i] + ((x - this->mean[i]) * slope[i] + offset[i]); }
+};
+
+template <typename T, int V, Gate GATE>
+__global__ void __launch_bounds__(256) channel_input_gradient(
+    const T* __restrict__ x, const T* __restrict__ g, const Real<T>* coefficients, const Real<T>* sums,
+    T* __restrict__ out, i64 rows, int channels, double share) {
+    using R = Real<T>;
+    struct Inputs { Packed<T, V> x, g; };
+    i64 column = first_column<V>();
+    if (column >= channels) return;
+    InputGradient<R, V> own(coefficients + column, sums + column, channels, share);
+    for_rows<4>(
+        rows, [&](i64 row) { return Inputs{fetch<V>(x + row * channels + column), fetch<V>(g + row * channels + column)}; },
+        [&](i64 row, Inputs in) {
+            Vec<R, V> result;
+            UNROLL for (int i = 0; i < V; i++) {
+                bool open = GATE == OPEN || own.normalize(in.x[i], i) > 0;
+                result[i] = own.of(open ? in.g[i] : 0, in.x[i], i);
+            }
+            store(out + row * channels + column, result);
+        });
+}
+
+template <typename T, int V, typename Sliding, typename Winner>
+__global__ void __launch_bounds__(256) pooled_input_gradient(
+    const T* __restrict__ x, const T* __restrict__ g, const Winner* __restrict__ winners, const Real<T>* coefficients,
+    const Real<T>* sums, T* __restrict__ out, Sizes sizes, i64 rows, int channels, double share) {
+    using R = Real<T>;
+    i64 column = first_column<V>();
+    if (column >= channels) return;
+    InputGradient<R, V> own(coefficients + column, sums + column, channels, share);
+    for_rows<4>(
+        rows, [&](i64 row) { return fetch<V>(x + row * channels + column); },
+        [&](i64 row, Packed<T, V> input) {
+            Vec<R, V> result = won_gradient<Sliding, V>(g + column, winners + column, channels, row, sizes);
+            UNROLL for (int i = 0; i < V; i++) result[i] = own.of(result[i], input[i], i);
+            store(out + row * channels + column, result);
+        });
+}

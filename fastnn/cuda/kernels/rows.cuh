@@ -1,0 +1,43 @@
+// Kernels that hold a whole row in registers, so that it is read once however many passes it takes.
+//
+// LANES threads share a row (a power of two under 32, or a multiple of 32). Each has ITEMS runs of V elements.
+// threadIdx.x is the lane, and threadIdx.y the row within the block.
+#pragma once
+#include "common.cuh"
+
+template <int V_, int LANES_, int ITEMS_> struct Row {
+    static constexpr int V = V_, LANES = LANES_, ITEMS = ITEMS_;
+    static constexpr int PER_BLOCK = LANES >= 128 ? 1 : 128 / LANES, THREADS = PER_BLOCK * LANES;
+
+    static i64 number() { return i64(blockIdx.x) * PER_BLOCK + threadIdx.y; }
+
+    // Call visit(item, column) for this thread's runs. Very long rows loop, and live in local memory.
+    template <typename Visit> static void each(int width, Visit visit) {
+        _Pragma("unroll (ITEMS <= 16 ? ITEMS : 1)") for (int item = 0; item < ITEMS; item++) {
+            int column = (item * LANES + threadIdx.x) * V;
+            if (column < width) visit(item, column);
+        }
+    }
+
+    // Combine over the row, in a fixed order. Every thread of the block must call it, and gets the result.
+    template <typename How, typename R> static R combine(R value) {
+        UNROLL for (int distance = (LANES < 32 ? LANES : 32) / 2; distance; distance /= 2) {
+            value = How::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
+        }
+        if constexpr (LANES > 32) {
+            __shared__ R warps[PER_BLOCK][LANES / 32];
+            __syncthreads();
+            if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
+            __syncthreads();
+            value = warps[threadIdx.y][0];
+            UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = How::of(value, warps[threadIdx.y][warp]);
+        }
+        return value;
+    }
+};
+
+// For values of type T: 16-bit results cannot tell the hardware's exponential from the exact one.
+template <typename T, typename R> inline R exponential(R x) {
+    if constexpr (is_half<T>) return __expf(x);
+    else return exp(x);
+}

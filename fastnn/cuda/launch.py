@@ -1,0 +1,178 @@
+"""The one way to launch a kernel of ours. It checks each argument against the signature in the `.cu` file.
+
+A raw launch checks nothing: a number of the wrong width, or a strided array, gives wrong results in silence.
+"""
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Formula
+from fastnn.cuda import compiler
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.plan import Plan, Problem
+
+THREADS = 256
+
+C_TYPES = {
+    **{dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "float", dtypes.float64: "double"},
+    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{dtypes.int32: "int", dtypes.boolean: "bool"},
+}
+_DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
+_NUMBERS: dict[str, Any] = {
+    "bool": ctypes.c_bool,
+    "int": ctypes.c_int32,
+    "u32": ctypes.c_uint32,
+    "i64": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+}
+
+
+class Strided(NamedTuple):
+    """An array with gaps, for a kernel that is told its strides."""
+
+    array: DeviceArray
+
+
+@dataclass(frozen=True)
+class KernelProblem(Problem):
+    file: str
+    name: str
+    template: tuple[str, ...]
+    formula: tuple[tuple[str, ...], str] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def instance(self) -> str:
+        return f"{self.name}<{', '.join(self.template)}>" if self.template else self.name
+
+    @property
+    def source(self) -> str:
+        if self.formula is None:
+            return compiler.source_of(self.file)
+        arguments, expression = ", ".join(f"real {name}" for name in self.formula[0]), " ".join(self.formula[1].split())
+        return f"#define ARGUMENTS {arguments}\n#define EXPRESSION {expression}\n{compiler.source_of(self.file)}"
+
+    def build(self, runtime: Any) -> Plan:
+        start = runtime.load_kernel(*compiler.cached_kernel(self.source, self.instance, runtime.capability))
+        return Plan(lambda arguments, workspace, stream: start(*arguments, stream))
+
+
+@functools.cache
+def _parameters(problem: KernelProblem) -> list[tuple[str, str, bool]]:
+    """Each parameter's name, its type with the template filled in, and whether it is a pointer."""
+    pattern = r"(?:template <([^>]*)>\s*)?__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?" + problem.name
+    match = re.search(pattern + r"\(([^)]*)\)", compiler.source_of(problem.file))
+    if match is None:
+        raise LookupError(f"{problem.file} has no kernel {problem.name}")
+    names = [each.split()[-1] for each in match[1].split(",")] if match[1] else []
+    template = dict(zip(names, problem.template, strict=False))
+    parameters = []
+    for declaration in match[2].split(","):
+        kind, name = re.sub(r"\bconst\b|__restrict__|\*", " ", declaration).split()
+        if real := re.fullmatch(r"Real<(\w+)>", kind):
+            kind = C_TYPES[dtypes.accumulator(_DTYPES[template[real[1]]])]
+        parameters.append((name, template.get(kind, kind), "*" in declaration))
+    return parameters
+
+
+def _as_c(value: Any, kind: str, is_pointer: bool) -> Any:
+    if is_pointer:
+        if value is None or (kind == "void" and isinstance(value, int)):
+            return ctypes.c_void_p(value)
+        array = value.array if isinstance(value, Strided) else value
+        if kind not in ("void", C_TYPES[array.dtype]):
+            raise TypeError(f"an array of {kind} is needed, not of {array.dtype}")
+        if array is value and not arrays.is_contiguous(array):
+            raise TypeError("a contiguous array is needed")
+        return ctypes.c_void_p(array.pointer)
+    if kind not in _NUMBERS:
+        if type(value).__name__ != kind:
+            raise TypeError(f"a {kind} is needed, not a {type(value).__name__}")
+        return value
+    number = _NUMBERS[kind](value)
+    if kind not in ("float", "double") and number.value != value:
+        raise TypeError(f"{value} does not fit in {kind}")
+    return number
+
+
+def c_name(value: Any) -> str:
+    """A dtype, number, bool or string as a template argument."""
+    if isinstance(value, np.dtype):
+        return C_TYPES[value]
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _three(extent: int | Sequence[int]) -> tuple[int, ...]:
+    return (*([extent] if isinstance(extent, int) else extent), 1, 1)[:3]
+
+
+def launch(
+    kernel: str,
+    template: Sequence[Any],
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    *arguments: Any,
+    formula: Formula | None = None,
+    touched: Sequence[DeviceArray] = (),
+) -> None:
+    """Queue `kernel`, given as `FILE.NAME`, on the device of its arrays.
+
+    Arguments are arrays, None for a null pointer, numbers, and ctypes structures named as in C. `touched`
+    lists the arrays that only a structure points at.
+    """
+    file, name = kernel.split(".")
+    text = formula and (formula.arguments, formula.cuda)
+    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text)
+    values = []
+    for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
+        try:
+            values.append(_as_c(value, kind, is_pointer))
+        except TypeError as error:
+            raise TypeError(f"{problem.instance}, parameter {parameter}: {error}") from None
+    unwrapped = [value.array if isinstance(value, Strided) else value for value in arguments]
+    used = [*touched, *(value for value in unwrapped if isinstance(value, DeviceArray))]
+    if all(_three(grid)):
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        addresses.values = values  # type: ignore[attr-defined]  # keeps alive what they point at
+        used[0].backend.execute(problem, (_three(grid), _three(block), addresses), used)
+
+
+def launch_flat(kernel: str, template: Sequence[Any], threads: int, *arguments: Any, **options: Any) -> None:
+    """`launch` with one-dimensional blocks, enough for `threads` threads."""
+    launch(kernel, template, blocks_for(threads), THREADS, *arguments, **options)
+
+
+def blocks_for(items: int, per_block: int = THREADS) -> int:
+    return -(-items // per_block)
+
+
+def is_aligned(array: DeviceArray) -> bool:
+    return array.pointer % min(16, 8 * array.dtype.itemsize) == 0
+
+
+def vector_width(width: int, *operands: DeviceArray | None) -> int:
+    """How many elements a thread may load at once from contiguous rows of `width`."""
+    return 8 if width % 8 == 0 and all(each is None or is_aligned(each) for each in operands) else 1
+
+
+def aligned(array: DeviceArray) -> DeviceArray:
+    """The array, contiguous and starting on a 16-byte boundary."""
+    fits = is_aligned(array) and arrays.is_contiguous(array)
+    return array if fits else arrays.assign(arrays.empty(array, array.shape), array)
+
+
+def real_vector(values: DeviceArray | None, like: DeviceArray) -> DeviceArray | None:
+    """Optional per-column values, in the type in which kernels compute on `like`."""
+    return None if values is None else aligned(arrays.cast(values, dtypes.accumulator(like.dtype)))

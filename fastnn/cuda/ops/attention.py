@@ -1,0 +1,76 @@
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.backend import memory_order
+from fastnn.core.modes import modes
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.dnn import AttentionProblem, Layout
+from fastnn.cuda.launch import is_aligned, launch
+from fastnn.ops import attention
+from fastnn.ops.attention import Attention, ExplicitForm, heads_inside
+
+_SHORTEST_FUSED = 16  # under this, the scores are tiny and a plan is not worth the second it takes to build
+
+
+def _layout(array: DeviceArray) -> Layout:
+    """An axis of one element may have any stride in a view, but cuDNN checks it."""
+    strides, extent = list(array.element_strides), 1
+    for axis in reversed(memory_order(array)):
+        strides[axis] = strides[axis] if array.shape[axis] > 1 else extent
+        extent = max(extent, strides[axis] * array.shape[axis])
+    return Layout(array.shape, tuple(strides), array.dtype)
+
+
+def _readable(array: DeviceArray) -> DeviceArray:
+    """With unit stride along a head's width, and every row on a 16-byte boundary."""
+    *outer, inner = _layout(array).strides
+    fits = inner == 1 and is_aligned(array) and all(stride > 0 and stride % 8 == 0 for stride in outer)
+    return array if fits else arrays.assign(heads_inside(array, array.shape), array)
+
+
+@dataclass(frozen=True)
+class FusedForm(ExplicitForm):
+    """cuDNN's flash attention: the scores stay in registers, and the backward pass computes them again."""
+
+    def _attend(self, backward: bool, *operands: DeviceArray) -> None:
+        op, layouts = self.op, tuple(map(_layout, operands))
+        settings = (op.causal, op.scale_for(operands[0]), op.dropout.p if op.dropout else 0.0)  # type: ignore[arg-type]
+        problem = AttentionProblem(layouts, modes.deterministic and backward, backward, *settings)
+        operands[0].backend.execute(problem, [each.pointer for each in operands], operands)
+
+    def _seed(self, q: DeviceArray) -> list[DeviceArray]:
+        if not self.op.dropout:
+            return []
+        noise, words = self.op.dropout.mask(q, q.shape).noise, arrays.empty(q, (4, 1, 1, 1), dtypes.int64)
+        launch("clock.attention_seed", [], 1, 1, noise.key, words, noise.site, noise.first)
+        return [words[:1], words[2:3]]
+
+    def forward(self, q: Any, k: Any, v: Any, mask: Any, for_backward: bool) -> tuple[Any, Any]:
+        inputs, seed = [_readable(each) for each in (q, k, v)], self._seed(q)
+        result, statistics = heads_inside(q, q.shape), arrays.empty(q, (*q.shape[:3], 1), dtypes.float32)
+        self._attend(False, *inputs, *seed, result, statistics)
+        return result, (inputs, result, statistics, seed)
+
+    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
+        inputs, result, statistics, seed = kept
+        if _layout(g) != _layout(result) or not is_aligned(g):
+            g = arrays.assign(heads_inside(g, g.shape), g)
+        self._attend(True, *inputs, result, g, statistics, *seed, for_q, for_k, for_v)
+
+
+@attention.fastest_form.cuda
+def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitForm:
+    fusable = (
+        q.dtype in dtypes.HALVES
+        and q.backend.runtime.capability >= 80
+        and mask is None
+        and q.shape[3] == v.shape[3] <= 128
+        and q.shape[3] % 8 == 0
+        and math.prod(q.shape) > 0
+        and min(q.shape[2], k.shape[2]) >= _SHORTEST_FUSED
+        and (q.shape[2] == k.shape[2] or not op.causal)
+        and (op.dropout is None or op.dropout.p < 1)
+    )
+    return FusedForm(op) if fusable else ExplicitForm(op)

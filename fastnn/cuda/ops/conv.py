@@ -1,0 +1,135 @@
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Destination
+from fastnn.core.backend import Shape
+from fastnn.core.modes import modes
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.dnn import ConvolutionProblem, Layout
+from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
+from fastnn.cuda.ops.window import sizes_for, sliding
+from fastnn.ops import conv
+from fastnn.ops.conv import ExplicitForm
+from fastnn.ops.window import Window
+
+_ONE_PIXEL = Window((1, 1))
+_SMALL_PATCH = 64  # values, up to which writing the patches out costs less than cuDNN's padding of the channels
+POINTWISE_AS_GEMM = True
+
+
+@conv.im2col.cuda
+def im2col(images: Any, window: Window, groups: int = 1, width: int | None = None) -> Any:
+    sizes, channels = sizes_for(window, images.shape), images.shape[3] // groups
+    pixels, width = len(images) * sizes.out_height * sizes.out_width, width or window.taps * channels
+    if window == _ONE_PIXEL and width == images.shape[3]:
+        return images.reshape((1, pixels, width))
+    patches = arrays.empty(images, (groups, pixels, width))
+    vector = vector_width(width, images)
+    template = [images.dtype, vector, sliding(window), channels, width]
+    grid = (blocks_for(pixels * width // vector), groups)
+    launch("conv.im2col", template, grid, THREADS, images, patches, sizes, pixels)
+    return patches
+
+
+@conv.col2im.cuda
+def col2im(patches: Any, window: Window, shape: Shape) -> Any:
+    groups, out_pixels, width = patches.shape
+    if window == _ONE_PIXEL and groups == 1 and width == shape[3]:
+        return patches.reshape(shape)
+    images, channels = arrays.empty(patches, shape), shape[3] // groups
+    vector = min(vector_width(channels, patches), vector_width(width))
+    pixels = shape[0] * shape[1] * shape[2]
+    template = [patches.dtype, vector, sliding(window), channels, width]
+    grid = (blocks_for(pixels * channels // vector), groups)
+    launch("conv.col2im", template, grid, THREADS, patches, images, sizes_for(window, shape), pixels, out_pixels)
+    return images
+
+
+@dataclass(frozen=True)
+class ImplicitForm(ExplicitForm):
+    """cuDNN gathers the patches as it loads its tiles, so they are never in memory."""
+
+    def _convolve(self, direction: Literal["forward", "images", "filters"], a: Any, b: Any, shape: Shape) -> Any:
+        operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
+        tf32 = modes.tf32 and a.dtype == dtypes.float32
+        problem = ConvolutionProblem(tuple(map(_layout, operands)), modes.deterministic, direction, self.window, tf32)
+        a.backend.execute(problem, [each.pointer for each in operands], operands)
+        return operands[2]
+
+    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
+        shape = (len(images), *self.window.output_size(images.shape[1:3]), len(filters))
+        return self._convolve("forward", images, filters, shape), images
+
+    def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
+        return self._convolve("images", g, filters, shape)
+
+    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
+        arrays.store(out, self._convolve("filters", kept, g, out.array.shape))
+
+
+def _layout(array: DeviceArray) -> Layout:
+    count, height, width, channels = array.shape
+    return Layout((count, channels, height, width), (height * width * channels, 1, width * channels, channels), array.dtype)
+
+
+@dataclass(frozen=True)
+class StemForm(ExplicitForm):
+    """A strided convolution over a few channels, such as ResNet's first.
+
+    Each stride × stride block of pixels becomes one pixel with that many times the channels, in the images
+    and in the filters. What is left has stride 1, and enough channels for the tensor cores.
+    """
+
+    @property
+    def _inner(self) -> ImplicitForm:
+        height, width = map(blocks_for, self.window.size, self.window.stride)
+        return ImplicitForm(Window((height, width)), 1)
+
+    def _blocks(self, padding: tuple[int, int] = (0, 0)) -> Window:
+        return Window(self.window.stride, self.window.stride, padding)
+
+    def _deepened(self, images: Any, blocks: Window) -> Any:
+        depth = arrays.round_up(blocks.taps * images.shape[3], 8)
+        return im2col(images, blocks, 1, depth).reshape((len(images), *blocks.output_size(images.shape[1:3]), depth))
+
+    def _whole_blocks(self, filters: Shape) -> Shape:
+        return (filters[0], *map(arrays.round_up, self.window.size, self.window.stride), filters[3])
+
+    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
+        padding = self.window.padding
+        whole = tuple(map(arrays.round_up, images.shape[1:3], self.window.stride))
+        blocks = self._blocks(padding)
+        output = self.window.output_size(images.shape[1:3])
+        if whole != images.shape[1:3] or self._inner.window.output_size(blocks.output_size(whole)) != output:
+            return ImplicitForm(self.window, 1).forward(images, filters)
+        grown = arrays.padded(filters, self._whole_blocks(filters.shape))
+        return self._inner.forward(self._deepened(images, blocks), self._deepened(grown, self._blocks()))
+
+    def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
+        return ImplicitForm(self.window, 1).image_gradient(g, filters, shape)
+
+    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
+        shape = out.array.shape
+        if kept.shape[3] == shape[3]:  # forward found that the blocks do not fit these images
+            return ImplicitForm(self.window, 1).filter_gradient(g, kept, out)
+        deep = self._inner._convolve("filters", kept, g, (shape[0], *self._inner.window.size, kept.shape[3]))
+        grown = col2im(deep.reshape((1, -1, kept.shape[3])), self._blocks(), self._whole_blocks(shape))
+        arrays.store(out, grown[:, : shape[1], : shape[2]])
+        return None
+
+
+@conv.fastest_form.cuda
+def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
+    channels, half = filters.shape[3], filters.dtype in dtypes.HALVES
+    stem = groups == 1 and channels % 8 != 0
+    if (
+        filters.dtype == dtypes.float64
+        or (groups > 1 and channels == 1)  # cuDNN before 9.24 can get depthwise convolutions wrong
+        or (groups == 1 and window == _ONE_PIXEL and POINTWISE_AS_GEMM)
+        or (stem and (window.taps * channels <= _SMALL_PATCH or window.size == window.stride))
+    ):
+        return ExplicitForm(window, groups)
+    if stem and half and channels <= 4 and window.stride == (2, 2) and window.dilation == (1, 1):
+        return StemForm(window, groups)
+    return ImplicitForm(window, groups)

@@ -1,0 +1,99 @@
+import math
+from typing import Any
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Destination
+from fastnn.core.modes import modes
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
+from fastnn.cuda.launch import aligned, launch, vector_width
+from fastnn.cuda.tiling import summing_columns
+from fastnn.ops import matmul
+from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
+
+
+def _as_matrices(array: DeviceArray) -> Matrix | None:
+    """The array as cuBLAS can take it, if it can."""
+    try:
+        batched = array.reshape((math.prod(array.shape[:-2]), *array.shape[-2:]))
+    except ValueError:
+        return None
+    (count, rows, columns), (batch_stride, down, across) = batched.shape, batched.element_strides
+    batch_stride *= count > 1
+    alignment = math.gcd(array.pointer, batch_stride * array.dtype.itemsize, 256)
+    if batch_stride < 0:
+        return None
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return Matrix(array.dtype, rows, columns, False, down if rows > 1 else columns, batch_stride, alignment)
+    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
+        return Matrix(array.dtype, rows, columns, True, across if columns > 1 else rows, batch_stride, alignment)
+    return None
+
+
+def _multiply(
+    a: DeviceArray, b: DeviceArray, out: Destination, scale: float = 1.0, epilogue: str = "DEFAULT", **extras: Any
+) -> None:
+    """`out` must be row-major. `extras` are the epilogue's arrays, named as in `GemmArguments`."""
+    a, b = (each if _as_matrices(each) else arrays.contiguous(each) for each in (a, b))
+    left, right, result = map(_as_matrices, (a, b, out.array))
+    assert left and right and result and not result.column_major
+    tf32 = modes.tf32 and a.dtype == dtypes.float32
+    problem = GemmProblem(left, right, result, math.prod(a.shape[:-2]), out.add, epilogue, tf32)
+    extras = {name: array for name, array in extras.items() if array is not None}
+    pointers = {name: array.pointer for name, array in extras.items()}
+    arguments = GemmArguments(a.pointer, b.pointer, out.array.pointer, scale, **pointers)
+    a.backend.execute(problem, arguments, [a, b, out.array, *extras.values()])
+
+
+@arrays.gemm.cuda
+def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination | None = None) -> Any:
+    if a.dtype != b.dtype or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"gemm cannot multiply {a} by {b}")
+    shape = (*a.shape[:-1], b.shape[-1])
+    if out is None:
+        out = Destination(arrays.empty(a, shape))
+    elif out.array.shape != shape:
+        raise ValueError(f"gemm cannot put a product of shape {shape} into {out.array}")
+    layout = _as_matrices(out.array) if out.array.size else None
+    if not (a.size and b.size):
+        arrays.store(out, 0)
+    elif not layout or layout.column_major or out.array.dtype not in (a.dtype, dtypes.accumulator(a.dtype)):
+        arrays.store(out, gemm(a, b, scale=scale, out=Destination(arrays.empty(out.array, shape, a.dtype))))
+    elif bias is not None and a.ndim == 2 and bias.dtype == out.array.dtype == a.dtype != dtypes.float64:
+        _multiply(a, b, out, scale, "BIAS", bias=aligned(bias))
+        return out.array
+    else:
+        _multiply(a, b, out, scale)
+    return out.array if bias is None else arrays.store(Destination(out.array, add=True), bias)
+
+
+EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
+
+
+@matmul.activated_product.cuda
+def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
+    epilogue = EPILOGUES.get(type(activation))
+    tidy = rows.size and rows.dtype in dtypes.HALVES and not (weight.shape[0] % 8 or weight.shape[1] % 8)
+    if not (epilogue and tidy and rows.backend.runtime.capability >= 80):
+        before = gemm(rows, weight.T, bias)
+        after = arrays.pointwise(activation.value, before)
+        return after, after if "out" in matmul.derivative_of(activation).arguments else before
+    after = arrays.empty(rows, (rows.shape[0], weight.shape[0]))
+    before = arrays.empty_like(after) if "AUX" in epilogue else None
+    if bias is not None:
+        epilogue, bias = f"{epilogue}_BIAS", aligned(bias)
+    _multiply(aligned(rows), aligned(weight).T, Destination(after), 1.0, epilogue, bias=bias, before_activation=before)
+    return after, after if before is None else before
+
+
+@matmul.activation_gradient.cuda
+def activation_gradient(g: Any, kept: Any, activation: Pointwise, summed: bool) -> tuple[Any, Any]:
+    formula = matmul.derivative_of(activation)
+    if not summed:
+        return arrays.pointwise(formula, g, kept), None
+    rows, width = g.shape
+    vector = vector_width(width, g, kept)
+    tiles = summing_columns(g, rows, width // vector)
+    out, sums = arrays.empty_like(g), arrays.empty(g, (tiles.parts, width), dtypes.accumulator(g.dtype))
+    launch("matmul.activation_gradient", [g.dtype, vector], *tiles, g, kept, out, sums, rows, width, formula=formula)
+    return out, sums

@@ -1,0 +1,28 @@
+from typing import Any
+
+from fastnn.core import arrays
+from fastnn.cuda.launch import C_TYPES, THREADS, blocks_for, launch, launch_flat
+from fastnn.ops import update
+from fastnn.ops.update import Rule, Segments, Supervision
+
+_VECTOR = 4
+
+
+@update.supervise_update.cuda
+def supervise_update(gradients: Any, totals: Any, control: Any, supervision: Supervision) -> None:
+    blocks = min(blocks_for(gradients.size, 4 * THREADS * _VECTOR), 8 * control.backend.runtime.multiprocessors)
+    parts = arrays.empty(gradients, (blocks,))
+    launch("update.sum_squares", [gradients.dtype], blocks, THREADS, gradients, parts, gradients.size)
+    settings = (supervision.nominal_weight, supervision.clip_norm, supervision.growth_interval)
+    launch("update.supervise_update", [gradients.dtype], 1, THREADS, parts, totals, control, blocks, *settings)
+
+
+@update.apply_update.cuda
+def apply_update(
+    values: Any, half_values: Any, gradients: Any, states: Any, segments: Segments, settings: Any, control: Any, rule: Rule
+) -> None:
+    half = values if half_values is None else half_values
+    template = [values.dtype, half.dtype, f"{rule.name}<{C_TYPES[values.dtype]}>"]
+    arguments = (values, half_values, gradients, states, segments.group_of_chunk, settings, control)
+    extent = (values.size, settings.shape[1])
+    launch_flat("update.apply_update", template, values.size // _VECTOR, *arguments, *extent, touched=[values, states])

@@ -1,0 +1,30 @@
+"""Work for the GPU comes as a `Problem`, which is built once into a `Plan` that can be run many times."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`run(arguments, workspace, stream)` queues the work. `workspace` points at `workspace_bytes` of scratch."""
+
+    run: Callable[[Any, int, Any], None]
+    workspace_bytes: int = 0
+
+
+class Problem:
+    """A frozen dataclass that says all there is to know before the pointers: a kernel, a product, a convolution."""
+
+    @property
+    def label(self) -> str:
+        """Its name in a profile."""
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    def build(self, runtime: Any) -> Plan:
+        """Compile or look up. It may take a second, and runs in a worker thread."""
+        raise NotImplementedError

@@ -1,0 +1,121 @@
+"""Every op's cases, and some at sizes that take other paths, on the GPU against float64 on the CPU."""
+
+import numpy as np
+import pytest
+
+import fastnn
+from fastnn.core import dtypes
+from fastnn.core.cases import Case, Floats, Integers, image
+from fastnn.core.modes import using
+from fastnn.core.op import OPS
+from fastnn.core.tensor import apply
+from fastnn.ops.attention import Attention, PackedAttention
+from fastnn.ops.batch_norm import FusedBatchNorm
+from fastnn.ops.conv import Conv2d
+from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
+from fastnn.ops.dropout import Dropout
+from fastnn.ops.embedding import Embedding
+from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
+from fastnn.ops.matmul import LinearActivation
+from fastnn.ops.pointwise import GeluTanh
+from fastnn.ops.reduce import Amax, Sum
+from fastnn.ops.softmax import Softmax
+from fastnn.ops.window import Window
+
+pytestmark = pytest.mark.gpu
+
+# Of the error's norm over the result's: a few roundings of each type.
+TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
+
+
+def batch_norm_case(x, **settings):
+    shape = x.shape[1:2]
+    vectors = [Floats(shape), Floats(shape), Floats(shape, grad=False), Floats(shape, (0.5, 2), grad=False)]
+    return Case(FusedBatchNorm(**settings), x, *vectors, *[x] * settings.get("residual", 0))
+
+
+def residual_norm_case(rows, width):
+    vector = (width,)
+    return Case(ResidualLayerNorm(LayerNorm(), Dropout(0.2, 5)), (rows, width), vector, vector, vector, (rows, width))
+
+
+LARGER = {
+    "long_sum": Case(Sum((0, 1)), Floats((3, 40000), (0, 1))),
+    "tall_sum": Case(Sum((0,)), (5000, 216)),
+    "tall_max": Case(Amax((1,)), (2, 3000, 3)),
+    "batch_norm": batch_norm_case(image(6, 96, 15, 15), relu=True),
+    "batch_norm_residual": batch_norm_case(image(3, 512, 9, 9), relu=True, residual=True),
+    "batch_norm_pool": batch_norm_case(image(3, 64, 22, 21), relu=True, pool=Window((3, 3), (2, 2), (1, 1))),
+    **{f"layer_norm_{width}": residual_norm_case(120, width) for width in (192, 384, 768, 1600)},
+    "softmax": Case(Softmax(), (5, 4104)),
+    "head": Case(
+        LinearCrossEntropy(CrossEntropy()), (9, 16), Floats((50257, 16), scale=0.2), None, Integers((9,), 50257)
+    ),
+    "gelu": Case(LinearActivation(GeluTanh()), (700, 16), Floats((264, 16), scale=0.3), (264,)),
+    "common_ids": Case(Embedding(3), Integers((300,), 7), (600, 1032)),
+    "convolution": Case(Conv2d(Window((3, 3), (2, 2), (1, 1))), image(4, 32, 9, 8), image(64, 32, 3, 3), None),
+    "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
+    "causal_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (2, 160, 384), None),
+    "short_attention": Case(PackedAttention(Attention(), 3, 3), (3, 65, 576), None),
+    "grouped_attention": Case(Attention(scale=0.1), (1, 4, 20, 32), (1, 2, 33, 32), (1, 2, 33, 32), None),
+}
+
+
+def evaluate(case, device, dtype, rounded_to):
+    """Outputs, gradients, and inputs afterwards, from values that `rounded_to` holds exactly."""
+    generator = np.random.default_rng(0)
+
+    def put(values, dtype, requires_grad=False):
+        exact = values.astype(rounded_to).astype(dtype) if values.dtype.kind == "f" else values
+        return fastnn.tensor(exact, device=device, requires_grad=requires_grad)
+
+    fastnn.manual_seed(3)
+    drawn = case.draw(generator)
+    inputs = [put(value, dtype, grad) if isinstance(value, np.ndarray) else value for value, grad in drawn]
+    outputs = apply(case.op, *inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    for output in outputs:
+        seed = np.asarray(generator.normal(size=output.shape))
+        if output.requires_grad:
+            output.backward(put(seed, output.dtype).to(output.device), retain_graph=True)
+    tensors = [each for each in inputs if isinstance(each, fastnn.Tensor)]
+    return [each.numpy() for each in (*outputs, *tensors, *(each.grad for each in tensors if each.grad is not None))]
+
+
+def assert_parity(case, dtype, tolerance=None):
+    dtype = np.dtype(dtype)
+    expected, found = evaluate(case, "cpu", dtypes.float64, dtype), evaluate(case, "cuda", dtype, dtype)
+    for position, (right, ours) in enumerate(zip(expected, found, strict=True)):
+        assert ours.shape == right.shape
+        allowed = tolerance or max(TOLERANCES[dtype.name], TOLERANCES.get(ours.dtype.name, 0))
+        error = np.linalg.norm(ours.astype(float) - right.astype(float))
+        assert error <= allowed * max(np.linalg.norm(right.astype(float)), 0.1), f"result {position} of {case}"
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", OPS)
+def test_every_op(name, dtype):
+    if name == "transfer" and np.dtype(dtype) in dtypes.HALVES:
+        with pytest.raises(NotImplementedError, match=f"cpu has no {dtype}"):
+            fastnn.tensor([1.0], dtype, "cuda").cpu()
+        return
+    for case in OPS[name].cases():
+        assert_parity(case, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LARGER)
+def test_larger_sizes(name, dtype):
+    assert_parity(LARGER[name], dtype)
+
+
+@pytest.mark.parametrize("name", ["convolution", "odd_stem", "causal_attention", "grouped_attention"])
+def test_explicit_forms(name):
+    with using(explicit_convolution=True, explicit_attention=True):
+        assert_parity(LARGER[name], "bfloat16")
+
+
+@pytest.mark.parametrize("name", ["convolution", "gelu"])
+def test_tf32(name):
+    with using(tf32=True):
+        assert_parity(LARGER[name], "float32", TOLERANCES["float16"])  # it has float16's 10 bits

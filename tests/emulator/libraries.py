@@ -1,0 +1,70 @@
+"""What cuBLASLt and cuDNN compute, in PyTorch, from the same descriptions and bare pointers."""
+
+import ctypes
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+def view(pointer, shape, strides, dtype):
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = np.frombuffer((ctypes.c_char * (extent * dtype.itemsize)).from_address(pointer), dtype)
+    return np.lib.stride_tricks.as_strided(memory, shape, [stride * dtype.itemsize for stride in strides])
+
+
+def wide(array):
+    return torch.from_numpy(array.astype(np.float64))
+
+
+def gemm(problem, given):
+    def matrices(pointer, matrix):
+        assert pointer % matrix.alignment == 0
+        assert matrix.stride >= (matrix.rows if matrix.column_major else matrix.columns)
+        strides = (1, matrix.stride) if matrix.column_major else (matrix.stride, 1)
+        return view(pointer, (problem.batch, matrix.rows, matrix.columns), (matrix.batch_stride, *strides), matrix.dtype)
+
+    out = matrices(given.out, problem.out)
+    result = given.scale * wide(matrices(given.a, problem.a)) @ wide(matrices(given.b, problem.b))
+    if problem.add:
+        result += wide(out)
+    if "BIAS" in problem.epilogue:
+        result += wide(view(given.bias, (problem.out.columns,), (1,), problem.out.dtype))
+    if "AUX" in problem.epilogue:
+        matrices(given.before_activation, problem.out)[...] = result.numpy()
+    if "GELU" in problem.epilogue:
+        result = F.gelu(result, approximate="tanh")
+    out[...] = (result.relu() if "RELU" in problem.epilogue else result).numpy()
+
+
+def _operands(problem, pointers):
+    assert all(pointer % 16 == 0 for pointer in pointers)
+    return [view(pointer, *layout) for pointer, layout in zip(pointers, problem.layouts, strict=True)]
+
+
+def convolution(problem, pointers):
+    first, second, out = _operands(problem, pointers)
+    images, filters = {"forward": (first, second), "images": (out, second), "filters": (first, out)}[problem.direction]
+    window = problem.window
+    geometry = (window.stride, window.padding, window.dilation, images.shape[1] // filters.shape[1])
+    if problem.direction == "forward":
+        result = F.conv2d(wide(first), wide(second), None, *geometry)
+    elif problem.direction == "images":
+        result = torch.nn.grad.conv2d_input(out.shape, wide(second), wide(first), *geometry)
+    else:
+        result = torch.nn.grad.conv2d_weight(wide(first), out.shape, wide(second), *geometry)
+    assert result.shape == out.shape
+    out[...] = result.numpy()
+
+
+def attention(problem, pointers):
+    operands = _operands(problem, pointers)
+    inputs, outputs = operands[: -problem.output_count], operands[-problem.output_count :]
+    q, k, v = (wide(each).requires_grad_() for each in inputs[:3])
+    with torch.random.fork_rng(), torch.enable_grad():
+        torch.manual_seed(inputs[-2].item() if problem.dropout else 0)
+        settings = {"dropout_p": problem.dropout, "is_causal": problem.causal, "scale": problem.scale}
+        result = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
+    results = torch.autograd.grad(result, (q, k, v), wide(inputs[4])) if problem.backward else [result]
+    for out, values in zip(outputs, results, strict=False):
+        out[...] = values.detach().numpy()
