@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -33,6 +32,10 @@ def sizes_of(arguments: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(int, arguments[0] if nested else arguments))
 
 
+def listed(value: int | Sequence[int]) -> Sequence[int]:
+    return value if isinstance(value, Sequence) else [value]
+
+
 def _operator(name: str) -> Any:
     return lambda self, other: self._apply(name, other)
 
@@ -45,11 +48,24 @@ def _function(name: str) -> Any:
     return lambda self: self._apply(name)
 
 
+def _on_booleans(name: str) -> Any:
+    def operator(*operands: Any) -> Any:
+        if not all(isinstance(each, bool) or getattr(each, "dtype", None) == dtypes.boolean for each in operands):
+            raise NotImplementedError("~, &, | and ^ take booleans, not the bits of numbers: convert with .bool()")
+        return operands[0]._apply(name, *operands[1:])
+
+    return operator
+
+
 class TensorMethods:
     shape: Any
     dtype: Any
+    device: Any
     to: Any
+    detach: Any
+    __getitem__: Any
     _apply: Any
+    _arange: Any
     _constant: Any
 
     __add__ = _operator("add")
@@ -82,26 +98,58 @@ class TensorMethods:
     cos = _function("cos")
     square = _function("square")
     rsqrt = _function("rsqrt")
-    logical_not = __invert__ = _function("logical_not")
-    logical_and = __and__ = _operator("logical_and")
-    logical_or = __or__ = _operator("logical_or")
+    log1p = _function("log1p")
+    expm1 = _function("expm1")
+    erf = _function("erf")
+    sign = _function("sign")
+    maximum = _operator("maximum")
+    minimum = _operator("minimum")
+    remainder = __mod__ = _operator("remainder")
+    __rmod__ = _reversed_operator("remainder")
+    floor_divide = __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _reversed_operator("floor_divide")
+    logical_not = _function("logical_not")
+    logical_and = _operator("logical_and")
+    logical_or = _operator("logical_or")
+    __invert__ = _on_booleans("logical_not")
+    __and__ = __rand__ = _on_booleans("logical_and")
+    __or__ = __ror__ = _on_booleans("logical_or")
+    __xor__ = __rxor__ = _on_booleans("ne")
 
-    def where(self, condition: Any, other: Any) -> Self:
-        return condition._apply("where", self, other)
+    def floor(self) -> Self:
+        return self._apply("floor" if dtypes.is_float(self.dtype) else "clone")
 
-    def masked_fill(self, mask: Any, value: Any) -> Self:
-        return mask._apply("where", value, self)
+    def ceil(self) -> Self:
+        return -(-self).floor()
 
-    def gather(self, dim: int, index: Any) -> Self:
-        return self._apply("gather", index, axis=axis_of(dim, self.ndim))
+    def round(self) -> Self:
+        return self._apply("round" if dtypes.is_float(self.dtype) else "clone")
 
-    def index_select(self, dim: int, index: Any) -> Self:
-        return self._apply("index_select", index.reshape(-1), axis=axis_of(dim, self.ndim))
+    def reciprocal(self) -> Self:
+        return 1 / self
 
-    def add(self, other: Any, *, alpha: builtins.float = 1) -> Self:
+    def isnan(self) -> Self:
+        return self != self
+
+    def isinf(self) -> Self:
+        return self.abs() == math.inf
+
+    def isfinite(self) -> Self:
+        return self.abs() < math.inf
+
+    def lerp(self, end: Any, weight: Any) -> Self:
+        return self + (end - self) * weight
+
+    def addcmul(self, tensor1: Any, tensor2: Any, *, value: float = 1) -> Self:
+        return self.add(tensor1 * tensor2, alpha=value)
+
+    def addcdiv(self, tensor1: Any, tensor2: Any, *, value: float = 1) -> Self:
+        return self.add(tensor1 / tensor2, alpha=value)
+
+    def add(self, other: Any, *, alpha: float = 1) -> Self:
         return self + (other if alpha == 1 else other * alpha)
 
-    def sub(self, other: Any, *, alpha: builtins.float = 1) -> Self:
+    def sub(self, other: Any, *, alpha: float = 1) -> Self:
         return self - (other if alpha == 1 else other * alpha)
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
@@ -109,6 +157,14 @@ class TensorMethods:
             raise ValueError("clamp needs min, max or both")
         lowest, highest = (-math.inf, math.inf) if dtypes.is_float(self.dtype) else _integer_limits(self.dtype)
         return self._apply("clamp", lowest if min is None else min, highest if max is None else max)
+
+    clip = clamp
+
+    def clamp_min(self, min: Any) -> Self:
+        return self.clamp(min=min)
+
+    def clamp_max(self, max: Any) -> Self:
+        return self.clamp(max=max)
 
     def softmax(self, dim: int) -> Self:
         return self.transpose(dim, -1)._apply("softmax").transpose(dim, -1)
@@ -123,16 +179,16 @@ class TensorMethods:
             return self.unsqueeze(0).matmul(other).squeeze(-2)
         return self._apply("matmul", other)
 
-    __matmul__ = matmul
+    mm = bmm = dot = __matmul__ = matmul
 
-    def addmm(self, mat1: Any, mat2: Any, *, beta: builtins.float = 1, alpha: builtins.float = 1) -> Self:
+    def addmm(self, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Self:
         """`beta * self + alpha * (mat1 @ mat2)`, batched or not."""
         return self._apply("addmm", mat1, mat2, beta=beta, alpha=alpha)
 
     baddbmm = addmm
 
     def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Self:
-        dims = range(self.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+        dims = range(self.ndim) if dim is None else listed(dim)
         axes = tuple(sorted(axis_of(each, self.ndim) for each in dims))
         return self._apply(name, axes=axes if self.ndim else (), keepdim=keepdim)
 
@@ -148,11 +204,15 @@ class TensorMethods:
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self._reduce("amin", dim, keepdim)
 
-    def max(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        """The largest element, or `(values, indices)` along `dim`."""
+    def max(self, dim: Any = None, keepdim: bool = False) -> Any:
+        """The largest element, or `(values, indices)` along `dim`, or `maximum` with another tensor."""
+        if isinstance(dim, TensorMethods):
+            return self.maximum(dim)
         return self.amax() if dim is None else Extremes(*self._reduce("max", dim, keepdim))
 
-    def min(self, dim: int | None = None, keepdim: bool = False) -> Any:
+    def min(self, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, TensorMethods):
+            return self.minimum(dim)
         return self.amin() if dim is None else Extremes(*self._reduce("min", dim, keepdim))
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Self:
@@ -188,11 +248,12 @@ class TensorMethods:
             sizes = tuple(self.numel() // known if size == -1 else size for size in sizes)
         return self if sizes == self.shape else self._apply("reshape", shape=sizes)
 
-    view = reshape
+    def reshape_as(self, other: Any) -> Self:
+        return self.reshape(other.shape)
 
-    def contiguous(self) -> Self:
-        """The tensor itself: every op takes any layout, and `view` copies where it must."""
-        return self
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        axis = axis_of(dim, self.ndim)
+        return self.reshape(*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         start, end = axis_of(start_dim, self.ndim), axis_of(end_dim, self.ndim) + 1
@@ -203,7 +264,7 @@ class TensorMethods:
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: Dims = None) -> Self:
-        dims = range(self.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+        dims = range(self.ndim) if dim is None else listed(dim)
         axes = {axis_of(each, self.ndim) for each in dims}
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
@@ -219,6 +280,9 @@ class TensorMethods:
     def T(self) -> Self:
         return self.permute(range(self.ndim)[::-1])
 
+    def t(self) -> Self:
+        return self.T
+
     @property
     def mT(self) -> Self:
         return self.transpose(-2, -1)
@@ -229,8 +293,8 @@ class TensorMethods:
         shape = tuple(own if size == -1 else size for size, own in zip(wanted, aligned, strict=True))
         return self if shape == self.shape else self._apply("expand", shape=shape)
 
-    def __getitem__(self, index: Any) -> Self:
-        return self._apply("slice", index=index if isinstance(index, tuple) else (index,))
+    def expand_as(self, other: Any) -> Self:
+        return self.expand(other.shape)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
         axis = axis_of(dim, self.ndim)
@@ -254,21 +318,6 @@ class TensorMethods:
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         axis = axis_of(dim, self.ndim)
         return tuple(self[(slice(None),) * axis + (index,)] for index in range(self.shape[axis]))
-
-    def float(self) -> Self:
-        return self.to(dtypes.float32)
-
-    def double(self) -> Self:
-        return self.to(dtypes.float64)
-
-    def half(self) -> Self:
-        return self.to(dtypes.float16)
-
-    def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
-
-    def long(self) -> Self:
-        return self.to(dtypes.int64)
 
 
 def _integer_limits(dtype: dtypes.DType) -> tuple[int, int]:

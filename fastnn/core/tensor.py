@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+import copy
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from fastnn.core import arrays, autograd, dtypes
+from fastnn.core import arrays, autograd, dtypes, overlap, random
 from fastnn.core.arrays import Destination
 from fastnn.core.autograd import Context, Output
 from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
 from fastnn.core.dtypes import DType
-from fastnn.core.methods import TensorMethods
+from fastnn.core.indexing import IndexingMethods
+from fastnn.core.inplace import InPlaceMethods, Viewed
+from fastnn.core.methods import sizes_of
 from fastnn.core.modes import modes
 from fastnn.core.op import OPS, Op, Spec
+from fastnn.core.statistics import StatisticsMethods
 from fastnn.errors import HostReadError, ShapeError
 
 
-class Tensor(TensorMethods):
+def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
+    return lambda self: self.to(dtype)
+
+
+class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
     """An array on a device that remembers how it was computed. Make one with `fastnn.tensor`."""
 
     __array_ufunc__ = None  # so that `numpy_array * tensor` reaches our operators
 
-    def __init__(self, array: Array, requires_grad: bool = False) -> None:
+    def __init__(self, array: Array, requires_grad: builtins.bool = False) -> None:
+        if not hasattr(array, "dtype") or isinstance(array, Tensor):
+            raise TypeError("make a tensor with fastnn.tensor(values) or fastnn.zeros(shape), not with Tensor(...)")
         self.array = array
         self.grad: Tensor | None = None
         self.requires_grad = requires_grad
@@ -49,14 +60,31 @@ class Tensor(TensorMethods):
         return self.backend.device
 
     @property
-    def is_leaf(self) -> bool:
+    def is_leaf(self) -> builtins.bool:
         return self.origin is None
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        return self.device != "cpu"
+
+    def is_floating_point(self) -> builtins.bool:
+        return dtypes.is_float(self.dtype)
 
     @property
     def data(self) -> Tensor:
         return self.detach()
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """Point at other memory. An optimizer takes the new values into its own buffer at its next step."""
+        if modes.recorder:
+            raise HostReadError("it assigns to a tensor's .data: use copy_ inside fastnn.no_grad()")
+        if values.array is not self.array:
+            if (values.shape, values.dtype, values.backend) != (self.shape, self.dtype, self.backend):
+                self.grad = self.grad_buffer = None
+            self.array, self.half_copy, self.viewed = values.array, None, None
+
+    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
         if requires_grad and not dtypes.is_float(self.dtype):
             raise ShapeError(f"only floating-point tensors have gradients, and this one is {self.dtype}")
         self.requires_grad = requires_grad
@@ -64,20 +92,61 @@ class Tensor(TensorMethods):
 
     def detach(self) -> Tensor:
         if modes.recorder:
-            return self._apply("detach")
-        detached = Tensor(self.array)
-        detached.half_copy = self.half_copy
+            detached = self._apply("detach")
+        else:
+            detached = Tensor(self.array)
+            detached.half_copy = self.half_copy
+        if self.origin is None:  # otherwise the link would keep a whole graph alive
+            detached.viewed = Viewed(self, None)
         return detached
+
+    def view(self, *shape: Any) -> Tensor:
+        """`reshape`, for any layout. Where that must copy, a write to the result still reaches this tensor."""
+        result = self.reshape(*shape)
+        if result is not self and result.viewed:
+            result.viewed = result.viewed._replace(shared=True)
+        return result
+
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.view(other.shape)
+
+    def contiguous(self) -> Tensor:
+        """No op needs it, so only a transposed, sliced or expanded view is copied, and none in a recorded step."""
+        if self.viewed is None or self.viewed.op is None or self.viewed.op.name == "reshape":
+            return self
+        if isinstance(self.array, Spec):
+            self.viewed = self.viewed._replace(shared=False)
+            return self
+        return self if arrays.is_contiguous(self.array) else self._apply("copy")
+
+    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        twin = copy.copy(self)
+        in_memory = not isinstance(self.array, Spec)
+        array = arrays.assign(arrays.empty_like(self.array), self.array) if in_memory else self.array
+        Tensor.__init__(twin, array, self.requires_grad)
+        twin.viewed = None
+        return twin
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.requires_grad:
+            raise BufferError("a tensor that requires a gradient cannot be shared: use tensor.detach()")
+        return self._values().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+        return self._values().__dlpack_device__()
 
     def numpy(self) -> np.ndarray:
         """A copy of the values on the host."""
+        return self.backend.download(self._values())
+
+    def _values(self) -> Array:
         if isinstance(self.array, Spec):
             raise HostReadError("it reads a tensor's value in Python (item, numpy, or an `if` on a tensor)")
         if modes.recorder:
             raise HostReadError("it reads a stored tensor's value in Python, which may change between steps")
-        return self.backend.download(self.array)
+        return self.array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def item(self) -> Any:
@@ -88,21 +157,29 @@ class Tensor(TensorMethods):
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> builtins.bool:
         return bool(self.item())
 
     def __float__(self) -> builtins.float:
         return builtins.float(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self) -> builtins.int:
         return int(self.item())
+
+    def __index__(self) -> builtins.int:
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if spec or not self.shape else repr(self), spec)
 
     def __repr__(self) -> str:
         values = self.shape if isinstance(self.array, Spec) else np.array2string(self.numpy(), prefix=" " * 7)
         return f"tensor({values}, dtype={self.dtype}, device={self.device!r})"
 
-    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
-        """Convert to a device, a dtype or both."""
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:
+        """Convert to a device, a dtype or both, or to those of a tensor. A copy to a GPU is always queued."""
+        if isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
         if device is not None and not isinstance(device, str):
             device, dtype = None, device
         result = self
@@ -117,26 +194,23 @@ class Tensor(TensorMethods):
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self, device: int | None = None) -> Tensor:
+    def cuda(self, device: builtins.int | None = None) -> Tensor:
         return self.to("cuda" if device is None else f"cuda:{device}")
 
-    def copy_(self, source: Tensor | np.ndarray | builtins.float) -> Self:
-        """Overwrite the values in place. Gradients do not flow through it."""
-        if modes.grad_enabled and self.requires_grad:
-            raise RuntimeError("copy_ into a tensor that requires a gradient must be inside fastnn.no_grad()")
-        if isinstance(source, Tensor) and source.backend is not self.backend:
-            source = source.numpy()
-        if isinstance(source, np.ndarray):
-            source = tensor(source, self.dtype, self.device)
-        if modes.recorder:
-            self._apply("assign", source)
-        elif not isinstance(self.array, Spec):
-            arrays.assign(self.array, source.array if isinstance(source, Tensor) else source)
-            if self.half_copy is not None:
-                arrays.assign(self.half_copy, self.array)
-        return self
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
 
-    def backward(self, gradient: Tensor | None = None, retain_graph: bool = False) -> None:
+    def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        return anchor(device or self.device)._apply("full", shape=sizes_of([size]), dtype=dtype, value=fill_value)
+
+    def new_zeros(self, *size: Any, **placement: Any) -> Tensor:
+        return self.new_full(sizes_of(size), 0, **placement)
+
+    def new_ones(self, *size: Any, **placement: Any) -> Tensor:
+        return self.new_full(sizes_of(size), 1, **placement)
+
+    def backward(self, gradient: Tensor | None = None, retain_graph: builtins.bool = False) -> None:
         if not self.requires_grad:
             raise RuntimeError("backward: this tensor depends on no tensor that requires a gradient")
         if gradient is None:
@@ -166,6 +240,38 @@ class Tensor(TensorMethods):
 
     def _constant(self, values: np.ndarray) -> Any:
         return tensor(values, device=self.device)
+
+    def _arange(self, count: builtins.int) -> Tensor:
+        return anchor(self.device)._apply("arange", shape=(count,), dtype=dtypes.int64, start=0, step=1)
+
+    def _noise(self, kind: str) -> Tensor:
+        sites = tuple(random.next_site() for _ in range(2 if kind == "randn" else 1))
+        return anchor(self.device)._apply("rand", shape=self.shape, dtype=dtypes.accumulator(self.dtype), sites=sites)
+
+    @staticmethod
+    def _wrap(array: Array) -> Tensor:
+        return Tensor(array)
+
+    def _as_operand(self, source: Any) -> Any:
+        """A tensor on this one's device, or a number."""
+        if isinstance(source, Tensor):
+            return source if source.backend is self.backend else source.to(self.device, self.dtype)
+        if isinstance(source, np.ndarray) and source.dtype == self.dtype and not self.is_cuda and not modes.recorder:
+            return Tensor(source)
+        return source if arrays.is_scalar(source) else tensor(source, self.dtype, self.device)
+
+    float = _conversion(dtypes.float32)
+    double = _conversion(dtypes.float64)
+    half = _conversion(dtypes.float16)
+    bfloat16 = _conversion(dtypes.bfloat16)
+    long = _conversion(dtypes.int64)
+    int = _conversion(dtypes.int32)
+    bool = _conversion(dtypes.boolean)
+
+
+def anchor(device: str) -> Tensor:
+    """The input of an op that makes a tensor from nothing: it names the device, and is never read."""
+    return Tensor(get_backend(device).empty((1,), dtypes.uint8))
 
 
 def tensor(data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
@@ -203,8 +309,12 @@ def apply(op: Op, *inputs: Any) -> Any:
         sources = [_source(value) if tracked else None for value in inputs]
         given = [Spec(x.shape, x.dtype, x.backend) if isinstance(x, Tensor) else None for x in inputs]
         context = Context(op, sources, given)
+        if op.name == "assign":
+            values = _ready_to_assign(*values)
         results = list(_as_tuple(op.forward(context, *values)))
         context.output_count = len(results)
+        if tracked:
+            overlap.watch(context)
         if modes.observer:
             modes.observer(op.name, tuple(results))
 
@@ -213,9 +323,20 @@ def apply(op: Op, *inputs: Any) -> Any:
         if dtypes.is_float(output.dtype):
             output.requires_grad = True
             output.origin = Output(context, position) if context else None
+    if hasattr(op, "view"):
+        outputs[0].viewed = Viewed(inputs[0], op)
     if modes.recorder:
         modes.recorder.add(op, inputs, outputs)
     return tuple(outputs) if isinstance(specs, tuple) else outputs[0]
+
+
+def _ready_to_assign(target: Array, source: Any) -> list[Any]:
+    if any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True)) and target.size:
+        raise ShapeError("an expanded tensor cannot be written to: clone it first")
+    overlap.before_write(target)
+    if not arrays.is_scalar(source) and overlap.overlaps(target, source):
+        source = arrays.assign(arrays.empty_like(source), source)
+    return [target, source]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

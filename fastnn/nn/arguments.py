@@ -1,6 +1,9 @@
 """Argument handling that layers and functions share."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from fastnn.errors import ShapeError
 
 Size = int | Sequence[int]
 
@@ -10,3 +13,23 @@ def refuse(owner: str, **used: object) -> None:
     for name, is_used in used.items():
         if is_used:
             raise NotImplementedError(f"{owner} does not support this value of `{name}`")
+
+
+def spread(value: Any, count: int) -> tuple[Any, ...]:
+    """One value for each of `count` dimensions."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(values) not in (1, count):
+        raise ShapeError(f"expected one number{f' or {count}' if count > 1 else ''}, and got {value!r}")
+    return values * (count // len(values))
+
+
+def as_row(value: Size, vertical: int) -> tuple[int, int]:
+    """A setting of a 1-D window, for the same window over images one pixel high."""
+    return vertical, spread(value, 1)[0]
+
+
+def as_images(owner: str, x: Any) -> Any:
+    """(N, C, L) as images one pixel high."""
+    if x.ndim != 3:
+        raise ShapeError(f"{owner} needs three dimensions, (N, C, L), and got shape {x.shape}")
+    return x.unsqueeze(2)

@@ -10,6 +10,7 @@ from fastnn.nn import init
 from fastnn.nn.arguments import refuse
 from fastnn.nn.linear import Linear
 from fastnn.nn.module import Module, Parameter, blank
+from fastnn.nn.positions import RotaryPositions
 from fastnn.ops.constructors import arange, zeros
 
 
@@ -18,7 +19,7 @@ def _projection(rows: int, columns: int) -> Parameter:
 
 
 class MultiheadAttention(Module):
-    """With `num_kv_heads`, groups of query heads share one key and value head.
+    """With `num_kv_heads`, groups of query heads share one key and value head. `rotary` adds rotary positions.
 
     Masks are True where a query may not look, or are added to the scores. A query that may look nowhere gets
     zeros. `need_weights=False` takes the fused path.
@@ -37,6 +38,7 @@ class MultiheadAttention(Module):
         batch_first: bool = False,
         *,
         num_kv_heads: int | None = None,
+        rotary: bool = False,
     ) -> None:
         refuse("MultiheadAttention", add_bias_kv=add_bias_kv, add_zero_attn=add_zero_attn)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
@@ -55,6 +57,7 @@ class MultiheadAttention(Module):
                 _projection, self._widths, (embed_dim, kdim or embed_dim, vdim or embed_dim)
             )
         self.in_proj_bias = Parameter(init.zeros_(blank((sum(self._widths),)))) if bias else None
+        self.rotary = RotaryPositions() if rotary else None
         self.out_proj = Linear(embed_dim, embed_dim, bias)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
@@ -74,7 +77,7 @@ class MultiheadAttention(Module):
         if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
             raise ShapeError(f"attention needs sequences of vectors, and got {query.shape}, {key.shape}, {value.shape}")
         q, k, v = (self._as_heads(each) for each in self._project(query, key, value))
-        q, k = self.place(q), self.place(k)
+        q, k = (self.rotary(q), self.rotary(k)) if self.rotary else (q, k)
         mask = self._merged(None if is_causal else attn_mask, key_padding_mask, q, k)
         dropout, weights = self.dropout if self.training else 0.0, None
         if need_weights:
@@ -86,10 +89,6 @@ class MultiheadAttention(Module):
             mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, enable_gqa=True)
         mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
         return self.out_proj(mixed.reshape(query.shape)), weights
-
-    def place(self, heads: Tensor) -> Tensor:
-        """Where a subclass marks queries and keys, (batch, heads, length, width), with their positions."""
-        return heads
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         if self.in_proj_weight is None:

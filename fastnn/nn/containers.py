@@ -69,6 +69,10 @@ class ModuleDict(Module):
     def __iter__(self) -> Iterator[str]:
         return (name for name, _ in self.named_children())
 
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    keys = __iter__
     __setitem__ = Module.add_module
     items = Module.named_children
     values = Module.children

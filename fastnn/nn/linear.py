@@ -1,6 +1,7 @@
 """Linear layers, embeddings, and layers that only reshape."""
 
 import math
+from collections.abc import Sequence
 
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
@@ -25,10 +26,32 @@ class Linear(Module):
         return F.linear(x, self.weight, self.bias)
 
 
+class SwiGLU(Module):
+    """Llama's feed-forward block."""
+
+    def __init__(self, in_features: int, hidden_features: int, bias: bool = False) -> None:
+        self.gate_proj = Linear(in_features, hidden_features, bias)
+        self.up_proj = Linear(in_features, hidden_features, bias)
+        self.down_proj = Linear(hidden_features, in_features, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class PReLU(Module):
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters = num_parameters
+        self.weight = Parameter(blank((num_parameters,)).fill_(init))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.prelu(x, self.weight)
+
+
 class Embedding(Module):
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = Parameter(init.normal_(blank((num_embeddings, embedding_dim))))
+        self.weight.role = "table"
         if padding_idx is not None:
             with no_grad():
                 init.zeros_(self.weight[padding_idx])
@@ -43,6 +66,14 @@ class Flatten(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, tuple(unflattened_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(self.dim, self.unflattened_size)
 
 
 class Identity(Module):

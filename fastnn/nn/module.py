@@ -18,6 +18,8 @@ from fastnn.errors import ShapeError
 class Parameter(Tensor):
     """A tensor that a module trains."""
 
+    role = "weight"  # or "norm", which is not decayed, or "table", which Muon leaves to AdamW
+
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         super().__init__(data.array, requires_grad)
 
@@ -49,6 +51,12 @@ class Module:
         """A tensor that moves with the module and, if `persistent`, is saved with it, but is not trained."""
         vars(self).setdefault("_buffers", {})[name] = persistent
         setattr(self, name, tensor)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        setattr(self, name, param)
+
+    def get_submodule(self, target: str) -> Module:
+        return dict(self.named_modules(remove_duplicate=False))[target]
 
     def add_module(self, name: str, module: Module) -> None:
         setattr(self, name, module)
@@ -164,7 +172,7 @@ class Module:
     def __repr__(self) -> str:
         plain = bool | int | float | str | tuple
         shown = {name: value for name, value in vars(self).items() if isinstance(value, plain)}
-        settings = [f"{name}={value}" for name, value in shown.items() if name != "training"]
+        settings = [f"{name}={value}" for name, value in shown.items() if name != "training" and name[0] != "_"]
         children = "".join(f"\n({name}): {child!r}" for name, child in self.named_children())
         return (
             f"{type(self).__name__}({', '.join(settings)}"

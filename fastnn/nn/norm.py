@@ -11,7 +11,11 @@ from fastnn.nn.module import Module, Parameter, blank
 
 
 def _filled(shape: tuple[int, ...], value: float, wanted: bool) -> Parameter | None:
-    return Parameter(init.constant_(blank(shape), value)) if wanted else None
+    if not wanted:
+        return None
+    parameter = Parameter(init.constant_(blank(shape), value))
+    parameter.role = "norm"
+    return parameter
 
 
 class _BatchNorm(Module):
@@ -50,6 +54,17 @@ class BatchNorm1d(_BatchNorm):
 
 class BatchNorm2d(_BatchNorm):
     dimensions = (4,)
+
+
+class GroupNorm(Module):
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ShapeError(f"{num_channels} channels cannot be split into {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight, self.bias = _filled((num_channels,), 1.0, affine), _filled((num_channels,), 0.0, affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 def _shape(normalized_shape: Size) -> tuple[int, ...]:

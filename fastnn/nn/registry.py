@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from fastnn import nn
 from fastnn.errors import ShapeError
+from fastnn.nn import adapters
 from fastnn.nn.module import Module
 
 LayerClass = TypeVar("LayerClass", bound=type[Module])
@@ -39,11 +40,25 @@ def _add(infer: Mapping[str, int], **layers: type[Module]) -> None:
         register_layer(name, infer=infer)(layer)
 
 
-_add({"in_features": -1}, linear=nn.Linear)
-_add({"in_channels": 1}, conv2d=nn.Conv2d)
+_add({"in_features": -1}, linear=nn.Linear, swiglu=nn.SwiGLU)
+_add({"in_channels": 1}, conv1d=nn.Conv1d, conv2d=nn.Conv2d, patch_embedding=nn.PatchEmbedding)
+_add({"in_channels": 1}, conv_transpose1d=nn.ConvTranspose1d, conv_transpose2d=nn.ConvTranspose2d)
 _add({"num_features": 1}, batch_norm1d=nn.BatchNorm1d, batch_norm2d=nn.BatchNorm2d)
+_add({"num_channels": 1}, group_norm=nn.GroupNorm)
 _add({"normalized_shape": -1}, layer_norm=nn.LayerNorm, rms_norm=nn.RMSNorm)
-_add({}, embedding=nn.Embedding, flatten=nn.Flatten, identity=nn.Identity, unfold=nn.Unfold, fold=nn.Fold)
+_add({"input_size": -1}, lstm=adapters.LSTMOutputs, gru=adapters.GRUOutputs)
+_add({"embed_dim": -1}, multihead_attention=adapters.SelfAttention, cross_attention=adapters.CrossAttention)
+_add({"d_model": -1}, transformer_encoder_layer=adapters.EncoderBlock, transformer_decoder_layer=adapters.DecoderBlock)
+_add({"d_model": -1}, transformer=adapters.EncoderDecoder)
+_add({"embed_dim": -1}, sinusoidal_positions=nn.SinusoidalPositions)
+_add({"max_length": -2, "embed_dim": -1}, learned_positions=nn.LearnedPositions)
+_add({}, embedding=nn.Embedding, rotary_positions=nn.RotaryPositions)
+_add({}, flatten=nn.Flatten, unflatten=nn.Unflatten, identity=nn.Identity, unfold=nn.Unfold, fold=nn.Fold)
+_add({}, permute=adapters.Permute, transpose=adapters.Transpose, mean=adapters.Mean, select=adapters.Select)
+_add({}, max_pool1d=nn.MaxPool1d, avg_pool1d=nn.AvgPool1d, adaptive_avg_pool1d=nn.AdaptiveAvgPool1d)
 _add({}, max_pool2d=nn.MaxPool2d, avg_pool2d=nn.AvgPool2d, adaptive_avg_pool2d=nn.AdaptiveAvgPool2d)
+_add({}, upsample=nn.Upsample, dropout=nn.Dropout, dropout2d=nn.Dropout2d, stochastic_depth=nn.StochasticDepth)
 _add({}, relu=nn.ReLU, leaky_relu=nn.LeakyReLU, gelu=nn.GELU, silu=nn.SiLU, sigmoid=nn.Sigmoid, tanh=nn.Tanh)
-_add({}, softmax=nn.Softmax, log_softmax=nn.LogSoftmax, dropout=nn.Dropout)
+_add({}, relu6=nn.ReLU6, prelu=nn.PReLU, elu=nn.ELU, softplus=nn.Softplus, mish=nn.Mish, glu=nn.GLU)
+_add({}, hardtanh=nn.Hardtanh, hardsigmoid=nn.Hardsigmoid, hardswish=nn.Hardswish)
+_add({}, softmax=nn.Softmax, log_softmax=nn.LogSoftmax)

@@ -22,7 +22,11 @@ def layer_of(function: Callable[..., Tensor], name: str, inputs: int = 1) -> Any
     def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        vars(self).update(bound.arguments)
+        for setting, value in bound.arguments.items():
+            if isinstance(value, Tensor):  # such as class weights, which must move with the module
+                self.register_buffer(setting, value)
+            else:
+                setattr(self, setting, value)
 
     def forward(self: Module, *tensors: Tensor) -> Tensor:
         settings = {setting: getattr(self, setting) for setting in passed}
@@ -51,3 +55,17 @@ AvgPool2d = layer_of(F.avg_pool2d, "AvgPool2d")
 AdaptiveAvgPool2d = layer_of(F.adaptive_avg_pool2d, "AdaptiveAvgPool2d")
 Unfold = layer_of(F.unfold, "Unfold")
 Fold = layer_of(F.fold, "Fold")
+ReLU6 = layer_of(F.relu6, "ReLU6")
+ELU = layer_of(F.elu, "ELU")
+Softplus = layer_of(F.softplus, "Softplus")
+Hardtanh = layer_of(F.hardtanh, "Hardtanh")
+Hardsigmoid = layer_of(F.hardsigmoid, "Hardsigmoid")
+Hardswish = layer_of(F.hardswish, "Hardswish")
+Mish = layer_of(F.mish, "Mish")
+GLU = layer_of(F.glu, "GLU")
+Dropout2d = layer_of(F.dropout2d, "Dropout2d")
+StochasticDepth = layer_of(F.stochastic_depth, "StochasticDepth")
+MaxPool1d = layer_of(F.max_pool1d, "MaxPool1d")
+AvgPool1d = layer_of(F.avg_pool1d, "AvgPool1d")
+AdaptiveAvgPool1d = layer_of(F.adaptive_avg_pool1d, "AdaptiveAvgPool1d")
+Upsample = layer_of(F.interpolate, "Upsample")

@@ -10,13 +10,14 @@ from fastnn.core import dtypes, random
 from fastnn.core.arrays import Scalar
 from fastnn.core.backend import get_backend
 from fastnn.core.methods import sizes_of
-from fastnn.core.tensor import Tensor, apply, check_dtype, tensor
+from fastnn.core.tensor import Tensor, anchor, apply, check_dtype, tensor
 from fastnn.ops.create import Arange, Create, Full, Rand
+
+_DLPACK_CUDA = 2
 
 
 def _make(op: Create, device: str | None, requires_grad: bool = False) -> Tensor:
-    anchor = Tensor(get_backend(device or "cpu").empty((1,), dtypes.uint8))
-    return apply(op, anchor).requires_grad_(requires_grad)
+    return apply(op, anchor(device or "cpu")).requires_grad_(requires_grad)
 
 
 def _dtype(given: Any, *numbers: Scalar) -> dtypes.DType:
@@ -103,6 +104,15 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor on the CPU that shares `array`'s memory."""
     check_dtype(array.dtype, get_backend("cpu"))
     return Tensor(np.asarray(array))
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares the memory of an array of NumPy, PyTorch, CuPy, JAX or the like."""
+    kind, number = ext_tensor.__dlpack_device__()
+    if kind == _DLPACK_CUDA:
+        backend: Any = get_backend(f"cuda:{number}")
+        return Tensor(backend.from_dlpack(ext_tensor))
+    return from_numpy(np.from_dlpack(ext_tensor))
 
 
 def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:

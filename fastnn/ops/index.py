@@ -1,17 +1,19 @@
-"""Picking elements by number. The backward passes add repeats up in a fixed order."""
+"""Picking and placing elements. The backward passes add repeats up in a fixed order."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from fastnn.core import arrays
-from fastnn.core.arrays import Destination, Formula
+from fastnn.core.arrays import Destination, Formula, Scalar
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, inverse
+from fastnn.core.backend import Array, Shape, inverse, memory_order
 from fastnn.core.cases import Case, Integers, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.embedding import add_rows, take_rows
 from fastnn.ops.reduce import positions
+from fastnn.ops.shape import Slice, broadcasts_to
 
 _ADVANCED = Formula(lambda start, count, stride: start + count * stride, "start + count * stride")
 
@@ -96,3 +98,81 @@ class Gather(Op):
     def cases(cls) -> Iterator[Case]:
         yield Case(cls(1), (4, 5), Integers((4, 7), 5))
         yield Case(cls(0), (3, 4, 5), Integers((6, 2, 5), 3))
+
+
+@register
+@dataclass(frozen=True)
+class Copy(Op):
+    """A row-major copy, whatever the input's layout."""
+
+    name = "copy"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def forward(self, ctx: Context, x: Array) -> Array:
+        return arrays.assign(arrays.empty(x, x.shape), x)
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        return g
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(), image(2, 3, 2, 4))
+
+
+@register
+@dataclass(frozen=True)
+class Overwrite(Op):
+    """A copy of `x` with `x[index] = values`."""
+
+    name = "overwrite"
+    float32_inputs = (0, 1)
+    index: tuple[Any, ...]
+
+    def infer(self, x: Spec, values: Any) -> Spec:
+        shape, part = getattr(values, "shape", ()), Slice(self.index).infer(x).shape
+        self.require(broadcasts_to(shape, part), f"{shape} cannot be copied into {part}")
+        return Spec(x.shape, x.dtype)
+
+    def forward(self, ctx: Context, x: Array, values: Any) -> Array:
+        result = arrays.assign(arrays.empty_like(x), x)
+        arrays.assign(Slice(self.index).view(result), values)
+        return result
+
+    def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
+        return self.forward(ctx, g, 0) if ctx.needs[0] else None, Slice(self.index).view(g)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls((slice(1, None), 2)), (3, 4, 5), (5,))
+
+
+@register
+@dataclass(frozen=True)
+class Pad(Op):
+    """`amounts` has a (before, after) for each axis."""
+
+    name = "pad"
+    amounts: tuple[tuple[int, int], ...]
+    value: Scalar = 0
+
+    def infer(self, x: Spec) -> Spec:
+        self.require(len(self.amounts) == x.ndim, f"{self.amounts} does not fit shape {x.shape}")
+        return Spec(tuple(size + sum(pair) for size, pair in zip(x.shape, self.amounts, strict=True)), x.dtype)
+
+    def _inside(self, whole: Array) -> Array:
+        pairs = zip(whole.shape, self.amounts, strict=True)
+        return whole[tuple(slice(before, size - after) for size, (before, after) in pairs)]
+
+    def forward(self, ctx: Context, x: Array) -> Array:
+        whole = arrays.assign(arrays.empty_in_order(x, self.infer(x).shape, memory_order(x)), self.value)
+        arrays.assign(self._inside(whole), x)
+        return whole
+
+    def backward(self, ctx: Context, g: Array) -> Array:
+        return self._inside(g)
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        yield Case(cls(((0, 0), (0, 0), (1, 2), (3, 0)), 0.5), image(2, 3, 2, 4))

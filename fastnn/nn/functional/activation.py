@@ -1,7 +1,10 @@
 """Activations. Where PyTorch takes `inplace`, these refuse it: fusion already spares the memory."""
 
+import math
+
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
+from fastnn.errors import ShapeError
 from fastnn.nn.arguments import refuse
 
 
@@ -40,3 +43,60 @@ def softmax(input: Tensor, dim: int) -> Tensor:
 
 def log_softmax(input: Tensor, dim: int) -> Tensor:
     return input.log_softmax(dim)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    refuse("hardtanh", inplace=inplace)
+    return apply(OPS["hardtanh"](), input, min_val, max_val)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0.0, 6.0, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    refuse("hardsigmoid", inplace=inplace)
+    return apply(OPS["hardsigmoid"](), input)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    refuse("hardswish", inplace=inplace)
+    return apply(OPS["hardswish"](), input)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    refuse("elu", inplace=inplace)
+    return apply(OPS["elu"](), input, alpha)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return apply(OPS["softplus"](), input, beta, threshold)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return softplus(input, -1.0, math.inf)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    refuse("mish", inplace=inplace)
+    return input * softplus(input).tanh()
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`weight` holds one slope, or one for each channel."""
+    if weight.numel() not in (1, *input.shape[1:2]):
+        raise ShapeError(f"prelu: {weight.numel()} slopes do not fit the channels of shape {input.shape}")
+    slopes = weight.reshape(-1, *[1] * (input.ndim - 2)) if weight.numel() > 1 else weight.reshape(())
+    return apply(OPS["leaky_relu"](), input, slopes)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    if input.shape[dim] % 2:
+        raise ShapeError(f"glu cannot halve dimension {dim} of shape {input.shape}")
+    values, gate = input.chunk(2, dim)
+    return values * gate.sigmoid()
+
+
+def swiglu(gate: Tensor, input: Tensor) -> Tensor:
+    """`silu(gate) * input`, in one pass."""
+    return apply(OPS["swiglu"](), gate, input)

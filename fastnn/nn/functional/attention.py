@@ -5,6 +5,7 @@ from fastnn.errors import ShapeError
 from fastnn.nn.arguments import refuse
 from fastnn.ops.attention import Attention
 from fastnn.ops.dropout import dropout_op
+from fastnn.ops.rotary import Rotary
 
 
 def scaled_dot_product_attention(
@@ -28,3 +29,8 @@ def scaled_dot_product_attention(
     if key.ndim == 4 and key.shape[1] not in (1, query.shape[1]) and not enable_gqa:
         raise ShapeError(f"attention: {query.shape[1]} query heads and {key.shape[1]} key heads need enable_gqa")
     return apply(op, query, key, value, attn_mask)
+
+
+def rotary(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each vector's first half against its second, as Llama does. `cos` and `sin` broadcast to one half."""
+    return apply(Rotary(), input, cos, sin)

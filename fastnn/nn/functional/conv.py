@@ -2,9 +2,27 @@
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import Size
+from fastnn.nn.arguments import Size, as_images, as_row
+from fastnn.nn.functional.resize import pad
 from fastnn.ops.conv import Conv2d, Fold, Unfold
+from fastnn.ops.conv_transpose import ConvTranspose2d
 from fastnn.ops.window import Window, pair
+
+
+def padding_around(padding: Size | str, kernel_size: Size, stride: Size, dilation: Size) -> tuple[int, int, int, int]:
+    """Left, right, top and bottom, as `pad` takes them. `same` keeps the size, and so does `causal`, on the left."""
+    if not isinstance(padding, str):
+        vertical, horizontal = pair(padding)
+        return horizontal, horizontal, vertical, vertical
+    if padding not in ("valid", "same", "causal"):
+        raise ValueError(f"padding must be a number, valid, same or (in one dimension) causal, not {padding!r}")
+    if padding == "same" and pair(stride) != (1, 1):
+        raise ValueError("padding 'same' needs a stride of 1: give the padding as a number")
+    tall, wide = ((size - 1) * gap for size, gap in zip(pair(kernel_size), pair(dilation), strict=True))
+    if padding == "causal" and tall:
+        raise ValueError("padding 'causal' is for one-dimensional convolution")
+    amounts = {"same": (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2), "causal": (wide, 0, 0, 0)}
+    return amounts.get(padding, (0, 0, 0, 0))
 
 
 def conv2d(
@@ -12,14 +30,63 @@ def conv2d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Size = 1,
-    padding: Size = 0,
+    padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
 ) -> Tensor:
     if weight.ndim != 4:
         raise ShapeError(f"conv2d: the weight must be (out, in / groups, height, width), not {weight.shape}")
-    window = Window(pair(weight.shape[2:]), pair(stride), pair(padding), pair(dilation))
+    left, right, top, bottom = padding_around(padding, weight.shape[2:], stride, dilation)
+    if (left, top) != (right, bottom):
+        input, left, top = pad(input, (left, right, top, bottom)), 0, 0
+    window = Window(pair(weight.shape[2:]), pair(stride), (top, left), pair(dilation))
     return apply(Conv2d(window, groups), input, weight, bias)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """With `padding="causal"`, no output sees an input to its right."""
+    images, filters = as_images("conv1d", input), as_images("conv1d's weight", weight)
+    padding = padding if isinstance(padding, str) else as_row(padding, 0)
+    return conv2d(images, filters, bias, as_row(stride, 1), padding, as_row(dilation, 1), groups).squeeze(2)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    if weight.ndim != 4:
+        raise ShapeError(f"conv_transpose2d: the weight must be (in, out / groups, height, width), not {weight.shape}")
+    window = Window(pair(weight.shape[2:]), pair(stride), pair(padding), pair(dilation))
+    return apply(ConvTranspose2d(window, groups, pair(output_padding)), input, weight, bias)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    images, filters = as_images("conv_transpose1d", input), as_images("conv_transpose1d's weight", weight)
+    window = as_row(stride, 1), as_row(padding, 0), as_row(output_padding, 0)
+    return conv_transpose2d(images, filters, bias, *window, groups, as_row(dilation, 1)).squeeze(2)
 
 
 def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:

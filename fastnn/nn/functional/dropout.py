@@ -1,11 +1,29 @@
-"""Dropout."""
+"""Dropout, of elements, channels or whole samples."""
 
 from fastnn.core.tensor import Tensor, apply
+from fastnn.errors import ShapeError
 from fastnn.nn.arguments import refuse
 from fastnn.ops.dropout import dropout_op
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def _dropped(input: Tensor, p: float, training: bool, inplace: bool, leading_axes: int | None) -> Tensor:
     refuse("dropout", inplace=inplace)
-    op = dropout_op(p, training)
+    op = dropout_op(p, training, leading_axes)
     return apply(op, input) if op else input
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _dropped(input, p, training, inplace, None)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels."""
+    if input.ndim < 3:
+        raise ShapeError(f"dropout2d needs shape (N, C, ...), and got {input.shape}")
+    return _dropped(input, p, training, inplace, 2)
+
+
+def stochastic_depth(input: Tensor, p: float, mode: str = "row", training: bool = True) -> Tensor:
+    """Drop whole samples of a residual branch."""
+    refuse("stochastic_depth", mode=mode != "row")
+    return _dropped(input, p, training, False, 1)

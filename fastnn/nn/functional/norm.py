@@ -38,6 +38,23 @@ def rms_norm(input: Tensor, normalized_shape: Size, weight: Tensor | None = None
     return _normalize(LayerNorm(eps, centered=False), input, normalized_shape, weight, None)
 
 
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
+        raise ShapeError(f"group_norm cannot split the channels of shape {input.shape} into {num_groups} groups")
+    result = apply(LayerNorm(eps), input.reshape(len(input), num_groups, -1), None, None).reshape(input.shape)
+    per_channel = (input.shape[1], *[1] * (input.ndim - 2))
+    result = result if weight is None else result * weight.reshape(per_channel)
+    return result if bias is None else result + bias.reshape(per_channel)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """Scale vectors to length 1."""
+    wide = input.to(dtypes.accumulator(input.dtype))  # eps is zero in float16
+    return (wide / wide.norm(p, dim, keepdim=True).clamp(min=eps)).to(input.dtype)
+
+
 def _normalize(op: LayerNorm, x: Tensor, normalized_shape: Size, *affine: Tensor | None) -> Tensor:
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     if x.shape[-len(shape) :] != shape:

@@ -1,0 +1,81 @@
+"""Distances between vectors, and the losses that train embeddings with them."""
+
+from fastnn.core.modes import using
+from fastnn.core.tensor import Tensor
+from fastnn.errors import ShapeError
+from fastnn.nn.functional.loss import cross_entropy, reduced, widened
+from fastnn.nn.functional.norm import normalize
+from fastnn.ops.constructors import arange
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    dim -= max(x1.ndim, x2.ndim) if dim >= 0 else 0  # counted from the end, it survives broadcasting
+    return (normalize(widened(x1), 2, dim, eps) * normalize(widened(x2), 2, dim, eps)).sum(dim)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return (widened(x1) - widened(x2) + eps).norm(p, -1, keepdim)
+
+
+def all_products(x1: Tensor, x2: Tensor) -> Tensor:
+    """Each row of `x1` with each row of `x2`, outside autocast."""
+    with using(half=None):
+        return widened(x1) @ widened(x2).T
+
+
+def _one_for_each(target: Tensor, pairs: Tensor) -> Tensor:
+    if target.shape != pairs.shape and target.numel() != 1:
+        raise ShapeError(f"pairs of shape {pairs.shape} do not fit targets of shape {target.shape}")
+    return widened(target)
+
+
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`target` is 1 for pairs that belong together, and -1 for the others."""
+    cosine = cosine_similarity(input1, input2, -1)
+    target = _one_for_each(target, cosine)
+    return reduced((1 - cosine).where(target == 1, (cosine - margin).clamp(min=0) * (target == -1)), reduction)
+
+
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`target` is 1 where `input1` should be the larger, and -1 where `input2` should."""
+    lead = widened(input1) - widened(input2)
+    return reduced((margin - _one_for_each(target, lead) * lead).clamp(min=0), reduction)
+
+
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    near, far = pairwise_distance(anchor, positive, p, eps), pairwise_distance(anchor, negative, p, eps)
+    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    return reduced((margin + near - far).clamp(min=0), reduction)
+
+
+def contrastive_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
+) -> Tensor:
+    """Half the squared distance where `target` is 1; elsewhere, half the square of its shortfall from `margin`."""
+    distance = pairwise_distance(input1, input2, eps=0.0)
+    faults = distance.where(_one_for_each(target, distance) == 1, (margin - distance).clamp(min=0))
+    return reduced(faults.square() / 2, reduction)
+
+
+def info_nce_loss(query: Tensor, key: Tensor, temperature: float = 0.07, *, reduction: str = "mean") -> Tensor:
+    """Each query must pick, by cosine, the key in its own row. Further rows of `key` are further negatives."""
+    if query.ndim != 2 or key.ndim != 2 or len(key) < len(query):
+        raise ShapeError(f"info_nce_loss needs a key for each query, and got shapes {query.shape} and {key.shape}")
+    if temperature <= 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    logits = all_products(normalize(widened(query)), normalize(widened(key))) / temperature
+    return cross_entropy(logits, arange(len(query), device=query.device), reduction=reduction)
