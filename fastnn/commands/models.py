@@ -1,0 +1,49 @@
+"""`fastnn models`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from fastnn import shipped
+from fastnn.tables import aligned
+
+
+@click.command("models")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each model and recipe.")
+def command(as_json: bool) -> None:
+    """List the zoo and the recipes."""
+    cards, recipes = _cards(), list(_recipes())
+    if as_json:
+        click.echo("\n".join(map(json.dumps, cards + recipes)))
+        return
+    rows = [("model.name", "parameters", "for input → outputs", "")]
+    for card in cards:
+        sizes = f"{'×'.join(map(str, card['input_shape']))} → {card['outputs']}"
+        rows.append((card["model"], f"{card['parameters']:,}", sizes, card["description"]))
+    click.echo(aligned(rows, right=[1]) + "\n")
+    click.echo(aligned([("recipe, for --config", ""), *((each["recipe"], each["description"]) for each in recipes)]))
+
+
+def _cards() -> list[dict[str, Any]]:
+    from fastnn.core.modes import using
+    from fastnn.zoo import ModelSettings, build_model
+    from fastnn.zoo.cards import read_card
+
+    rows = []
+    for name in shipped.files("models"):
+        card = read_card(name)
+        info = card.typical_data()
+        with using(shapes_only=True):
+            count = sum(each.numel() for each in build_model(ModelSettings(name=name), info).parameters())
+        sizes = {"parameters": count, "input_shape": info.input_shape, "outputs": info.outputs}
+        rows.append({"model": name, "architecture": card.architecture, **sizes, "description": card.description})
+    return sorted(rows, key=lambda row: (row["architecture"], row["parameters"]))
+
+
+def _recipes() -> Iterator[dict[str, Any]]:
+    """A recipe's first line, if it is a comment, describes it."""
+    for name, path in shipped.files("configs").items():
+        first = path.read_text("utf-8").partition("\n")[0]
+        yield {"recipe": name, "description": first.lstrip("# ") if first.startswith("#") else ""}

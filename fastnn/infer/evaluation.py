@@ -1,0 +1,63 @@
+"""A trained model's metrics, on its run's validation data or on other data."""
+
+import os
+from collections.abc import Iterable
+
+from fastnn import config as configs
+from fastnn.data import open_dataset
+from fastnn.data.base import DataInfo, ModelNeeds
+from fastnn.errors import UserError
+from fastnn.infer.source import load
+from fastnn.nn.objective import build_objective
+from fastnn.trainer.assemble import choose_compute, choose_device
+from fastnn.trainer.evaluate import Evaluator
+from fastnn.trainer.settings import RunConfig
+
+_TOKENS_AT_ONCE = 4096  # for a published model, which has no batch size of its own
+
+
+def evaluate(
+    source: str | os.PathLike[str], overrides: Iterable[str] = (), trust_code: bool = False
+) -> dict[str, float]:
+    """The data is prepared with the model's own classes, vocabulary and scaling, whatever the overrides name."""
+    overrides = list(overrides)
+    for override in overrides:
+        if (key := override.partition("=")[0].lstrip("~")).partition(".")[0] == "model":
+            raise UserError(f"{key}: the model is that of {source}, and cannot be changed")
+    trained = load(source, "cpu", trust_code=trust_code)
+    is_run = "data" in trained.config
+    if not is_run and not any(override.startswith("data") for override in overrides):
+        raise UserError(f"{source} comes with no data: name some, such as `data.type=text data.path=book.txt`")
+    stored = {key: value for key, value in trained.config.items() if key not in ("device", "precision")}
+    loaded = configs.load(stored, RunConfig, overrides)
+    config = loaded.settings
+    with loaded.located():
+        backend = choose_device(config)
+        trained = trained.moved(backend, choose_compute(config, backend))
+        needs = ModelNeeds(trained.info.input_shape[0] if trained.info.input_kind == "tokens" else None)
+        dataset = open_dataset(config.data, needs, config.seed, fitted=trained.preprocessor)
+        _require_fit(trained.info, dataset.info)
+        batch_size = config.train.eval_batch_size or max(1, config.train.batch_size // config.train.accumulate)
+        if (
+            not is_run
+            and dataset.info.task == "language_model"
+            and not config.train.given(("batch_size", "eval_batch_size"))
+        ):
+            batch_size = max(1, _TOKENS_AT_ONCE // dataset.info.input_shape[0])
+        objective = build_objective(config.loss, dataset.info.task)
+        return Evaluator(trained.model, objective, dataset, backend, trained.compute, batch_size).run().metrics
+
+
+def _require_fit(model: DataInfo, data: DataInfo) -> None:
+    if (data.task, data.input_kind) != (model.task, model.input_kind):
+        raise UserError(
+            f"the model does {model.task} on {model.input_kind}, and this data is for {data.task} on {data.input_kind}",
+            ("data",),
+        )
+    same_shape = data.input_shape == model.input_shape or data.input_kind == "tokens"
+    if not same_shape or data.outputs > model.outputs:
+        raise UserError(
+            f"the model maps {model.input_shape} to {model.outputs} outputs, and this data has samples of "
+            f"{data.input_shape} and needs {data.outputs}",
+            ("data",),
+        )

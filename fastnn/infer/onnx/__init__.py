@@ -1,0 +1,1 @@
+"""Export to ONNX, from the recorded op list."""

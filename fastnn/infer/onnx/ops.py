@@ -1,0 +1,200 @@
+"""Each op in ONNX. A translation takes the graph, the op, its (first) result and its inputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastnn.core import dtypes
+from fastnn.infer.onnx import pointwise
+from fastnn.infer.onnx.graph import Graph, Value
+from fastnn.infer.onnx.sizes import Varying
+from fastnn.ops.window import Window
+
+Translation = Callable[..., str | tuple[str, ...]]
+TRANSLATIONS: dict[str, Translation] = {name: pointwise.translator(each) for name, each in pointwise.FORMULAS.items()}
+_END = np.iinfo(np.int64).max
+
+
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    def register(function: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+TRANSLATIONS |= {
+    "reshape": lambda g, op, out, x: g.add("Reshape", x, g.ints(*op.shape), allowzero=1),
+    "permute": lambda g, op, out, x: g.add("Transpose", x, perm=op.order),
+    "expand": lambda g, op, out, x: g.add("Expand", x, g.ints(*op.shape)),
+    "cat": lambda g, op, out, *parts: g.add("Concat", *(g.cast(each, out.dtype) for each in parts), axis=op.axis),
+    "cast": lambda g, op, out, x: g.cast(x, op.dtype),
+    "detach": lambda g, op, out, x: x.name,
+    "matmul": lambda g, op, out, a, b: g.add("MatMul", a, b),
+    "softmax": lambda g, op, out, x: g.add("Softmax", x, axis=-1),
+    "log_softmax": lambda g, op, out, x: g.add("LogSoftmax", x, axis=-1),
+    "embedding": lambda g, op, out, ids, table: g.add("Gather", table, g.cast(ids, dtypes.int64)),
+    "index_select": lambda g, op, out, x, ids: g.add("Gather", x, g.cast(ids, dtypes.int64), axis=op.axis),
+    "gather": lambda g, op, out, x, ids: g.add("GatherElements", x, g.cast(ids, dtypes.int64), axis=op.axis),
+    "full": lambda g, op, out, anchor: g.add("Expand", g.cast(op.value, op.dtype), g.ints(*op.shape)),
+}
+
+
+@translates("arange")
+def _arange(g: Graph, op: Any, out: Value, anchor: Value) -> str:
+    exact = dtypes.float64 if float in (type(op.start), type(op.step)) else dtypes.int64
+    line = g.add("Range", g.constant(0, exact), g.cast(op.shape[0], exact), g.constant(1, exact))
+    line = g.add("Add", g.cast(op.start, exact), g.add("Mul", line, g.cast(op.step, exact)))
+    return g.cast(Value(line, out.shape, exact), out.dtype)
+
+
+@translates("slice")
+def _slice(g: Graph, op: Any, out: Value, x: Value) -> str:
+    index = list(op.index)
+    if ... in index:
+        at, used = index.index(...), sum(part is not None for part in index) - 1
+        index[at : at + 1] = [slice(None)] * (len(x.shape) - used)
+    name, axis = x.name, 0
+    for part in index:
+        if part is None:
+            name = g.add("Unsqueeze", name, g.ints(axis))
+        elif not isinstance(part, slice):
+            name = g.add("Gather", name, g.cast(part, dtypes.int64), axis=axis)
+            continue
+        elif part != slice(None):
+            step = 1 if part.step is None else part.step
+            whole = (0, _END) if isinstance(step, Varying) or step > 0 else (-1, -_END)
+            start, stop = (
+                default if each is None else each for each, default in zip((part.start, part.stop), whole, strict=True)
+            )
+            name = g.add("Slice", name, g.ints(start), g.ints(stop), g.ints(axis), g.ints(step))
+        axis += 1
+    return name
+
+
+@translates("sum", "mean", "amax", "amin", "max", "min")
+def _reduce(g: Graph, op: Any, out: Value, x: Value) -> str | tuple[str, ...]:
+    kind, keep = op.name.removeprefix("a").title(), int(op.keepdim)
+    reduced = g.add(f"Reduce{kind}", g.cast(x, out.dtype), g.ints(*op.axes), keepdims=keep, noop_with_empty_axes=1)
+    if op.name in ("max", "min"):
+        return reduced, g.add(f"Arg{kind}", x, axis=op.axes[0], keepdims=keep)
+    return reduced
+
+
+@translates("linear")
+def _linear(g: Graph, op: Any, out: Value, x: Value, weight: Value, bias: Value | None) -> str:
+    product = g.add("MatMul", x, g.add("Transpose", weight))
+    return g.add("Add", product, bias) if bias else product
+
+
+@translates("addmm")
+def _addmm(g: Graph, op: Any, out: Value, base: Value, a: Value, b: Value) -> str:
+    product = g.add("Mul", g.add("MatMul", a, b), g.constant(op.alpha, out.dtype))
+    return g.add("Add", product, g.add("Mul", base, g.constant(op.beta, out.dtype))) if op.beta else product
+
+
+def _sliding(window: Window) -> dict[str, Any]:
+    return {"kernel_shape": window.size, "strides": window.stride, "pads": window.padding * 2}
+
+
+@translates("conv2d", "depthwise_conv2d")
+def _conv(g: Graph, op: Any, out: Value, *inputs: Value | None) -> str:
+    given = [each for each in inputs if each]
+    return g.add("Conv", *given, group=op.groups, dilations=op.window.dilation, **_sliding(op.window))
+
+
+@translates("conv_transpose2d")
+def _conv_transpose(g: Graph, op: Any, out: Value, *inputs: Value | None) -> str:
+    settings = {"group": op.groups, "dilations": op.window.dilation, "output_padding": op.output_padding}
+    return g.add("ConvTranspose", *(each for each in inputs if each), **settings, **_sliding(op.window))
+
+
+@translates("unfold")
+def _unfold(g: Graph, op: Any, out: Value, x: Value) -> str:
+    """A convolution of each channel with one filter for each tap."""
+    window, channels = op.window, x.shape[1]
+    filters = g.constant(np.tile(np.eye(window.taps), (channels, 1)).reshape(-1, 1, *window.size), out.dtype)
+    patches = g.add("Conv", x, filters, group=channels, dilations=window.dilation, **_sliding(window))
+    return g.add("Reshape", patches, g.ints(0, 0, -1))
+
+
+@translates("fold")
+def _fold(g: Graph, op: Any, out: Value, columns: Value) -> str:
+    window = op.window
+    settings = {"dilations": window.dilation, "strides": window.stride, "pads": window.padding * 2}
+    return g.add("Col2Im", columns, g.ints(*op.size), g.ints(*window.size), **settings)
+
+
+@translates("max_pool2d")
+def _max_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+    return g.add("MaxPool", x, dilations=op.window.dilation, **_sliding(op.window))
+
+
+@translates("avg_pool2d")
+def _avg_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+    return g.add("AveragePool", x, count_include_pad=int(op.count_include_pad), **_sliding(op.window))
+
+
+@translates("adaptive_avg_pool2d")
+def _adaptive_avg_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+    if op.output == (1, 1):
+        return g.add("GlobalAveragePool", x)
+
+    def averaging(inputs: int, outputs: int) -> np.ndarray:
+        row, column = np.ogrid[:outputs, :inputs]
+        inside = (column >= row * inputs // outputs) & (column * outputs < (row + 1) * inputs)
+        return inside / inside.sum(1, keepdims=True)
+
+    down, across = (averaging(*sizes) for sizes in zip(x.shape[2:], op.output, strict=True))
+    return g.add("MatMul", g.add("MatMul", g.constant(down, out.dtype), x), g.constant(across.T, out.dtype))
+
+
+@translates("batch_norm")
+def _batch_norm(g: Graph, op: Any, out: Value, x: Value, *per_channel: Value | None) -> str:
+    if op.training:
+        raise NotImplementedError("it keeps no running statistics, so each result depends on the rest of the batch")
+    weight, bias, mean, variance = per_channel
+    ones, zeros = (g.constant(np.full(x.shape[1], each), out.dtype) for each in (1, 0))
+    return g.add("BatchNormalization", x, weight or ones, bias or zeros, mean, variance, epsilon=float(op.eps))
+
+
+@translates("layer_norm")
+def _layer_norm(g: Graph, op: Any, out: Value, x: Value, weight: Value | None, bias: Value | None) -> str:
+    scale = weight or g.constant(np.ones(x.shape[-1]), out.dtype)
+    if op.centered:
+        return g.add("LayerNormalization", x, scale, *([bias] if bias else []), epsilon=float(op.eps))
+    mean_square = g.add("ReduceMean", g.add("Mul", x, x), g.ints(-1))
+    normal = g.add("Div", x, g.add("Sqrt", g.add("Add", mean_square, g.constant(op.eps, out.dtype))))
+    return g.add("Add", g.add("Mul", normal, scale), bias) if bias else g.add("Mul", normal, scale)
+
+
+@translates("rotary")
+def _rotary(g: Graph, op: Any, out: Value, x: Value, cos: Value, sin: Value) -> str:
+    half = x.shape[-1] // 2
+    low, high = (g.add("Slice", x, g.ints(start), g.ints(start + half), g.ints(-1)) for start in (0, half))
+    first = g.add("Sub", g.add("Mul", low, cos), g.add("Mul", high, sin))
+    return g.add("Concat", first, g.add("Add", g.add("Mul", high, cos), g.add("Mul", low, sin)), axis=-1)
+
+
+@translates("attention")
+def _attention(g: Graph, op: Any, out: Value, q: Value, k: Value, v: Value, mask: Value | None) -> str:
+    if op.dropout:
+        raise NotImplementedError("it drops attention weights at random, even in evaluation")
+    keys, values, hidden = k.name, v.name, g.constant(-math.inf, out.dtype)
+    if k.shape[1] != q.shape[1]:
+        shared = g.ints(*np.arange(k.shape[1]).repeat(q.shape[1] // k.shape[1]).tolist())
+        keys, values = (g.add("Gather", each, shared, axis=1) for each in (k, v))
+    scaled = g.add("Mul", q, g.constant(op.scale_for(q), out.dtype))
+    scores = g.add("MatMul", scaled, g.add("Transpose", keys, perm=(0, 1, 3, 2)))
+    if op.causal:
+        rows = g.add("Unsqueeze", g.count_along(q, 2), g.ints(1))
+        scores = g.add("Where", g.add("LessOrEqual", g.count_along(k, 2), rows), scores, hidden)
+    if mask:
+        scores = g.add("Where", mask, scores, hidden) if mask.dtype == dtypes.boolean else g.add("Add", scores, mask)
+    weights = g.add("Softmax", scores, axis=-1)
+    if mask:  # a query that may look nowhere gives zeros
+        blind = g.add("Equal", g.add("ReduceMax", scores, g.ints(-1)), hidden)
+        weights = g.add("Where", blind, g.constant(0, out.dtype), weights)
+    return g.add("MatMul", weights, values)

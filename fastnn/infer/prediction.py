@@ -1,0 +1,81 @@
+"""A model's answers for images, rows of a table, or texts."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastnn.core import dtypes
+from fastnn.core.modes import no_grad
+from fastnn.core.tensor import tensor
+from fastnn.errors import RunError
+from fastnn.infer.source import Trained
+from fastnn.step.compile import Compiled
+from fastnn.zoo.decoding import Decoder
+
+Prediction = dict[str, Any]
+
+
+def predict(trained: Trained, inputs: Sequence[str], top: int = 1, batch_size: int = 64) -> Iterator[Prediction]:
+    """For each input, `input` and either `value`, or `label` and `probability`. With `top` over 1, `top` lists that
+    many labels. A language model's labels are the next token.
+    """
+    if top < 1 or batch_size < 1:
+        raise ValueError("top and batch_size must be 1 or more")
+    forward = Compiled(trained.model)
+    for names, batch in trained.preprocessor.read([inputs] if isinstance(inputs, str) else inputs, batch_size):
+        if trained.info.task == "language_model":
+            outputs = np.concatenate([_next_token_logits(trained, ids.tolist()) for ids in batch])
+        else:
+            with trained.compute.active(), no_grad():
+                outputs = forward(tensor(batch, device=trained.backend.device))[0].to(dtypes.float32).numpy()
+        outputs = outputs.astype(np.float64)
+        if not (finite := np.isfinite(outputs).all(1)).all():
+            raise RunError(
+                f"the model's output for {names[finite.argmin()]} is not finite: check it, or use precision fp32"
+            )
+        if trained.info.task == "regression":
+            for name, values in zip(names, trained.preprocessor.target_values(outputs).tolist(), strict=True):
+                yield {"input": name, "value": values[0] if len(values) == 1 else values}
+        else:
+            yield from ({"input": name} | _ranked(trained, row, top) for name, row in zip(names, outputs, strict=True))
+
+
+def _next_token_logits(trained: Trained, ids: list[int]) -> np.ndarray:
+    once = replace(trained.compute, replay=False)
+    decoder = Decoder(trained.model, trained.info.input_shape[0], len(ids), once, cache=False)
+    return decoder.start(ids)[:, : trained.preprocessor.tokenizer.size]
+
+
+def _ranked(trained: Trained, logits: np.ndarray, top: int) -> Prediction:
+    def label(index: int) -> str:
+        if trained.info.task == "language_model":
+            return trained.preprocessor.tokenizer.decode([index])
+        return str(trained.preprocessor.class_names[index] if trained.preprocessor.class_names else index)
+
+    weights = np.exp(logits - logits.max())
+    weights /= weights.sum()
+    order = np.argsort(-logits, kind="stable")[:top].tolist()
+    best = [{"label": label(index), "probability": float(weights[index])} for index in order]
+    return best[0] | ({"top": best} if top > 1 else {})
+
+
+def cells(prediction: Prediction) -> Prediction:
+    """As one flat row: `label`, `probability`, `label_2`, `probability_2`, and so on."""
+    values = prediction.get("value")
+    answers = [{"value": each} for each in values] if isinstance(values, list) else prediction.get("top")
+    row = {"input": prediction["input"]}
+    for place, answer in enumerate(answers or [prediction], 1):
+        row |= {key if place == 1 else f"{key}_{place}": value for key, value in answer.items()}
+    return row
+
+
+def as_csv(predictions: Iterable[Prediction]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for number, row in enumerate(map(cells, predictions)):
+        writer.writerows([row.values()] if number else [row.keys(), row.values()])
+    return text.getvalue()

@@ -1,0 +1,73 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from fastnn import infer
+from fastnn.data.text.tokenizers import ByteTokenizer
+from fastnn.errors import UserError
+from fastnn.infer.generation import pieces
+from tests.zoo.originals import END, WORDS, save_original
+
+torch = pytest.importorskip("torch")
+PROMPTS = ["a", "to be", "or not, ", "zq", "the end.", "x y", "kk", "what"]
+
+
+@pytest.fixture(scope="module", params=["gpt2-untied", "llama3"])
+def pair(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return save_original(request.param, folder), infer.load(folder, "cpu")
+
+
+def written(trained, *arguments, **options):
+    return "".join(infer.generate(trained, *arguments, **options))
+
+
+@pytest.mark.parametrize(("beams", "penalty"), [(1, 1.0), (1, 3.0), (3, 1.0), (4, 2.0)])
+def test_greedy_and_beam_text_is_that_of_transformers(pair, beams, penalty):
+    original, trained = pair
+    for prompt in PROMPTS:
+        ids = torch.tensor([[WORDS.index(each) for each in prompt]])
+        tokens = original.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=14, num_beams=beams, repetition_penalty=penalty
+        )
+        expected = "".join(WORDS[each] for each in tokens[0, len(prompt) :] if each != END)
+        assert written(trained, prompt, 14, temperature=0, beams=beams, repetition_penalty=penalty) == expected
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"beams": 2}])
+def test_the_cache_changes_nothing_even_past_the_context(pair, options):
+    with_cache, without = (
+        written(pair[1], "to be", 40, stop_at_end_of_text=False, cache=cache, **options) for cache in (True, False)
+    )
+    assert with_cache == without and len(with_cache) >= 40
+
+
+def test_the_text_ends_at_end_of_text(pair):
+    endless = written(pair[1], "a", 150, temperature=5, stop_at_end_of_text=False)
+    assert "<|endoftext|>" in endless
+    assert written(pair[1], "a", 150, temperature=5) == endless.partition("<|endoftext|>")[0]
+
+
+def test_draws_follow_the_models_probabilities(pair):
+    top = next(infer.predict(pair[1], ["to"], top=2))["top"]
+    options = {"temperature": 1, "top_k": 2, "stop_at_end_of_text": False}
+    drawn = Counter(written(pair[1], "to", 1, seed=seed, **options) for seed in range(150))
+    assert drawn.keys() == {each["label"] for each in top}
+    share = top[0]["probability"] / (top[0]["probability"] + top[1]["probability"])
+    assert drawn[top[0]["label"]] / 150 == pytest.approx(share, abs=0.12)  # three standard errors
+
+
+def test_a_character_of_several_tokens_is_streamed_whole():
+    tokenizer = ByteTokenizer()
+    assert list(pieces(tokenizer, tokenizer.encode("€€€"), [*tokenizer.encode("aé😀"), 0xE2])) == [*"aé😀\ufffd"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 0}, {"top_p": 0}, {"beams": 0}, {"max_tokens": -1}]
+    + [{"repetition_penalty": 0}, {"seed": -1}, {"top_k": 3, "beams": 2}],
+)
+def test_bad_options_are_named(pair, options):
+    with pytest.raises(UserError, match=next(iter(options)).replace("_", "-")):
+        infer.generate(pair[1], "a", **options)
