@@ -17,7 +17,7 @@ _TIMEOUT_S = 30
 class Download(NamedTuple):
     name: str
     urls: tuple[str, ...]  # tried in turn
-    checksum: str  # ALGORITHM:HEX
+    sha256: str
 
 
 class _TransferError(Exception):
@@ -43,7 +43,7 @@ def fetch(collection: str, files: Sequence[Download]) -> Path:
         path = cache.entry(f"{collection}/{file.name}", functools.partial(write, file))
         if not _is_intact(path, file):
             raise UserError(
-                f"{path} is not the published file ({file.checksum}): delete it, to download it again. "
+                f"{path} is not the published file (SHA-256 {file.sha256}): delete it, to download it again. "
                 "To train on a changed copy, set data.path",
                 ("data", "path"),
             )
@@ -51,9 +51,8 @@ def fetch(collection: str, files: Sequence[Download]) -> Path:
 
 
 def _is_intact(path: Path, file: Download) -> bool:
-    algorithm, _, wanted = file.checksum.partition(":")
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest() == wanted
+        return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
 
 
 def _transfer(url: str, file: Download, partial: Path) -> None:
@@ -78,4 +77,4 @@ def _transfer(url: str, file: Download, partial: Path) -> None:
     with partial.open("wb") as out:
         out.writelines(chunks())
     if not _is_intact(partial, file):
-        raise _TransferError(f"the {partial.stat().st_size:,} bytes that came do not have the checksum {file.checksum}")
+        raise _TransferError(f"the {partial.stat().st_size:,} bytes that came do not have the SHA-256 {file.sha256}")

@@ -10,7 +10,7 @@ from fastnn.core.random import Noise
 
 QUANTILES = 1024  # in each row of the table from which mixing shares are drawn
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_CROP_RATIO, _ERASE_RATIO = 4 / 3, 3.3  # the most that one side of a box exceeds the other
+CROP_RATIO, ERASE_RATIO = 4 / 3, 3.3  # the most that one side of a box exceeds the other
 
 # The columns of a sample's noise. `cuda/kernels/augment.cu` lists them in the same order.
 Draw = IntEnum(
@@ -157,7 +157,7 @@ def _resample(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rende
     box = [np.full(len(ids), value, np.float32) for value in how.box]
     if how.resized_crop:
         area = _between(how.resized_crop, draws[Draw.CROP_AREA])
-        height, width = _sides(area, draws[Draw.CROP_RATIO], _CROP_RATIO, *stored)
+        height, width = _sides(area, draws[Draw.CROP_RATIO], CROP_RATIO, *stored)
         box = [draws[Draw.CROP_Y] * (stored[0] - height), draws[Draw.CROP_X] * (stored[1] - width), height, width]
     places, taps = _places(draws, how), []
     for (place, _), start, side, size, limit in zip(places, box[:2], box[2:], how.size, stored, strict=True):
@@ -199,7 +199,7 @@ def _boxes(size: tuple[int, int], sides: tuple[np.ndarray, ...], corners: np.nda
 
 
 def _erased(draws: np.ndarray, how: Rendering) -> np.ndarray:
-    sides = _sides(_between(how.erase_area, draws[Draw.ERASE_AREA]), draws[Draw.ERASE_RATIO], _ERASE_RATIO, *how.size)
+    sides = _sides(_between(how.erase_area, draws[Draw.ERASE_AREA]), draws[Draw.ERASE_RATIO], ERASE_RATIO, *how.size)
     return _boxes(how.size, sides, draws[Draw.ERASE_Y :][:2]) & (draws[Draw.ERASE] < how.erase)[:, None, None]
 
 

@@ -23,7 +23,7 @@ CORPORA = {
     "tiny_shakespeare": Download(
         "input.txt",
         ("https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",),
-        "sha256:86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     )
 }
 
@@ -40,7 +40,7 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
             "make shards with `fastnn prepare`, and train with data.type `tokens`",
             ("data", "path"),
         )
-    documents = list(read_documents(files, settings.encoding))
+    documents = list(read_documents(files, settings.encoding, alone=len(files) == 1))
     if not documents:
         raise UserError(f"{source} holds no text", ("data", "path"))
     whole, cut, rest = _split(documents, settings.val_fraction)
@@ -62,14 +62,14 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
     return ResidentTokens(info, train, val, TextPreprocessor(tokenizer, context), fingerprint, source)
 
 
-def read_documents(files: Sequence[Path], encoding: str | None) -> Iterator[str]:
-    """The text of each file that has any. Among several files, those that are not text are passed over."""
+def read_documents(files: Sequence[Path], encoding: str | None, alone: bool) -> Iterator[str]:
+    """The text of each file that has any. One that is not text is passed over, unless it was given `alone`."""
     for file in files:
         try:
             if text := read_text(file, encoding):
                 yield text
         except NotTextError:
-            if len(files) == 1:
+            if alone:
                 raise
             logger.warning("Skipping %s, which is not a text file.", file)
 

@@ -1,0 +1,88 @@
+"""From text of any size to token shards."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from fastnn.data import paths
+from fastnn.data.text import tokenizers
+from fastnn.data.text.corpus import read_documents, separator
+from fastnn.data.text.preprocessor import TextPreprocessor
+from fastnn.data.text.shard_files import write_shard
+from fastnn.errors import RunError, UserError
+
+READ_WHOLE_BYTES = 1 << 26  # a larger file is read in blocks of about this size, as UTF-8
+
+
+def prepare(
+    sources: Sequence[Path], out: Path, tokenizer_name: str, vocab_size: int, shard_tokens: int, encoding: str | None
+) -> tuple[int, int]:
+    """Write the shards and their tokenizer into `out`, which appears only when whole. Returns tokens and shards."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists: give a new folder")
+    files = [file for source in sources for file in paths.matching(source)]
+    tokenizer: tokenizers.Tokenizer
+    if tokenizer_name == "char":
+        tokenizer = tokenizers.CharTokenizer.of(text for block, _ in _blocks(files, encoding) for text in (block, "\n"))
+    elif tokenizer_name == "bpe":
+        tokenizer = tokenizers.SubwordTokenizer.trained((block for block, _ in _blocks(files, encoding)), vocab_size)
+    else:
+        tokenizer = tokenizers.named(tokenizer_name)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
+        try:
+            (partial := scratch / "shards").mkdir()
+            counts = []
+            for number, tokens in enumerate(_shards(_blocks(files, encoding), tokenizer, shard_tokens)):
+                write_shard(partial / f"shard_{number:06d}.bin", tokens, tokenizer.size)
+                counts.append(len(tokens))
+            if not counts:
+                raise UserError(f"there is no text in {', '.join(map(str, sources))}")
+            for name, content in TextPreprocessor(tokenizer).files().items():
+                (partial / name).write_bytes(content)
+            partial.replace(out)
+        finally:
+            shutil.rmtree(scratch)
+    except OSError as error:
+        raise RunError(f"cannot make {out}: {error}") from error
+    return sum(counts), len(counts)
+
+
+def _blocks(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, bool]]:
+    """Pieces of text, and whether each ends its file."""
+    for file in files:
+        if file.stat().st_size <= READ_WHOLE_BYTES or file.suffix == ".gz":
+            yield from ((text, True) for text in read_documents([file], encoding, alone=len(files) == 1))
+            continue
+        try:
+            with file.open(encoding=encoding or "utf-8-sig") as stream:
+                block = stream.read(READ_WHOLE_BYTES) + stream.readline(READ_WHOLE_BYTES)
+                while block:
+                    following = stream.read(READ_WHOLE_BYTES) + stream.readline(READ_WHOLE_BYTES)
+                    yield block, not following
+                    block = following
+        except (UnicodeError, LookupError) as error:
+            raise UserError(f"cannot read {file}: {error}. Save it as UTF-8, or give --encoding") from error
+
+
+def _shards(blocks: Iterator[tuple[str, bool]], tokenizer: tokenizers.Tokenizer, size: int) -> Iterator[np.ndarray]:
+    shard, filled = np.empty(size, np.uint16 if tokenizer.size <= 2**16 else np.uint32), 0
+    with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
+        for block, ends_file in blocks:
+            tokens = tokenizer.encode_array(block)
+            if ends_file:
+                tokens = np.concatenate([tokens, separator(tokenizer, block)])
+            bar.update(len(tokens))
+            while len(tokens):
+                taken, tokens = np.split(tokens, [size - filled])
+                shard[filled : filled + len(taken)] = taken
+                if (filled := filled + len(taken)) == size:
+                    yield shard
+                    filled = 0
+    if filled:
+        yield shard[:filled]

@@ -1,0 +1,113 @@
+"""Files of token ids: nanoGPT's, which are bare, and llm.c's, which start with a header."""
+
+import logging
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn.errors import UserError
+
+logger = logging.getLogger("fastnn")
+_PATH = ("data", "path")
+_HEADER_BYTES = 1024  # int32: magic number, version, tokens, then zeros
+_SHORT, _LONG = np.dtype("<u2"), np.dtype("<u4")
+_HEADERS = {(20240520, 1): _SHORT, (20240801, 7): _LONG}
+_BLOCK = 1 << 22
+
+
+class Span(NamedTuple):
+    """Tokens `first` to `first + length` of a file."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    header: int  # bytes
+    first: int
+    length: int
+
+    def part(self, start: int, length: int) -> "Span":
+        return self._replace(first=self.first + start, length=min(length, self.length - start))
+
+    @contextmanager
+    def _mapped(self) -> Iterator[mmap.mmap]:
+        """For a moment only: pages that stay mapped count as the process's memory, and each map holds a file open."""
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(
+                    file.fileno(),
+                    self.header + (self.first + self.length) * self.dtype.itemsize,
+                    access=mmap.ACCESS_READ,
+                )
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self.path} was removed or cut short while in use: {error}", _PATH) from error
+        with memory:
+            yield memory
+
+    def read(self, starts: list[int], length: int, vocabulary: int | None = None) -> list[np.ndarray]:
+        """Up to `length` tokens from each of `starts`, all checked to be below `vocabulary`."""
+        width, rows = self.dtype.itemsize, []
+        with self._mapped() as memory:
+            if length * width < 1 << 16 and hasattr(mmap, "MADV_RANDOM"):  # reading ahead would be wasted
+                memory.madvise(mmap.MADV_RANDOM)
+            for start in starts:
+                at = self.header + (self.first + start) * width
+                rows.append(np.frombuffer(memory[at : at + length * width], self.dtype))
+        for start, row in zip(starts, rows, strict=True):
+            if vocabulary and row.max(initial=0) >= vocabulary:
+                wrong = int((row >= vocabulary).argmax())
+                raise UserError(
+                    f"{self.path}: token {self.first + start + wrong:,} has the id {row[wrong]}, and the vocabulary "
+                    f"has {vocabulary:,}. Check data.tokenizer, data.vocab_size and data.dtype",
+                    _PATH,
+                )
+        return rows
+
+    def blocks(self, vocabulary: int | None = None) -> Iterator[np.ndarray]:
+        for start in range(0, self.length, _BLOCK):
+            yield from self.read([start], _BLOCK, vocabulary)
+
+
+def open_span(path: Path, dtype: str | None, vocabulary: int | None) -> Span:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    magic, version, count = np.frombuffer(head[:12].ljust(12), "<i4").tolist()
+    if stated := _HEADERS.get((magic, version)):
+        if size != _HEADER_BYTES + count * stated.itemsize:
+            raise UserError(
+                f"{path} has {size:,} bytes, and its header promises {count:,} tokens of {stated.itemsize} bytes: "
+                "it is cut short or damaged",
+                _PATH,
+            )
+        return Span(path, stated, _HEADER_BYTES, 0, count)
+    if magic in {known for known, _ in _HEADERS} | {20240522}:  # the last is that of llm.c's multiple-choice sets
+        raise UserError(f"{path} is an llm.c file ({magic}, version {version}), but not a shard of tokens", _PATH)
+    if dtype:
+        chosen = _SHORT if dtype == "uint16" else _LONG
+    elif (vocabulary or 0) > 2**16:
+        chosen = _LONG
+    elif size % 4 == 0 and _has_high_halves(np.frombuffer(head, _SHORT)):
+        logger.info("%s is read as uint32, since every second 16-bit value is about zero.", path)
+        chosen = _LONG
+    else:
+        chosen = _SHORT
+    if size % chosen.itemsize:
+        raise UserError(f"{path} has {size:,} bytes, which is no whole number of {chosen.name}: see data.dtype", _PATH)
+    return Span(path, chosen, 0, 0, size // chosen.itemsize)
+
+
+def _has_high_halves(halves: np.ndarray) -> bool:
+    low, high = halves[::2].max(initial=0), halves[1::2].max(initial=0)
+    return len(halves) >= 32 and bool(low > 255 if 0 < high < 16 else high == 0 and low > 1)
+
+
+def write_shard(path: Path, tokens: np.ndarray, vocabulary: int) -> None:
+    dtype = _SHORT if vocabulary <= 2**16 else _LONG
+    header = np.zeros(_HEADER_BYTES // 4, "<i4")
+    header[:3] = *next(mark for mark, stated in _HEADERS.items() if stated == dtype), len(tokens)
+    with path.open("wb") as file:
+        file.write(header.data)
+        file.write(tokens.astype(dtype, copy=False).data)
