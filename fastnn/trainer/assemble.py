@@ -88,6 +88,11 @@ def resolve(config: RunConfig, dataset: Dataset) -> RunConfig:
     train = config.train
     if train.best_metric == "accuracy" and dataset.info.task == "regression":
         raise UserError("regression has no accuracy: use loss", ("train", "best_metric"))
+    if train.sample.prompt and dataset.info.task == "language_model" and dataset.preprocessor.tokenizer:
+        try:
+            dataset.preprocessor.tokenizer.encode(train.sample.prompt)
+        except UserError as error:
+            raise UserError(str(error), ("train", "sample", "prompt")) from None
     steps = count_steps(config, dataset)
     eval_every = train.eval_every or (steps // train.epochs if train.epochs else _EVAL_EVERY)
     filled = {

@@ -21,6 +21,7 @@ from fastnn.ops.clock import write_step_row
 from fastnn.step.compile import Compiled
 from fastnn.step.options import Compute
 from fastnn.trainer.world import World
+from fastnn.zoo.shapes import evaluating
 
 _COUNTS = Formula(lambda target: target != IGNORED, f"target != {IGNORED}")
 _LOSS, _WEIGHT, _CORRECT, _COUNTED, _KEPT = range(5)  # a sample's columns; its targets and its guesses come last
@@ -37,18 +38,6 @@ class Evaluation:
     losses: np.ndarray
     labels: np.ndarray | None = None
     guesses: np.ndarray | None = None
-
-
-@contextmanager
-def evaluating(model: Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards each module is as it was, so one that trains in evaluation mode still does."""
-    before = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in before:
-            module.training = training
 
 
 class Evaluator:

@@ -30,7 +30,7 @@ from fastnn.trainer.folder import (
 from fastnn.trainer.journal import Journal, RunJournal
 from fastnn.trainer.loggers import Logger, TensorBoardLogger
 from fastnn.trainer.loop import Loop
-from fastnn.trainer.memory import memory_advice
+from fastnn.trainer.memory import allocations_fail_early, memory_advice
 from fastnn.trainer.parallel.launch import join_world
 from fastnn.trainer.report import Reporter
 from fastnn.trainer.resume import Resumption
@@ -171,6 +171,8 @@ class _Run:
         backend = choose_device(config, self.world)
         with self.world.leader_first():
             dataset = resumption.open_data(self.allow_data_change) if resumption else open_data(config)
+        if backend.device == "cpu":
+            self.stack.enter_context(allocations_fail_early())
         checkpoint = resumption.checkpoint if resumption else None
         saved = SavedState(checkpoint) if checkpoint else None
         parts = assemble(config, dataset, self.world, saved.weights if saved else None, backend)
@@ -227,8 +229,7 @@ class _Run:
 
     def _see_through(self, loop: Loop) -> Result:
         try:
-            with memory_advice(loop.parts.config):
-                loop.run(self.stop_after)
+            loop.run(self.stop_after)
             status: Any = "finished" if loop.finished else "interrupted"
             result = loop.journal.finish(status, loop.checked, loop.standing)
         except KeyboardInterrupt:

@@ -26,9 +26,9 @@ class EarlyStoppingSettings(Settings):
 
 class SampleSettings(Settings):
     prompt: str | None = Field(None, min_length=1)
-    """What the sample goes on from. By default, the start of a line."""
+    """What the sample goes on from. By default, the end-of-text token, or else token 0."""
     max_tokens: int = Field(100, ge=0, le=100_000)
-    """The length of the sample. 0 turns samples off."""
+    """The length of the sample, up to the model's context. 0 turns samples off."""
 
 
 class TrainSettings(Settings):

@@ -1,7 +1,9 @@
 """Whether a launcher started this process as one of several."""
 
+import functools
 import os
 
+from fastnn.errors import UserError
 from fastnn.trainer.world import World
 
 # What mpiexec (Open MPI, then MPICH and Intel MPI, then MVAPICH) and srun set. A batch script that calls
@@ -23,8 +25,14 @@ def is_leader() -> bool:
 
 
 def join_world() -> World:
-    if (found := launched()) is None or found[2] == 1:
-        return World()
+    found = launched()
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("under torchrun each process would train alone: use `mpiexec -n N fastnn train ...`, or srun")
+    return World() if found is None or found[2] == 1 else _mpi_world(*found)
+
+
+@functools.cache
+def _mpi_world(variable: str, rank: int, size: int) -> World:
     from fastnn.trainer.parallel.mpi import MpiWorld
 
-    return MpiWorld(*found)
+    return MpiWorld(variable, rank, size)
