@@ -74,7 +74,7 @@ class DeviceArray:
 
     def __getitem__(self, index: Any) -> DeviceArray:
         index = index if isinstance(index, tuple) else (index,)
-        if not all(part is None or part is ... or type(part) in (int, slice, np.int64) for part in index):
+        if not all(part is None or part is ... or isinstance(part, int | slice | np.integer) for part in index):
             raise TypeError("a GPU array takes only integers, slices, None and ... as indices")
         return self._viewed(lambda ghost: ghost[index if ... in index else (*index, ...)])
 

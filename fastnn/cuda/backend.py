@@ -135,7 +135,7 @@ class CudaBackend(Backend):
         workspace = self.empty((plan.workspace_bytes,), dtypes.uint8) if plan.workspace_bytes else None
         self.runtime.activate()
         with self._timed(problem, touched):
-            plan.run(arguments, workspace.pointer if workspace else 0, self.stream)
+            plan.run(arguments, 0 if workspace is None else workspace.pointer, self.stream)
 
     @contextmanager
     def aside(self, *reads: Array) -> Iterator[None]:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +38,17 @@ def headers_digest() -> str:
     return hashlib.sha256("".join(source_of(path.name) for path in sorted(KERNELS.glob("*.cuh"))).encode()).hexdigest()
 
 
-def compile_kernel(source: str, instance: str, capability: int) -> tuple[bytes, str]:
-    """The cubin of one instance of a kernel template, and the name by which to find it there."""
+def compile_kernels(source: str, instances: Sequence[str], capability: int) -> tuple[bytes, list[str]]:
+    """A cubin with these instances of kernel templates, and the names by which to find them there."""
     nvrtc = _nvrtc()
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.addNameExpression(program, instance)
+        for instance in instances:
+            nvrtc.addNameExpression(program, instance)
         nvrtc.compileProgram(program, [*_OPTIONS, f"-arch=sm_{capability}"])
-        return nvrtc.getCUBIN(program), nvrtc.getLoweredName(program, instance)
+        return nvrtc.getCUBIN(program), [nvrtc.getLoweredName(program, instance) for instance in instances]
     except nvrtc.NVRTCError as error:
-        raise RunError(f"the CUDA kernel {instance} does not compile:\n{nvrtc.getProgramLog(program)}") from error
+        raise RunError(f"the CUDA kernel {instances[0]} does not compile:\n{nvrtc.getProgramLog(program)}") from error
     finally:
         nvrtc.destroyProgram(program)
 
@@ -55,7 +57,7 @@ def cached_kernel(source: str, instance: str, capability: int) -> tuple[bytes, s
     key = repr((source, instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
     path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     if (entry := read_entry(path)) is None:
-        binary, name = compile_kernel(source, instance, capability)
+        binary, (name,) = compile_kernels(source, [instance], capability)
         write_entry(path, entry := name.encode() + b"\n" + binary)
     stored_name, _, binary = entry.partition(b"\n")
     return binary, stored_name.decode()

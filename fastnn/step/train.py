@@ -10,7 +10,7 @@ import numpy as np
 from fastnn.core import arrays, autograd, random
 from fastnn.core.arrays import Destination, Formula
 from fastnn.core.backend import Array
-from fastnn.core.modes import no_grad
+from fastnn.core.modes import modes, no_grad
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
@@ -139,6 +139,7 @@ class TrainStep:
     def work(self) -> None:
         """Everything that a step does on the device."""
         first_sample = self.batches.first_sample
+        modes.running_op = "batch"
         with self.backend.aside():
             self.rates.read(self.key, out=self.optimizer.slot(Control.RATE))
         with no_grad(), random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples):
@@ -151,6 +152,7 @@ class TrainStep:
                 random.keyed(self.backend, self.key, 0, first_sample + start, end - start),
             ):
                 self._learn_from(piece, first=start == 0, last=end == self.samples)
+        modes.running_op = "update"
         self.update()
         if self.after_update:
             self.after_update()

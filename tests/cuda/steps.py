@@ -5,6 +5,7 @@ import numpy as np
 import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
+from fastnn.bench.measure import assemble_source
 from fastnn.core.backend import get_backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import apply
@@ -100,6 +101,7 @@ def touch_the_other_kernels():
     _, step = make_step("gpt", "cuda", "bf16", attention_dropout=0.1)
     step.run(eagerly=True)
     step.backend.profile(step.work)
+    assemble_source("cnn-small", True, ["device=cuda", "train.batch_size=2"]).step.run(eagerly=True)
     for each in vars(fastnn.optim).values():
         if isinstance(each, type) and issubclass(each, fastnn.optim.Optimizer) and "rule" in vars(each):
             make_step("cnn", "cuda", "bf16", optimizer=each)[1].run(eagerly=True)

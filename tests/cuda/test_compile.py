@@ -45,8 +45,7 @@ def compile_together(problems, capability):
     """One program for each file: starting NVRTC costs more than an instance does."""
     for source in {problem.source for problem in problems}:
         instances = [problem.instance for problem in problems if problem.source == source]
-        uses = "".join(f"\n__device__ void* use_{number} = (void*){each};" for number, each in enumerate(instances))
-        binary, _ = compiler.compile_kernel(source + uses, instances[0], capability)
+        binary, _ = compiler.compile_kernels(source, instances, capability)
         assert binary.startswith(b"\x7fELF")
 
 

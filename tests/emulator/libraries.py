@@ -22,7 +22,9 @@ def gemm(problem, given):
         assert pointer % matrix.alignment == 0
         assert matrix.stride >= (matrix.rows if matrix.column_major else matrix.columns)
         strides = (1, matrix.stride) if matrix.column_major else (matrix.stride, 1)
-        return view(pointer, (problem.batch, matrix.rows, matrix.columns), (matrix.batch_stride, *strides), matrix.dtype)
+        return view(
+            pointer, (problem.batch, matrix.rows, matrix.columns), (matrix.batch_stride, *strides), matrix.dtype
+        )
 
     out = matrices(given.out, problem.out)
     result = given.scale * wide(matrices(given.a, problem.a)) @ wide(matrices(given.b, problem.b))

@@ -33,7 +33,17 @@ def channel_coefficients(x: Any, weight: Any, bias: Any, running_mean: Any, runn
     coefficients = arrays.empty(x, (4, channels), real)
     vectors = [real_vector(each, x) for each in (weight, bias, running_mean, running_var)]
     tiles = tile_columns(parts, channels, most_blocks=1, least_rows=1, threads=1024)
-    arguments = (x[(slice(1),) * (x.ndim - 1)], sums, *vectors, coefficients, parts, rows, channels, op.momentum, op.eps)
+    arguments = (
+        x[(slice(1),) * (x.ndim - 1)],
+        sums,
+        *vectors,
+        coefficients,
+        parts,
+        rows,
+        channels,
+        op.momentum,
+        op.eps,
+    )
     launch("batch_norm.channel_coefficients", [x.dtype], *tiles, *arguments)
     for original, updated in zip((running_mean, running_var), vectors[2:], strict=True):
         if op.training and updated is not original:

@@ -70,7 +70,9 @@ class ImplicitForm(ExplicitForm):
 
 def _layout(array: DeviceArray) -> Layout:
     count, height, width, channels = array.shape
-    return Layout((count, channels, height, width), (height * width * channels, 1, width * channels, channels), array.dtype)
+    return Layout(
+        (count, channels, height, width), (height * width * channels, 1, width * channels, channels), array.dtype
+    )
 
 
 @dataclass(frozen=True)

@@ -16,5 +16,15 @@ def score_rows(logits: Any, targets: Any, classes: int, op: CrossEntropy, slopes
     scores = arrays.empty(logits, (3, rows), dtypes.accumulator(logits.dtype))
     template = [logits.dtype, targets.dtype, tiles, op.smoothing > 0]
     settings = (logits.backend.fault_address, rows, width, classes, op.ignore_index, op.smoothing)
-    launch("cross_entropy.score_rows", template, tiles.blocks(rows), tiles.block, logits, targets, slopes, scores, *settings)
+    launch(
+        "cross_entropy.score_rows",
+        template,
+        tiles.blocks(rows),
+        tiles.block,
+        logits,
+        targets,
+        slopes,
+        scores,
+        *settings,
+    )
     return scores

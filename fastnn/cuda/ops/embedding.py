@@ -49,4 +49,6 @@ def add_rows(rows: Any, ids: Any, out: Destination, skipped: int = -1) -> None:
     tally = arrays.zeros(ids, (2, table_rows), dtypes.int32)
     launch_flat("embedding.tally_ids", [ids.dtype], count, ids, tally, count, table_rows)
     template = [rows.dtype, ids.dtype, out.array.dtype, vector_width(width, rows, out.array)]
-    launch("embedding.add_rows", template, count, (32, 8), rows, ids, tally, out.array, count, width, table_rows, skipped)
+    launch(
+        "embedding.add_rows", template, count, (32, 8), rows, ids, tally, out.array, count, width, table_rows, skipped
+    )

@@ -35,9 +35,8 @@ def map_elements(anchor: Any, formula: Formula, operands: tuple[Any, ...], dtype
     inputs = [operand for operand in operands if isinstance(operand, DeviceArray)]
     if out is None:
         shape = np.broadcast_shapes(*(each.shape for each in operands if not arrays.is_scalar(each)))
-        model = next((each for each in inputs if each.shape == shape and 0 not in each.strides), None)
-        model = model or next((each for each in inputs if each.shape == shape), None)
-        out = arrays.empty(anchor, shape, dtype) if model is None else arrays.empty_like(model, dtype)
+        full = sorted((each for each in inputs if each.shape == shape), key=lambda each: 0 in each.strides)
+        out = arrays.empty_like(full[0], dtype) if full else arrays.empty(anchor, shape, dtype)
     else:
         operands = tuple(_safe_to_read(operand, out) for operand in operands)
     if not out.size:

@@ -19,7 +19,14 @@ def supervise_update(gradients: Any, totals: Any, control: Any, supervision: Sup
 
 @update.apply_update.cuda
 def apply_update(
-    values: Any, half_values: Any, gradients: Any, states: Any, segments: Segments, settings: Any, control: Any, rule: Rule
+    values: Any,
+    half_values: Any,
+    gradients: Any,
+    states: Any,
+    segments: Segments,
+    settings: Any,
+    control: Any,
+    rule: Rule,
 ) -> None:
     half = values if half_values is None else half_values
     template = [values.dtype, half.dtype, f"{rule.name}<{C_TYPES[values.dtype]}>"]
