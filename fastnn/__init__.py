@@ -8,7 +8,9 @@ from fastnn.core.dtypes import boolean as bool
 from fastnn.core.modes import autocast, enable_grad, no_grad
 from fastnn.core.random import manual_seed
 from fastnn.core.tensor import Tensor, tensor
+from fastnn.nn.loss_registry import register_loss
 from fastnn.nn.registry import register_layer
+from fastnn.nn.storage import load, save
 from fastnn.ops import conv_transpose, elementwise, index, losses, recurrent, rotary  # noqa: F401
 from fastnn.ops.constructors import (
     arange,
@@ -45,10 +47,10 @@ half, float, double, long = float16, float32, float64, int64
 __all__ = [
     "Tensor", "allclose", "arange", "as_tensor", "autocast", "bfloat16", "bool", "cat", "cuda", "device", "double",
     "einsum", "empty", "empty_like", "enable_grad", "equal", "eye", "float", "float16", "float32", "float64",
-    "from_dlpack", "from_numpy", "full", "full_like", "half", "int32", "int64", "is_tensor", "linspace", "long",
+    "from_dlpack", "from_numpy", "full", "full_like", "half", "int32", "int64", "is_tensor", "linspace", "load", "long",
     "manual_seed", "multinomial", "nn", "no_grad", "ones", "ones_like", "optim", "outer", "pow", "rand", "rand_like",
-    "randint", "randn", "randn_like", "randperm", "register_layer", "register_op", "stack", "tensor", "train", "uint8",
-    "where", "zeros", "zeros_like",
+    "randint", "randn", "randn_like", "randperm", "register_layer", "register_loss", "register_op", "save", "stack",
+    "tensor", "train", "uint8", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 

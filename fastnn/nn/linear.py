@@ -7,6 +7,7 @@ from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
 from fastnn.nn import functional as F
 from fastnn.nn import init
+from fastnn.nn.arguments import refuse
 from fastnn.nn.module import Module, Parameter, blank
 
 
@@ -48,7 +49,17 @@ class PReLU(Module):
 
 
 class Embedding(Module):
-    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        *,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> None:
+        refuse("Embedding", max_norm=max_norm is not None, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = Parameter(init.normal_(blank((num_embeddings, embedding_dim))))
         self.weight.role = "table"

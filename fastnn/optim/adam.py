@@ -1,4 +1,4 @@
-"""Adam, and AdamW, which decays the weights apart from the gradient."""
+"""Adam; AdamW, which decays the weights apart from the gradient; and RAdam, which needs no warm-up."""
 
 import math
 from typing import Any
@@ -8,34 +8,54 @@ import numpy as np
 from fastnn.ops.update import Rule
 from fastnn.optim.optimizer import Optimizer, Parameters, require_within
 
+States = list[np.ndarray]
 
-def _adam(
-    value: np.ndarray,
-    g: np.ndarray,
-    states: list[np.ndarray],
-    settings: list[float],
-    lr: float,
-    updates: float,
-) -> None:
-    mean, square = states
-    rate1, rate2, log_beta1, log_beta2, eps, l2, decay = settings
+
+def _follow_moments(value: np.ndarray, g: np.ndarray, states: States, settings: list[float], lr: float) -> np.ndarray:
+    """Update both averages and decay the weights. Returns the root of the second average, in `g`'s memory."""
+    (mean, square), (rate1, rate2, _, _, _, l2, decay) = states, settings
     if l2:
         g += l2 * value
     mean += rate1 * (g - mean)
     square += rate2 * (np.square(g, out=g) - square)
-    correction1, correction2 = -math.expm1(updates * log_beta1), math.sqrt(-math.expm1(updates * log_beta2))
-    step = np.sqrt(square, out=g)
-    step += eps * correction2
-    np.divide(mean, step, out=step)
-    step *= lr * correction2 / correction1
     if decay:
         value *= 1 - lr * decay
+    return np.sqrt(square, out=g)
+
+
+def adam(value: np.ndarray, g: np.ndarray, states: States, settings: list[float], lr: float, updates: float) -> None:
+    log_beta1, log_beta2, eps = settings[2:5]
+    correction1, correction2 = -math.expm1(updates * log_beta1), math.sqrt(-math.expm1(updates * log_beta2))
+    step = _follow_moments(value, g, states, settings, lr)
+    step += eps * correction2
+    np.divide(states[0], step, out=step)
+    step *= lr * correction2 / correction1
     value -= step
 
 
+def _radam(value: np.ndarray, g: np.ndarray, states: States, settings: list[float], lr: float, updates: float) -> None:
+    log_beta1, log_beta2, eps = settings[2:5]
+    root = _follow_moments(value, g, states, settings, lr)
+    step, correction2 = lr / -math.expm1(updates * log_beta1), -math.expm1(updates * log_beta2)
+    longest = -2 / math.expm1(log_beta2) - 1
+    length = longest - 2 * updates * (1 - correction2) / correction2
+    if length > 5:  # the second average has seen enough gradients to be trusted
+        trust = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        value -= step * math.sqrt(correction2 * trust) * states[0] / (root + eps)
+    else:
+        value -= step * states[0]
+
+
+def adam_settings(betas: tuple[float, float], eps: float, weight_decay: float, decoupled: bool) -> list[float]:
+    # 1 - beta and log(beta) keep their digits in float32, where beta itself does not.
+    first, second = (require_within("each of betas", beta, below=1) for beta in betas)
+    logs = [math.log(beta) if beta else -math.inf for beta in (first, second)]
+    decay = require_within("weight_decay", weight_decay)
+    return [1 - first, 1 - second, *logs, require_within("eps", eps), *((0, decay) if decoupled else (decay, 0))]
+
+
 class Adam(Optimizer):
-    rule = Rule("Adam", ("exp_avg", "exp_avg_sq"), _adam)
-    decoupled = False
+    rule = Rule("Adam", ("exp_avg", "exp_avg_sq"), adam)
 
     def __init__(
         self,
@@ -44,21 +64,18 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        *,
+        decoupled_weight_decay: bool = False,
+        **others: Any,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "decoupled_weight_decay": decoupled_weight_decay}, **others)
 
     def settings_of(self, group: dict[str, Any]) -> list[float]:
-        # 1 - beta and log(beta) keep their digits in float32, where beta itself does not.
-        betas = [require_within("each of betas", beta, below=1) for beta in group["betas"]]
-        logs = [math.log(beta) if beta else -math.inf for beta in betas]
-        decay = require_within("weight_decay", group["weight_decay"])
-        decays = (0, decay) if self.decoupled else (decay, 0)
-        return [1 - betas[0], 1 - betas[1], *logs, require_within("eps", group["eps"]), *decays]
+        return adam_settings(group["betas"], group["eps"], group["weight_decay"], group["decoupled_weight_decay"])
 
 
 class AdamW(Adam):
-    decoupled = True
-
     def __init__(
         self,
         params: Parameters,
@@ -66,5 +83,10 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        **others: Any,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, decoupled_weight_decay=True, **others)
+
+
+class RAdam(Adam):
+    rule = Rule("RAdam", ("exp_avg", "exp_avg_sq"), _radam)

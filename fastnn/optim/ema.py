@@ -18,7 +18,7 @@ _SHARE = Formula(
     lambda count, least, applied: applied * np.maximum(least, 1 / np.maximum(count, 1)),
     "applied * maximum(least, 1 / maximum(count, real(1)))",
 )
-TOWARDS = Formula(lambda x, goal, share: x + share * (goal - x), "x + share * (goal - x)")
+_TOWARDS = Formula(lambda x, goal, share: x + share * (goal - x), "x + share * (goal - x)")
 
 
 class EMA:
@@ -51,7 +51,7 @@ class EMA:
         dtype = self._pairs[0][0].dtype
         share = arrays.pointwise(_SHARE, self._count, 1.0 - self.decay, self._applied, dtype=dtype)
         for average, live in self._pairs:
-            arrays.pointwise(TOWARDS, average, live, share, out=average)
+            arrays.pointwise(_TOWARDS, average, live, share, out=average)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The averaged weights, live, under the model's own names."""

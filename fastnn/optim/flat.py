@@ -1,6 +1,7 @@
 """Parameters, gradients and optimizer state as views of a few flat buffers, so one kernel updates all."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,23 +24,33 @@ class FlatBuffers:
         like, size = self.parameters[0].array, self.offsets[-1]
         self.values = arrays.zeros(like, (size,))
         self.half_values: Array = None
-        for index, parameter in enumerate(self.parameters):
-            parameter.array = arrays.assign(self.view(self.values, index), parameter.array)
-            parameter.half_copy = None
-        self._homes = [parameter.array for parameter in self.parameters]
+        self._layouts = [(parameter.shape, memory_order(parameter.array)) for parameter in self.parameters]
+        self._homes = [self.view(self.values, index) for index in range(len(self.parameters))]
+        for index in range(len(self.parameters)):
+            self._adopt(index)
         self.gradients = arrays.zeros(self.values, (size,))
         self.states = arrays.zeros(self.values, (state_count, size))
         for index, parameter in enumerate(self.parameters):
             parameter.grad_buffer = self.view(self.gradients, index)
+        self._grad_buffers = [parameter.grad_buffer for parameter in self.parameters]
         self._segments: dict[tuple[bool, ...], Segments] = {}
         self._written = (False,) * len(self.parameters)
 
     def view(self, buffer: Array, index: int) -> Array:
         """Parameter `index`'s part of `buffer`, in that parameter's shape and layout."""
-        like, start = self.parameters[index].array, self.offsets[index]
-        order = memory_order(like)
-        part = buffer[start : start + like.size]
-        return part.reshape([like.shape[axis] for axis in order]).transpose(inverse(order))
+        (shape, order), start = self._layouts[index], self.offsets[index]
+        part = buffer[start : start + math.prod(shape)]
+        return part.reshape([shape[axis] for axis in order]).transpose(inverse(order))
+
+    def _adopt(self, index: int) -> None:
+        parameter = self.parameters[index]
+        parameter.array, parameter.viewed = arrays.assign(self._homes[index], parameter.array), None
+        half = self.half_values
+        parameter.half_copy = None if half is None else arrays.assign(self.view(half, index), parameter.array)
+
+    def refresh_half_copy(self) -> None:
+        if self.half_values is not None:
+            arrays.assign(self.half_values, self.values)
 
     def keep_half_copy(self, dtype: DType) -> None:
         self.half_values = arrays.cast(self.values, dtype)
@@ -48,12 +59,14 @@ class FlatBuffers:
 
     def gather_gradients(self) -> Segments:
         """Make `gradients` hold every parameter's `.grad`, and zeros where there is none."""
-        for parameter, home, written in zip(self.parameters, self._homes, self._written, strict=True):
-            if parameter.array is not home:
+        for index, (parameter, written) in enumerate(zip(self.parameters, self._written, strict=True)):
+            if parameter.grad_buffer is not self._grad_buffers[index]:
                 raise RuntimeError(
                     "a parameter was moved, converted or given to another optimizer after this one was made: "
                     "call model.to(...) first, then make the optimizer"
                 )
+            if parameter.array is not self._homes[index]:  # its .data was assigned to
+                self._adopt(index)
             if parameter.grad is None:
                 if written:
                     arrays.assign(parameter.grad_buffer, 0)

@@ -5,22 +5,39 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.core import arrays, dtypes
+from fastnn.core import arrays, dtypes, overlap
+from fastnn.core.arrays import Formula
 from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
-from fastnn.ops.update import Control, Rule, Supervision, apply_update, supervise_update
+from fastnn.ops.update import Control, Rule, Segments, Supervision, apply_update, supervise_update
 from fastnn.optim.flat import FlatBuffers
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
+_CLIPPED = Formula(
+    lambda g, limit, multiplier, applied: np.where(applied, np.clip(g, -limit / multiplier, limit / multiplier), g),
+    "applied ? minimum(maximum(g, -limit / multiplier), limit / multiplier) : g",
+)
+
+
+def as_groups(params: Parameters) -> list[dict[str, Any]]:
+    def listed(members: Any) -> list[Any]:
+        return [members] if isinstance(members, Tensor) else list(members)
+
+    given = listed(params)
+    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    return [{**group, "params": listed(group["params"])} for group in groups]
+
 
 class Optimizer:
     rule: Rule
+    clip_value: float | None = None  # the limit on each element of the gradient, in `supervised_step`
+    supervised = False  # whether the step under way is the trainer's
 
-    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
-        given: list[Any] = list(params)
-        groups = given if given and isinstance(given[0], dict) else [{"params": given}]
-        self.param_groups = [{**defaults, **group, "params": list(group["params"])} for group in groups]
+    def __init__(self, params: Parameters, defaults: dict[str, Any], **others: Any) -> None:
+        self.param_groups = [{**defaults, **group} for group in as_groups(params)]
+        for options in (others, *self.param_groups):
+            _refuse_unsupported(type(self).__name__, options, strict=options is others)
         _check_parameters([parameter for group in self.param_groups for parameter in group["params"]])
         self._uploaded = self._settings_table()
         self.flat = FlatBuffers([group["params"] for group in self.param_groups], len(self.rule.states))
@@ -50,18 +67,22 @@ class Optimizer:
         if (table := self._settings_table()) != self._uploaded:
             self.backend.write(self._settings, np.array(table, self.control.dtype))
             self._uploaded = table
-        segments = self.flat.gather_gradients()
+        segments, self.supervised = self.flat.gather_gradients(), False
+        overlap.before_write(self.flat.values)
         arrays.store(arrays.Destination(self.slot(Control.UPDATES), add=True), 1)
         arrays.assign(self.control[Control.MULTIPLIER : Control.APPLIED + 1], 1)
         self._apply(segments)
 
     def supervised_step(self, totals: Array, supervision: Supervision) -> None:
         """The trainer's step: it unscales, clips and skips what is not finite, all on the device."""
-        segments = self.flat.gather_gradients()
-        supervise_update(self.flat.gradients, totals, self.control, supervision)
+        segments, gradients, self.supervised = self.flat.gather_gradients(), self.flat.gradients, True
+        supervise_update(gradients, totals, self.control, supervision)
+        if self.clip_value is not None:  # after the look for infinities, which clipping would hide
+            controls = self.slot(Control.MULTIPLIER), self.slot(Control.APPLIED)
+            arrays.pointwise(_CLIPPED, gradients, self.clip_value, *controls, out=gradients)
         self._apply(segments)
 
-    def _apply(self, segments: Any) -> None:
+    def _apply(self, segments: Segments) -> None:
         flat = self.flat
         apply_update(
             flat.values,
@@ -100,7 +121,19 @@ class Optimizer:
             group.update(saved)
 
 
+def _refuse_unsupported(owner: str, options: Mapping[str, Any], strict: bool) -> None:
+    """PyTorch's further options. Every update here is fused, so `fused` and `foreach` ask for nothing more."""
+    for name, value in options.items():
+        if name in ("amsgrad", "maximize", "capturable", "differentiable"):
+            if value:
+                raise NotImplementedError(f"{owner} does not support `{name}`")
+        elif strict and name not in ("fused", "foreach"):
+            raise TypeError(f"{owner} has no argument `{name}`")
+
+
 def _check_parameters(parameters: list[Tensor]) -> None:
+    if not all(isinstance(parameter, Tensor) and parameter.is_leaf for parameter in parameters):
+        raise ValueError("an optimizer takes leaf tensors, such as model.parameters()")
     if not parameters:
         raise ValueError("the optimizer was given no parameters")
     if len(set(map(id, parameters))) < len(parameters):

@@ -1,6 +1,5 @@
 """The `schedule:` block: what multiplies the learning rate at each step."""
 
-import math
 from collections.abc import Callable
 from typing import Annotated, Literal
 
@@ -8,14 +7,7 @@ from pydantic import Field
 
 from fastnn.config.base import Settings
 from fastnn.errors import UserError
-
-
-def half_cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def straight_line(start: float, end: float, progress: float) -> float:
-    return start + (end - start) * progress
+from fastnn.optim.curves import half_cosine, straight_line
 
 
 class _Schedule(Settings):

@@ -1,6 +1,6 @@
 """The `optimizer:` block, and the optimizer that it describes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -8,7 +8,10 @@ from pydantic import Field
 from fastnn.config.base import Settings
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
-from fastnn.optim.adam import Adam, AdamW
+from fastnn.optim.adam import Adam, AdamW, RAdam
+from fastnn.optim.adaptive import Adadelta, Adagrad, Lion, RMSprop
+from fastnn.optim.lookahead import Lookahead
+from fastnn.optim.muon import Muon, is_matrix
 from fastnn.optim.optimizer import Optimizer
 from fastnn.optim.patterns import matching
 from fastnn.optim.schedules import ConstantSchedule, ScheduleSettings, rate_function
@@ -24,6 +27,8 @@ __all__ = [
 ]
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+NotNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
 
 
 class GroupSettings(Settings):
@@ -39,6 +44,15 @@ class GroupSettings(Settings):
     """Their weight decay, norms and biases included."""
 
 
+class LookaheadSettings(Settings):
+    """A slow copy of the weights, which follows the optimizer and pulls it back."""
+
+    k: int = Field(5, ge=1)
+    """Updates between pulls."""
+    alpha: float = Field(0.5, gt=0, le=1)
+    """The share of the way that the slow weights move."""
+
+
 class _Optimizer(Settings):
     makes: ClassVar[Any]
 
@@ -50,9 +64,17 @@ class _Optimizer(Settings):
     """Decay norms, biases and other vectors too."""
     groups: tuple[GroupSettings, ...] = ()
     """Parameters with their own rate or decay."""
+    clip_value: Positive | None = None
+    """The limit on each element of the gradient, after any `train.clip_norm`."""
+    lookahead: LookaheadSettings | None = None
+    """Wrap the optimizer in Lookahead; `{}` takes its defaults."""
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"type", "decay_all", "groups"})
+        return self.model_dump(exclude={"type", "decay_all", "groups", "clip_value", "lookahead", "adamw"})
+
+    def special_options(self, named: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+        """By parameter name, further entries for its group."""
+        return {}
 
 
 class SGDSettings(_Optimizer):
@@ -91,27 +113,145 @@ class AdamWSettings(_Moments):
     """How strongly weights are pulled towards zero."""
 
 
-OptimizerSettings = Annotated[AdamWSettings | AdamSettings | SGDSettings, Field(discriminator="type")]
+class RAdamSettings(_Moments):
+    """Rectified Adam, which needs no warm-up."""
+
+    makes = RAdam
+    type: Literal["radam"] = "radam"
+    decoupled_weight_decay: bool = False
+    """Decay the weights apart from the gradient, as AdamW does."""
+
+
+class RMSpropSettings(_Optimizer):
+    """The gradient over the root of its mean square."""
+
+    makes = RMSprop
+    type: Literal["rmsprop"] = "rmsprop"
+    lr: NotNegative = 1e-2
+    """The learning rate, at the schedule's peak."""
+    alpha: Fraction = 0.99
+    """How slowly the mean square moves."""
+    eps: Positive = 1e-8
+    """Added to the divisor."""
+    momentum: Fraction = 0.0
+    """The share of the velocity that each step keeps."""
+    centered: bool = False
+    """Divide by the gradient's standard deviation instead."""
+
+
+class AdagradSettings(_Optimizer):
+    """The gradient over the root of the sum of its squares."""
+
+    makes = Adagrad
+    type: Literal["adagrad"] = "adagrad"
+    lr: NotNegative = 1e-2
+    """The learning rate, at the schedule's peak."""
+    lr_decay: NotNegative = 0.0
+    """The rate is divided by 1 + this × the updates so far."""
+    initial_accumulator_value: NotNegative = 0.0
+    """Where the sum of squares starts."""
+    eps: Positive = 1e-10
+    """Added to the divisor."""
+
+
+class AdadeltaSettings(_Optimizer):
+    """Steps scaled by the size of earlier steps."""
+
+    makes = Adadelta
+    type: Literal["adadelta"] = "adadelta"
+    lr: NotNegative = 1.0
+    """The learning rate, at the schedule's peak."""
+    rho: Fraction = 0.9
+    """How slowly the mean squares move."""
+    eps: Positive = 1e-6
+    """Added under both roots."""
+
+
+class LionSettings(_Optimizer):
+    """Steps of one size, by the sign of the momentum."""
+
+    makes = Lion
+    type: Literal["lion"] = "lion"
+    lr: NotNegative = 1e-4
+    """The learning rate, at the schedule's peak: a third to a tenth of AdamW's."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    """The average's share in the step's direction, and how slowly it moves."""
+
+
+class MuonSettings(_Optimizer):
+    """Orthogonalised momentum for hidden matrices, and AdamW for vectors, embeddings and the head."""
+
+    makes = Muon
+    type: Literal["muon"] = "muon"
+    weight_decay: NotNegative = 0.1
+    """How strongly weights are pulled towards zero."""
+    momentum: Fraction = 0.95
+    """How slowly the average gradient moves."""
+    nesterov: bool = True
+    """Use Nesterov's momentum."""
+    ns_steps: int = Field(5, ge=1, le=99)
+    """Newton-Schulz steps."""
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How a matrix's shape scales its step. With `match_rms_adamw`, a rate that suits AdamW suits both parts."""
+    adamw: str | list[str] | None = None
+    """Patterns for matrices to leave to AdamW. Default: the model's last layer."""
+    adamw_betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's betas."""
+    adamw_eps: Positive = 1e-8
+    """AdamW's eps."""
+
+    def special_options(self, named: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+        if self.adamw is None:
+            last_layer = list(named)[-1].rpartition(".")[0]
+            chosen = {name for name in named if name.rpartition(".")[0] == last_layer and is_matrix(named[name])}
+        else:
+            chosen = matching(named, self.adamw, ("optimizer", "adamw"))
+        return {name: {"use_muon": False} for name in chosen}
+
+
+OptimizerSettings = Annotated[
+    AdamWSettings
+    | AdamSettings
+    | SGDSettings
+    | RAdamSettings
+    | RMSpropSettings
+    | AdagradSettings
+    | AdadeltaSettings
+    | LionSettings
+    | MuonSettings,
+    Field(discriminator="type"),
+]
 
 
 def build_optimizer(settings: OptimizerSettings, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
     """An optimizer for those of the parameters that require a gradient. Move them to their device first."""
     named = dict(named_parameters)
-    matched = [
-        (matching(named, group.match, ("optimizer", "groups", index, "match")), group)
-        for index, group in enumerate(settings.groups)
-    ]
-    groups: dict[tuple[Any, ...], list[Tensor]] = {}
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise UserError("the model has no parameter to train: add a layer with weights, or freeze less", ("model",))
+    chosen: dict[str, GroupSettings] = {}
+    for index, group in enumerate(settings.groups):
+        key = ("optimizer", "groups", index, "match")
+        if not (names := matching(named, group.match, key) - chosen.keys()):
+            raise UserError("earlier groups take all of this group's parameters: put it before them", key)
+        chosen |= dict.fromkeys(names, group)
+    special = settings.special_options(named)
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for name, parameter in named.items():
         if parameter.requires_grad:
-            own = next((group for names, group in matched if name in names), GroupSettings(match=name))
-            lr = (settings.lr if own.lr is None else own.lr) * own.lr_scale
-            decay = settings.weight_decay if settings.decay_all or parameter.ndim > 1 else 0.0
-            groups.setdefault((lr, decay if own.weight_decay is None else own.weight_decay), []).append(parameter)
-    if not groups:
-        raise UserError("the model has no parameter to train: add a layer with weights, or freeze less", ("model",))
-    listed = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]
+            options = _options(settings, chosen.get(name), parameter) | special.get(name, {})
+            groups.setdefault(tuple(options.items()), {**options, "params": []})["params"].append(parameter)
     try:
-        return settings.makes(listed, **settings.arguments())
+        optimizer = settings.makes(groups.values(), **settings.arguments())
     except ValueError as error:
         raise UserError(str(error), ("optimizer",)) from error
+    optimizer.clip_value = settings.clip_value
+    return Lookahead(optimizer, settings.lookahead.k, settings.lookahead.alpha) if settings.lookahead else optimizer
+
+
+def _options(settings: _Optimizer, group: GroupSettings | None, parameter: Tensor) -> dict[str, Any]:
+    group = group or GroupSettings(match="*")
+    decays = settings.decay_all or (parameter.ndim > 1 and getattr(parameter, "role", None) != "norm")
+    return {
+        "lr": (settings.lr if group.lr is None else group.lr) * group.lr_scale,
+        "weight_decay": settings.weight_decay * decays if group.weight_decay is None else group.weight_decay,
+    }

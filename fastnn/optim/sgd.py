@@ -35,9 +35,10 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        **others: Any,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "nesterov": nesterov})
+        super().__init__(params, {**defaults, "nesterov": nesterov}, **others)
 
     def settings_of(self, group: dict[str, Any]) -> list[float]:
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):

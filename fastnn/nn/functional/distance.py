@@ -17,10 +17,10 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
     return (widened(x1) - widened(x2) + eps).norm(p, -1, keepdim)
 
 
-def all_products(x1: Tensor, x2: Tensor) -> Tensor:
-    """Each row of `x1` with each row of `x2`, outside autocast."""
-    with using(half=None):
-        return widened(x1) @ widened(x2).T
+def checked_temperature(temperature: float) -> float:
+    if temperature <= 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    return temperature
 
 
 def _one_for_each(target: Tensor, pairs: Tensor) -> Tensor:
@@ -75,7 +75,6 @@ def info_nce_loss(query: Tensor, key: Tensor, temperature: float = 0.07, *, redu
     """Each query must pick, by cosine, the key in its own row. Further rows of `key` are further negatives."""
     if query.ndim != 2 or key.ndim != 2 or len(key) < len(query):
         raise ShapeError(f"info_nce_loss needs a key for each query, and got shapes {query.shape} and {key.shape}")
-    if temperature <= 0:
-        raise ValueError(f"temperature must be above 0, not {temperature}")
-    logits = all_products(normalize(widened(query)), normalize(widened(key))) / temperature
+    with using(half=None):  # a low temperature magnifies every rounding
+        logits = normalize(widened(query)) @ normalize(widened(key)).T / checked_temperature(temperature)
     return cross_entropy(logits, arange(len(query), device=query.device), reduction=reduction)

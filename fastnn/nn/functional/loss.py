@@ -106,11 +106,11 @@ def nll_loss(
     return reduced(-widened(picked).where(counted, 0.0) * weights, reduction, weights)
 
 
-def _doubt(losses: Tensor, gamma: float) -> Tensor:
-    """(1 - the chance given to the truth) ** gamma, kept off zero, where a small gamma has no finite slope."""
+def focused(losses: Tensor, gamma: float) -> Tensor:
+    """Cross-entropies times (1 - p) ** gamma. That base is kept off zero, where a small gamma has no slope."""
     if gamma < 0:
         raise ValueError(f"gamma must be 0 or more, not {gamma}")
-    return (-(-losses).expm1()).clamp(min=1e-12) ** gamma
+    return losses * (-(-losses).expm1()).clamp(min=1e-12) ** gamma
 
 
 def focal_loss(
@@ -126,7 +126,7 @@ def focal_loss(
     logits = _classes_last(input)
     losses = apply(CrossEntropy(0.0, ignore_index, summed=False), logits, target)[0]
     weights = _target_weights(logits, target, weight, ignore_index)
-    return reduced(losses * _doubt(losses, gamma) * weights, reduction, weights)
+    return reduced(focused(losses, gamma) * weights, reduction, weights)
 
 
 def binary_cross_entropy(
@@ -197,6 +197,8 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """`var` is a number, or has the shape of `input`, with or without its last dimension."""
     errors = _errors(input, target)
+    if not isinstance(var, Tensor) and var < 0:
+        raise ValueError(f"var must be 0 or more, not {var}")
     var = widened(var) if isinstance(var, Tensor) else errors.new_full((), var)
     var = var.unsqueeze(-1) if var.shape == errors.shape[:-1] else var
     if not broadcasts_to(var.shape, errors.shape):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.core.tensor import Tensor, apply, tensor
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import Size, spread
+from fastnn.nn.arguments import Size, refuse, spread
 from fastnn.ops.index import Pad
 from fastnn.ops.shape import cat
 
@@ -54,8 +54,11 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
     """Resample the dimensions after the channels."""
+    refuse("interpolate", recompute_scale_factor=recompute_scale_factor, antialias=antialias)
     count = input.ndim - 2
     if mode not in _SPATIAL_AXES:
         raise NotImplementedError(f"interpolate has no mode {mode!r}: use {', '.join(_SPATIAL_AXES)}")
