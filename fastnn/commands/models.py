@@ -1,5 +1,6 @@
 """`fastnn models`."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -43,7 +44,8 @@ def _cards() -> list[dict[str, Any]]:
 
 
 def _recipes() -> Iterator[dict[str, Any]]:
-    """A recipe's first line, if it is a comment, describes it."""
+    """The first sentence of a recipe's opening comment describes it."""
     for name, path in shipped.files("configs").items():
-        first = path.read_text("utf-8").partition("\n")[0]
-        yield {"recipe": name, "description": first.lstrip("# ") if first.startswith("#") else ""}
+        comment = itertools.takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
+        sentences = " ".join(line.lstrip("# ") for line in comment)
+        yield {"recipe": name, "description": sentences.partition(". ")[0].removesuffix(".")}

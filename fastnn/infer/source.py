@@ -59,7 +59,7 @@ def load(
     source = os.fspath(source)
     published = source.startswith("hf:") or (Path(source, "config.json").exists() and not is_checkpoint(Path(source)))
     trained = _published(source) if published else _checkpoint(source, trust_code)
-    trained.model.eval().requires_grad_(False)
+    trained.model.eval()
     return trained.moved(backend, compute)
 
 

@@ -2,16 +2,32 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError
 
+from fastnn.config import ConfigError, Problem, validate
 from fastnn.errors import Key, UserError
 from fastnn.zoo.cards import did_you_mean
 
-_STRICT = ConfigDict(strict=True, allow_inf_nan=False)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Problems(list[Problem]):
+    """Gathers errors, so that all are shown at once."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.extend(getattr(error, "problems", [Problem(error.key, str(error))]))
+
+    def raise_any(self) -> None:
+        if self:
+            raise ConfigError(list(self))
 
 
 @functools.cache
@@ -23,36 +39,32 @@ def parameters_of(factory: Any) -> dict[str, inspect.Parameter]:
     return {name: each for name, each in signature.parameters.items() if each.kind in _NAMED}
 
 
-def check_arguments(factory: Any, owner: str, given: Mapping[str, Any], key: Key) -> dict[str, Any]:
+def typed_arguments(factory: Any, owner: str, given: Mapping[str, Any], key: Key) -> dict[str, Any]:
     """`given`, with each value of the type that `factory` declares for it."""
-    parameters = parameters_of(factory)
+    parameters, typed, problems = parameters_of(factory), dict(given), Problems()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(factory).parameters.values())
-    for name in given:
-        if name not in parameters and not takes_any:
-            hint = did_you_mean(str(name), parameters)
-            raise UserError(
-                f"{owner} has no argument `{name}`.{hint} It takes: {', '.join(parameters) or 'none'}", (*key, name)
-            )
-    if missing := [name for name, each in parameters.items() if each.default is each.empty and name not in given]:
+    for name, value in given.items():
+        with problems.noted():
+            if name in parameters:
+                typed[name] = _typed(value, parameters[name], (*key, name))
+            elif not takes_any:
+                hint, known = did_you_mean(str(name), parameters), ", ".join(parameters) or "none"
+                raise UserError(f"{owner} has no argument `{name}`.{hint} It takes: {known}", (*key, name))
+    problems.raise_any()
+    return typed
+
+
+def require_arguments(factory: Any, owner: str, given: Mapping[str, Any], key: Key) -> None:
+    required = [name for name, each in parameters_of(factory).items() if each.default is each.empty]
+    if missing := [name for name in required if name not in given]:
         raise UserError(f"{owner} needs `{'` and `'.join(missing)}`", key)
-    return {
-        name: _typed(value, parameters[name], owner, (*key, name)) if name in parameters else value
-        for name, value in given.items()
-    }
 
 
-def _typed(value: Any, parameter: inspect.Parameter, owner: str, key: Key) -> Any:
+def _typed(value: Any, parameter: inspect.Parameter, key: Key) -> Any:
     annotation = parameter.annotation
     if annotation is parameter.empty or isinstance(annotation, str) or value is parameter.default:
         return value
     try:
-        adapter = TypeAdapter(annotation, config=_STRICT)
+        return validate(annotation, value, key)
     except PydanticUserError:  # a type that YAML cannot write, so the class itself must judge
         return value
-    try:
-        return adapter.validate_python(value)
-    except ValidationError as error:
-        if isinstance(value, list):  # YAML has no tuples
-            return _typed(tuple(value), parameter, owner, key)
-        reason = error.errors()[0]["msg"].replace("Input", f"`{parameter.name}`")
-        raise UserError(f"{owner}: {reason}, not {value!r}", key) from None

@@ -13,7 +13,7 @@ from fastnn.zoo import own
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.cards import read_card
-from fastnn.zoo.layers import LayersOptions, build_layers
+from fastnn.zoo.layers import ContextOption, build_layers
 from fastnn.zoo.published import load_weights, open_published
 from fastnn.zoo.settings import ModelSettings
 from fastnn.zoo.shapes import SAMPLES, dry_run, symbolic_input
@@ -26,8 +26,8 @@ MODEL_FILE = "model.py"
 def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
     """The architecture's name and values: the card's, or the published model's, under the config's own."""
     name, options = settings.name or "", settings.options
-    if name in ARCHITECTURES and options.keys() >= ARCHITECTURES[name].model_fields.keys():
-        values: dict[str, Any] = {}  # resolved already: no card and no network
+    if settings.is_resolved:
+        values: dict[str, Any] = {}
     elif settings.pretrained is None:
         card = read_card(name)
         name, values = card.architecture, card.settings
@@ -44,12 +44,11 @@ def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
 
 def model_needs(settings: ModelSettings) -> ModelNeeds:
     """What the model asks of the data, before the data is read."""
-    if settings.layers is not None:
-        return ModelNeeds(validate(LayersOptions, settings.options, ("model",)).context)
     if settings.file is not None:
-        own.load_file(settings.file)  # it may register layers and losses
+        own.load_file(settings.file)
+    if settings.layers is not None or settings.own_class is not None:
         context = {"context": settings.options.get("context")}
-        return ModelNeeds(validate(LayersOptions, context, ("model",)).context)
+        return ModelNeeds(validate(ContextOption, context, ("model",)).context)
     context = getattr(architecture_of(settings)[1], "context", None)
     if settings.pretrained is None:
         return ModelNeeds(context)
@@ -59,7 +58,7 @@ def model_needs(settings: ModelSettings) -> ModelNeeds:
 
 def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
     """`settings` with every value filled in, so that a checkpoint rebuilds it with no card and no network."""
-    if settings.layers is not None or settings.file is not None:
+    if settings.layers is not None or settings.own_class is not None:
         return settings
     name, architecture = architecture_of(settings)
     if settings.pretrained and settings.name not in (None, name):
@@ -69,7 +68,9 @@ def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
             shown = ", ".join(f"{key} {resolved[key]}" for key in differing)
             logger.warning("%s is not a %s. Its own sizes are used: %s.", settings.pretrained, settings.name, shown)
     values = architecture.model_dump(mode="json")
-    return ModelSettings(name=name, pretrained=settings.pretrained, freeze=settings.freeze, **values)
+    return ModelSettings(
+        name=name, file=settings.file, pretrained=settings.pretrained, freeze=settings.freeze, **values
+    )
 
 
 def model_files(settings: ModelSettings) -> dict[str, bytes]:
@@ -79,11 +80,12 @@ def model_files(settings: ModelSettings) -> dict[str, bytes]:
 
 def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool = True) -> nn.Module:
     """The model on the CPU, in training mode. Under `using(shapes_only=True)` its weights take no memory."""
+    if settings.file is not None:
+        own.load_file(settings.file)
     if settings.layers is not None:
-        validate(LayersOptions, settings.options, ("model",))
         model = build_layers(settings.layers, info)
         _check_outputs(model, settings, info)
-    elif settings.file is not None:
+    elif settings.file is not None and settings.own_class is not None:
         model = own.build_own(settings.file, settings.options, info)
         _check_outputs(model, settings, info)
     else:

@@ -36,7 +36,7 @@ def read_card(name: str) -> Card:
     if name in ARCHITECTURES:
         return Card("", name, {}, {})
     hint = did_you_mean(name, files)
-    raise UserError(f"the zoo has no model `{name}`.{hint} `fastnn models` lists them all", ("model", "name"))
+    raise UserError(f"the zoo has no model `{name}`.{hint} `fastnn models` lists them all", ("name",))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

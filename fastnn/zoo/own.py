@@ -11,10 +11,11 @@ from typing import Any
 from fastnn import nn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
-from fastnn.zoo.arguments import check_arguments, parameters_of
+from fastnn.zoo.arguments import parameters_of, require_arguments, typed_arguments
 from fastnn.zoo.cards import did_you_mean
 
 _KEY = ("model", "file")
+_modules: dict[str, ModuleType] = {}
 _last_run: dict[Path, bytes] = {}
 
 
@@ -31,11 +32,11 @@ def source_of(path: Path) -> bytes:
 
 
 def load_file(path: Path) -> ModuleType:
-    """Run the file, once for each content, so that what it registers is registered once."""
+    """Run the file, unless it has been run as it now is."""
     source = _last_run[path] = _read(path)
-    name = f"fastnn_model_{hashlib.sha256(source).hexdigest()[:16]}"
-    if name in sys.modules:
-        return sys.modules[name]
+    name = f"fastnn_model_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name in _modules:
+        return _modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None:
         raise UserError(f"{path} is not a Python file: its name must end in .py", _KEY)
@@ -47,6 +48,7 @@ def load_file(path: Path) -> ModuleType:
     except Exception as error:
         del sys.modules[name]
         raise UserError(failure_in(path, error), _KEY) from error
+    _modules[name] = module
     return module
 
 
@@ -58,23 +60,21 @@ def failure_in(path: Path, error: Exception) -> str:
 
 def build_own(path: Path, options: dict[str, Any], info: DataInfo) -> nn.Module:
     options = dict(options)
-    name = options.pop("class", None)
+    name = options.pop("class")
     module = load_file(path)
     classes = {
         key: each for key, each in vars(module).items() if isinstance(each, type) and issubclass(each, nn.Module)
     }
     if not isinstance(name, str) or name not in classes:
-        problem = "add `class`" if name is None else f"there is no `{name}`.{did_you_mean(str(name), classes)}"
-        raise UserError(
-            f"{problem} ({path.name} has these subclasses of fastnn.nn.Module: {', '.join(classes) or 'none'})",
-            ("model",) if name is None else ("model", "class"),
-        )
+        known = f"{path.name} has these subclasses of fastnn.nn.Module: {', '.join(classes) or 'none'}"
+        raise UserError(f"there is no class `{name}`.{did_you_mean(str(name), classes)} {known}", ("model", "class"))
     parameters = parameters_of(classes[name])
     if "context" not in parameters and info.input_kind == "tokens":
         options.pop("context", None)  # it is for the data
     offered = {"input_shape": info.input_shape, "outputs": info.outputs, "vocabulary": info.vocabulary}
     from_data = {key: value for key, value in offered.items() if key in parameters}
-    arguments = check_arguments(classes[name], name, from_data | options, ("model",))
+    arguments = from_data | typed_arguments(classes[name], name, options, ("model",))
+    require_arguments(classes[name], name, arguments, ("model",))
     try:
         return classes[name](**arguments)
     except MemoryError:

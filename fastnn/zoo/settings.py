@@ -4,7 +4,11 @@ from typing import Any, ClassVar, Self
 
 from pydantic import ConfigDict, model_validator
 
-from fastnn.config.base import ConfigPath, NameOrPath, Settings
+from fastnn.config import ConfigPath, NameOrPath, Settings, validate
+from fastnn.errors import UserError
+from fastnn.zoo.architectures import ARCHITECTURES
+from fastnn.zoo.cards import read_card
+from fastnn.zoo.layers import ContextOption, parse_layers
 
 
 class ModelSettings(Settings):
@@ -14,27 +18,48 @@ class ModelSettings(Settings):
     """
 
     model_config = ConfigDict(extra="allow")
-    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("name", "layers", "file"),)
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("name", "layers", "class"),)
 
     name: str | None = None
     """A card or an architecture of the zoo. `fastnn models` lists them."""
     layers: list[Any] | None = None
     """Layers in order, with PyTorch's names in snake case. Input sizes are inferred from the data."""
     file: ConfigPath | None = None
-    """A Python file. The key `class` names the `fastnn.nn.Module` in it."""
+    """A Python file to run first. It may register layers, losses and ops, and `class` names a module in it."""
     pretrained: NameOrPath | None = None
     """Published weights to start from: `hf:OWNER/NAME`, or a folder with config.json and safetensors files."""
     freeze: list[str] = []  # noqa: RUF012 - pydantic copies it
     """Parameters that are not trained: names of parameters or of layers, in which `*` matches anything."""
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_what_needs_no_data(self) -> Self:
+        """It runs no file and fetches nothing."""
         given = self.given(self.alternatives[0])
         if not given and self.pretrained is None:
-            raise ValueError("a model needs `name` (see `fastnn models`), `layers`, `file` or `pretrained`")
+            raise UserError(
+                "a model needs `name` (see `fastnn models`), `layers`, `file` with `class`, or `pretrained`"
+            )
         if self.pretrained is not None and given not in ([], ["name"]):
-            raise ValueError(f"published weights fit the zoo's architectures: drop `{given[0]}` or `pretrained`")
+            raise UserError(f"published weights fit the zoo's architectures: drop `{given[0]}` or `pretrained`")
+        if given == ["class"] and self.file is None:
+            raise UserError("name the Python file that holds this class, as `file`", ("class",))
+        if given == ["layers"]:
+            validate(ContextOption, self.options)
+            if self.file is None:
+                parse_layers(self.layers, ("layers",))
+        if given == ["name"] and not self.is_resolved:
+            card = read_card(str(self.name))
+            validate(ARCHITECTURES[card.architecture], card.settings | self.options)
         return self
+
+    @property
+    def own_class(self) -> Any:
+        return self.options.get("class")
+
+    @property
+    def is_resolved(self) -> bool:
+        """It names an architecture and gives all its keys, so it needs no card and no network."""
+        return self.name in ARCHITECTURES and self.options.keys() >= ARCHITECTURES[self.name].model_fields.keys()
 
     @property
     def options(self) -> dict[str, Any]:

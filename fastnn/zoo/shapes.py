@@ -19,7 +19,7 @@ SAMPLES = 2  # with 1, a batch axis could not be told from a broadcast
 
 class LayerRow(NamedTuple):
     name: str
-    output_shape: Shape | None  # of one sample; None where it cannot be known without values
+    output_shape: Shape | None  # of one sample; None for weights that are read directly
     parameters: int  # a tied one counts where it first comes
 
 

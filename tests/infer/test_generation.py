@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 
@@ -44,18 +42,9 @@ def test_the_cache_changes_nothing_even_past_the_context(pair, options):
 
 
 def test_the_text_ends_at_end_of_text(pair):
-    endless = written(pair[1], "a", 150, temperature=5, stop_at_end_of_text=False)
+    endless = written(pair[1], "a", 90, temperature=5, stop_at_end_of_text=False)
     assert "<|endoftext|>" in endless
-    assert written(pair[1], "a", 150, temperature=5) == endless.partition("<|endoftext|>")[0]
-
-
-def test_draws_follow_the_models_probabilities(pair):
-    top = next(infer.predict(pair[1], ["to"], top=2))["top"]
-    options = {"temperature": 1, "top_k": 2, "stop_at_end_of_text": False}
-    drawn = Counter(written(pair[1], "to", 1, seed=seed, **options) for seed in range(150))
-    assert drawn.keys() == {each["label"] for each in top}
-    share = top[0]["probability"] / (top[0]["probability"] + top[1]["probability"])
-    assert drawn[top[0]["label"]] / 150 == pytest.approx(share, abs=0.12)  # three standard errors
+    assert written(pair[1], "a", 90, temperature=5) == endless.partition("<|endoftext|>")[0]
 
 
 def test_a_character_of_several_tokens_is_streamed_whole():
@@ -65,8 +54,17 @@ def test_a_character_of_several_tokens_is_streamed_whole():
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 0}, {"top_p": 0}, {"beams": 0}, {"max_tokens": -1}]
-    + [{"repetition_penalty": 0}, {"seed": -1}, {"top_k": 3, "beams": 2}],
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_k": 0},
+        {"top_p": 0},
+        {"beams": 0},
+        {"max_tokens": -1},
+        {"repetition_penalty": 0},
+        {"seed": -1},
+        {"top_k": 3, "beams": 2},
+    ],
 )
 def test_bad_options_are_named(pair, options):
     with pytest.raises(UserError, match=next(iter(options)).replace("_", "-")):

@@ -70,8 +70,15 @@ def test_transformers_take_any_batch_and_length(info, model):
     assert check(stirred(build(info, context=8, **SMALL, **model)), info, inputs) == ["batch", "length"]
 
 
-def test_an_unrolled_model_keeps_its_length():
-    assert check(stirred(build(text(), name="lstm", width=4)), text()) == ["batch", 8]
+def test_recurrent_layers():
+    assert check(stirred(build(text(), name="lstm", width=4)), text()) == ["batch", "length"]
+    gru, lstm = nn.GRU(6, 5, bidirectional=True, batch_first=True), nn.LSTM(10, 3, batch_first=True)
+    check(Function(lambda x: lstm(gru(x)[0])[1][1][0]), FEATURES)
+
+
+def test_a_model_of_one_length_keeps_it():
+    model = build(TEXTS, layers=[{"embedding": {"embedding_dim": 4}}, "flatten", "linear"])
+    assert check(model, TEXTS) == ["batch", 8]
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -95,6 +102,13 @@ def as_image(x):
     return x.reshape(-1, 2, 3, 4)
 
 
+def overwritten(x):
+    y = x * 2
+    y[:, 1::2, 3] = x[:, :2, 0]
+    y[..., 0] = 7
+    return y
+
+
 KERNEL = fastnn.tensor(np.random.default_rng(0).normal(size=(2, 1, 2, 2)).astype(np.float32))
 FUNCTIONS = {
     "slices": lambda x: x[:, None, -1, ::-2] + x[..., 1:4][:, :1] + x[len(x) - 1, 0, 0],
@@ -106,6 +120,9 @@ FUNCTIONS = {
     "picked": lambda x: (
         x.gather(2, x.argmax(2, keepdim=True)) + x.detach().index_select(1, fastnn.tensor([3, 0, 0, 1]))
     ),
+    "overwritten": overwritten,
+    "divided": lambda x: (x * 3) % -0.7 + (x * 3) // 0.7 + (x * 9).long() % 4 + (x * 9).long() // -4,
+    "repeated": lambda x: x.repeat(1, 2, 1).flip(1).tril(),
     "pools": lambda x: F.avg_pool2d(F.max_pool2d(as_image(x), 2, 1, 1), 3, 2, 1, count_include_pad=False),
     "adaptive": lambda x: F.adaptive_avg_pool2d(as_image(x), (2, 7)),
     "patches": lambda x: F.fold(F.unfold(as_image(x), 2, padding=1, stride=2).tanh(), (3, 4), 2, padding=1, stride=2),

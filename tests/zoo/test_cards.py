@@ -61,6 +61,7 @@ def test_a_resolved_block_needs_no_card(monkeypatch):
     assert (stored.name, stored.options["depths"]) == ("resnet", [3, 4, 6, 3])
     expected = count(build(images(), name="resnet34", width=4, stem="small"))
     monkeypatch.setattr("fastnn.zoo.build.read_card", None)
+    monkeypatch.setattr("fastnn.zoo.settings.read_card", None)
     assert resolve_model(stored, images()) == resolved
     assert count(build_model(stored, images())) == expected
 

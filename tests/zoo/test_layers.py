@@ -1,8 +1,9 @@
 import pytest
 import yaml
 
+from fastnn.config import validate
 from fastnn.errors import UserError
-from fastnn.zoo import describe_layers
+from fastnn.zoo import ModelSettings, describe_layers
 from tests.zoo.helpers import batch, build, images, text
 
 EXAMPLE = """
@@ -36,16 +37,35 @@ def test_a_language_model_from_layers():
     assert model(batch(text())).shape == (3, 8, 11)
 
 
+def test_the_arguments_type_decides_and_pytorchs_spelling_is_taken():
+    layers = ["Flatten", {"dropout": {"p": "0.25"}}, "ReLU", {"linear": {"bias": "no", "out_features": 1e1}}]
+    model = build(images(), layers=layers)
+    assert (model[1].p, model[3].bias, model[3].weight.shape) == (0.25, None, (10, 64))
+
+
+def test_all_wrong_names_come_at_once_without_the_data():
+    with pytest.raises(UserError) as caught:
+        validate(ModelSettings, {"layers": ["rellu", {"residual": [{"dropout": {"q": 1}}]}]})
+    keys = [problem.key for problem in caught.value.problems]
+    assert keys == [("layers", 0), ("layers", 1, "residual", 0, "dropout", "q")]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_language_model_that_sees_its_targets_is_named(causal, caplog):
+    attention = {"multihead_attention": {"num_heads": 2, "causal": causal}}
+    build(text(), layers=[{"embedding": {"embedding_dim": 4}}, attention, "linear"])
+    assert ("sees later tokens" in caplog.text) != causal
+
+
 @pytest.mark.parametrize(
     ("layers", "key", "message"),
     [
-        ("[flatten, Relu]", (1,), "Did you mean `relu`"),
-        ("[batchnorm2d]", (0,), "Did you mean `batch_norm2d`"),
+        ("[flatten, rellu]", (1,), "Did you mean `relu`"),
         ("[conv2d: {out_channel: 3, kernel_size: 3}]", (0, "conv2d", "out_channel"), "Did you mean `out_channels`"),
         ("[conv2d: {out_channels: 3}]", (0, "conv2d"), "needs `kernel_size`"),
         ("[conv2d: {out_channels: 3, kernel_size: 9}, linear]", (0, "conv2d"), r"\(batch, 1, 8, 8\)"),
-        ("[conv2d: {out_channels: 2.5, kernel_size: 1}]", (0, "conv2d", "out_channels"), "integer, not 2.5"),
-        ("[flatten, linear: {bias: 'no'}]", (1, "linear", "bias"), "boolean"),
+        ("[conv2d: {out_channels: 2.5, kernel_size: 1}]", (0, "conv2d", "out_channels"), "2.5"),
+        ("[flatten, linear: {bias: maybe}]", (1, "linear", "bias"), "maybe"),
         ("[flatten, linear: {in_features: 3}]", (1, "linear"), r"\(batch, 64\)"),
         ("[flatten, linear: 10]", (1, "linear"), "by name"),
         ("[flatten, linear: {out_features: 7}]", (1,), "with 10 classes"),

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from fastnn.data.text.tokenizers import CharTokenizer
 from fastnn.errors import RunError
 from fastnn.step.options import Compute
 from fastnn.zoo.decoding import Decoder
-from fastnn.zoo.sampling import Sampling, TextSampler
+from fastnn.zoo.sampling import Sampling, TextSampler, sample_tokens
 from tests.zoo.helpers import build, text
 
 MODELS = {
@@ -57,8 +59,15 @@ def test_replayed_decoding_equals_the_plain_model(name, precision, atol):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.6}, {"top_p": 1e-9}, {"top_k": 500}]
-    + [{"repetition_penalty": 1.7, "temperature": 1.3, "top_k": 20, "top_p": 0.9}],
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"top_p": 1e-9},
+        {"top_k": 500},
+        {"repetition_penalty": 1.7, "temperature": 1.3, "top_k": 20, "top_p": 0.9},
+    ],
 )
 def test_probabilities_are_those_of_transformers(settings):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -72,6 +81,13 @@ def test_probabilities_are_those_of_transformers(settings):
     ):
         scores = rule(torch.from_numpy(seen)[None], scores)
     np.testing.assert_allclose(sampling.probabilities(logits, seen), scores[0].softmax(0), atol=1e-12)
+
+
+def test_draws_follow_the_probabilities_and_never_pad():
+    logits = np.log([[0.1, 1e-30, 0.6, 0.3, 5.0]])
+    decoder = SimpleNamespace(start=lambda _: logits, advance=lambda _: logits, texts=np.zeros((1, 1), int))
+    drawn = list(sample_tokens(decoder, [0], 5000, Sampling(), vocabulary=4))
+    np.testing.assert_allclose(np.bincount(drawn) / 5000, [0.1, 0, 0.6, 0.3], atol=0.02)
 
 
 def test_a_sampler_follows_the_weights_as_they_change():

@@ -32,6 +32,10 @@ TRANSLATIONS |= {
     "cat": lambda g, op, out, *parts: g.add("Concat", *(g.cast(each, out.dtype) for each in parts), axis=op.axis),
     "cast": lambda g, op, out, x: g.cast(x, op.dtype),
     "detach": lambda g, op, out, x: x.name,
+    "copy": lambda g, op, out, x: x.name,
+    "pad": lambda g, op, out, x: g.add(
+        "Pad", x, g.ints(*sum(zip(*op.amounts, strict=True), ())), g.cast(op.value, x.dtype)
+    ),
     "matmul": lambda g, op, out, a, b: g.add("MatMul", a, b),
     "softmax": lambda g, op, out, x: g.add("Softmax", x, axis=-1),
     "log_softmax": lambda g, op, out, x: g.add("LogSoftmax", x, axis=-1),
@@ -43,7 +47,7 @@ TRANSLATIONS |= {
 
 
 @translates("arange")
-def _arange(g: Graph, op: Any, out: Value, anchor: Value) -> str:
+def _arange(g: Graph, op: Any, out: Value, anchor: None) -> str:
     exact = dtypes.float64 if float in (type(op.start), type(op.step)) else dtypes.int64
     line = g.add("Range", g.constant(0, exact), g.cast(op.shape[0], exact), g.constant(1, exact))
     line = g.add("Add", g.cast(op.start, exact), g.add("Mul", line, g.cast(op.step, exact)))
@@ -72,6 +76,51 @@ def _slice(g: Graph, op: Any, out: Value, x: Value) -> str:
             name = g.add("Slice", name, g.ints(start), g.ints(stop), g.ints(axis), g.ints(step))
         axis += 1
     return name
+
+
+@translates("overwrite")
+def _overwrite(g: Graph, op: Any, out: Value, x: Value, values: Any) -> str:
+    flat, line = g.add("Reshape", x, g.ints(-1)), g.ints(-1)
+    numbered = g.add("Reshape", g.count_along(flat, 0), g.add("Shape", x))
+    places = _slice(g, op, out, Value(numbered, x.shape, dtypes.int64))
+    spread = g.add("Expand", g.cast(values, x.dtype), g.add("Shape", places))
+    written = g.add("ScatterElements", flat, g.add("Reshape", places, line), g.add("Reshape", spread, line))
+    return g.add("Reshape", written, g.add("Shape", x))
+
+
+@translates("remainder", "floor_divide")
+def _divide(g: Graph, op: Any, out: Value, x: Any, y: Any) -> str:
+    """Both round the quotient down, as Mod does only for integers."""
+    x, y, is_float = g.cast(x, out.dtype), g.cast(y, out.dtype), dtypes.is_float(out.dtype)
+    left = g.add("Mod", x, y, fmod=int(is_float))
+    if is_float:
+        crosses = g.add("Less", g.add("Mul", g.add("Sign", left), y), g.constant(0, out.dtype))
+        left = g.add("Where", crosses, g.add("Add", left, y), left)
+    if op.name == "remainder":
+        return left
+    quotient = g.add("Div", g.add("Sub", x, left), y)
+    return g.add("Round", quotient) if is_float else quotient
+
+
+@translates("lstm", "gru")
+def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidden: Value, last: Any) -> Any:
+    """Our gates hold the input's product already, so ONNX's input weight only puts them in its own order."""
+    blocks = [0, 3, 1, 2] if op.name == "lstm" else [1, 0, 2]
+    width, first = out.shape[2], g.ints(0)
+    order = np.arange(len(blocks) * width).reshape(-1, width)[blocks].ravel()
+
+    def reordered(values: Value) -> str:
+        return g.add("Unsqueeze", g.add("Gather", values, g.constant(order, np.int64)), first)
+
+    shared = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
+    start = g.add("Unsqueeze", hidden, first)
+    if op.name == "gru":
+        bias = last and g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0))
+        states = g.add("GRU", *shared, bias, None, start, hidden_size=width, linear_before_reset=1)
+        return g.add("Squeeze", states, g.ints(1))
+    states = g.add("LSTM", *shared, None, None, start, g.add("Unsqueeze", last, first), hidden_size=width)
+    g.nodes[-1].output.extend([f"{states}_hidden", f"{states}_cell"])
+    return g.add("Squeeze", states, g.ints(1)), g.add("Squeeze", f"{states}_cell", first)
 
 
 @translates("sum", "mean", "amax", "amin", "max", "min")

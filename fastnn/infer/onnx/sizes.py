@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn import nn
-from fastnn.core.modes import no_grad
+from fastnn.core.modes import enable_grad
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
+from fastnn.ops.create import Create
 from fastnn.step.trace import Node, Program, is_symbolic, trace
 from fastnn.zoo.shapes import symbolic_input
 
@@ -79,6 +80,8 @@ class _Fit:
                 object.__setattr__(op, field.name, self.value([getattr(node.op, field.name) for node in nodes]))
         elif op.name != "rand" and any(node.op != op for node in nodes):
             raise NotGeneralError(f"the settings of {op.name} follow its input's shape")
+        if isinstance(op, Create):  # its input only names a device
+            return replace(nodes[0], op=op, inputs=[None])
         inputs = [self.value(each) for each in zip(*(node.inputs for node in nodes), strict=True)]
         return replace(nodes[0], op=op, inputs=inputs)
 
@@ -103,8 +106,9 @@ def record(model: nn.Module, info: DataInfo, free_length: bool) -> tuple[Program
             raise NotGeneralError("its context is too short to tell")
         points += [(_BATCH, length - 1), (_BATCH + 1, length - 1)]
     points.append((_OTHER_BATCH, length - _SHORTER * free_length))
-    with no_grad():
-        programs = [trace(model, symbolic_input(replace(info, input_shape=(n, *rest)), batch)) for batch, n in points]
+    inputs = [symbolic_input(replace(info, input_shape=(n, *rest)), batch) for batch, n in points]
+    with enable_grad():  # with gradients, a write into a tensor is recorded as a new tensor, which ONNX can hold
+        programs = [trace(model, x.requires_grad_(info.input_kind != "tokens")) for x in inputs]
     outline, fit = _outline(programs[0]), _Fit(points)
     if any(_outline(program) != outline for program in programs[1:]):
         raise NotGeneralError("it loops or branches on its input's shape")
