@@ -2,8 +2,6 @@ import json
 
 import click
 
-from fastnn.tables import aligned
-
 
 @click.command()
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
@@ -14,8 +12,8 @@ def command(folders: tuple[str, ...], as_json: bool) -> None:
     Each DIR is a run, or a folder of runs. Finished runs that differ only in their seeds share a row, which gives
     their mean and standard deviation.
     """
-    from fastnn.experiments.compare import compare, table
+    from fastnn.experiments.compare import as_text, compare
     from fastnn.experiments.runs import find_runs
 
     groups = compare(find_runs(folders))
-    click.echo("\n".join(json.dumps(group.record()) for group in groups) if as_json else aligned(table(groups)))
+    click.echo("\n".join(json.dumps(group.record()) for group in groups) if as_json else as_text(groups))

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from fastnn.errors import RunError
-from fastnn.tables import aligned
+from fastnn.errors import RunError, UserError
 
 
 @click.command()
@@ -33,7 +32,9 @@ def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tu
         from fastnn.experiments.report import write_report
 
         write_report(outcome.runs, out / "report.html")
-        click.echo(aligned(compare.table(compare.compare(outcome.runs))))
+        click.echo(compare.as_text(compare.compare(outcome.runs)))
         click.echo(f"\nReport: {out / 'report.html'}")
     if outcome.failures:
-        raise RunError(f"{len(outcome.failures)} of {len(points)} runs failed: {'; '.join(outcome.failures)}")
+        all_refused = list(outcome.failures.values()) == [2] * len(points)
+        message = f"{len(outcome.failures)} of {len(points)} runs failed: {'; '.join(outcome.failures)}"
+        raise UserError(message) if all_refused else RunError(message)

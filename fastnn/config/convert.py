@@ -56,8 +56,9 @@ class Converter:
             return {name: self.convert(item, inner, (*key, name)) for name, item in entries.items()}
         self.blocks[key] = block
         known = fields(block)
-        dropped = [name for name in entries if name in node.leftovers and name not in known]
-        if dropped and type_names(block):
+        of_other_types = {name for other in wanted.blocks for name in fields(other)} - known.keys()
+        dropped = [name for name in entries if name in node.leftovers and name in of_other_types]
+        if dropped:
             logging.getLogger("fastnn").info(
                 "%s.type was changed, and the new type has no %s: left out", dotted(key), ", ".join(dropped)
             )

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -65,4 +66,4 @@ def untyped(text: str) -> Any:
 
 def spelling(name: str) -> str:
     """The same for `AdamW` and `adamw`, and for `Fashion-MNIST` and `fashion_mnist`."""
-    return re.sub(r"[-_\s]", "", name).lower()
+    return re.sub(r"[-_\s]", "", unicodedata.normalize("NFKC", name)).lower()

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 COLOURS = ["#0b6fb8", "#e07b00", "#0a8f62", "#c43c3c", "#8458b3", "#8a5a44", "#d66bb0", "#6b7280", "#a3a015", "#1fa9bf"]
 
@@ -86,11 +86,16 @@ def curves(lines: Sequence[Line], scale: str) -> bytes:
         axes = _axes(5.2, 3.0, left=0.72, bottom=0.45)
         for line in lines:
             _plot(axes, line)
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         values = [value for line in lines for _, value in line.points]
         if scale == "wide" and 0 < 12 * min(values) < max(values):
             axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.yaxis.set_minor_formatter(NullFormatter())
+            axes.yaxis.set_major_formatter("{x:g}")
+            if 100 * min(values) < max(values):
+                axes.minorticks_off()
+            else:  # there may be only one power of ten in sight
+                axes.yaxis.set_minor_locator(LogLocator(subs=[2, 5]))
+                axes.yaxis.set_minor_formatter("{x:g}")
         elif scale == "share":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
@@ -101,7 +106,7 @@ def curves(lines: Sequence[Line], scale: str) -> bytes:
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.set_xlim(left=0)
         axes.set_xlabel("step")
-        axes.grid()
+        axes.grid(which="both")
         return _svg(axes)
 
 

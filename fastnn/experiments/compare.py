@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn.experiments.runs import Record, Run, is_number
+from fastnn.tables import aligned
 
 # Keys of summary.json, and their column titles.
 METRICS = {
@@ -19,6 +20,8 @@ METRICS = {
 }
 _NOT_SETTINGS = ("seed", "name")
 _WIDEST_CELL = 36
+_MOST_SETTING_COLUMNS = 6
+_UNSET = "–"
 
 
 @dataclass
@@ -116,7 +119,7 @@ def _warn_of_changed_data(runs: Sequence[Run]) -> None:
 def show_setting(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).replace("e-0", "e-")
-    text = "–" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = _UNSET if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else ascii(text)
 
 
@@ -131,13 +134,24 @@ def _shortened(texts: list[str]) -> list[str]:
 
 def show_metric(metric: str, mean: float | None, spread: float | None = None) -> str:
     if mean is None:
-        return "–"
+        return _UNSET
     style = ".2%" if "accuracy" in metric else ".2f" if metric == "step_ms" else ".4f" if mean >= 0.01 else ".2e"
     return format(mean, style) + ("" if spread is None else f" ± {spread:{style}}")
 
 
 def _setting_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
-    return {key: _shortened([show_setting(group.settings[key]) for group in groups]) for key in groups[0].settings}
+    values = {key: [group.settings[key] for group in groups] for key in groups[0].settings}
+    return {key: _shortened(list(map(show_setting, values[key]))) for key in values if not _implied(key, values)}
+
+
+def _implied(key: str, values: dict[str, list[Any]]) -> bool:
+    """That only AdamW has betas says nothing that `optimizer.type` does not, unless the betas differ too."""
+    block = key.partition(".")[0]
+    kind = f"{block}.name" if block == "model" else f"{block}.type"
+    if key == kind or kind not in values:
+        return False
+    pairs = {(show_setting(of), show_setting(value)) for of, value in zip(values[kind], values[key], strict=True)}
+    return len(pairs) == len({of for of, _ in pairs}) and len({value for _, value in pairs} - {_UNSET}) == 1
 
 
 def labels(groups: Sequence[Group]) -> list[str]:
@@ -160,15 +174,23 @@ def _name(group: Group) -> str:
     return group.runs[0].name + (f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else "")
 
 
-def table(groups: Sequence[Group]) -> list[list[str]]:
-    """The heading, then a row for each group."""
-    columns = _setting_columns(groups)
+def tables(groups: Sequence[Group]) -> list[list[list[str]]]:
+    """A heading and a row for each group. Settings too many for columns get a second table, with a row for each."""
+    settings = _setting_columns(groups)
+    numbers = [f"#{number}" for number in range(1, len(groups) + 1)]
+    apart = len(settings) > max(_MOST_SETTING_COLUMNS, len(groups))
+    columns = {"": numbers} if apart else dict(settings)
     columns["seeds"] = [str(len(group.runs)) for group in groups]
     for metric, title in METRICS.items():
         if any(group.values(metric) for group in groups):
             columns[title] = [show_metric(metric, group.mean(metric), group.spread(metric)) for group in groups]
     if any(group.status != "finished" for group in groups):
         columns["status"] = [group.status for group in groups]
-    if any(len(group.runs) == 1 for group in groups):
+    if apart or any(len(group.runs) == 1 for group in groups):
         columns["run"] = [_name(group) for group in groups]
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+    results = [list(columns), *map(list, zip(*columns.values(), strict=True))]
+    return [results, [["", *numbers], *([key, *cells] for key, cells in settings.items())]] if apart else [results]
+
+
+def as_text(groups: Sequence[Group]) -> str:
+    return "\n\n".join(map(aligned, tables(groups)))

@@ -11,6 +11,7 @@ import numpy as np
 from fastnn.experiments import charts, compare
 from fastnn.experiments.page import Html, document, join, picture, section, table, tag
 from fastnn.experiments.runs import Record, Run, is_number
+from fastnn.trainer.disk import SCRATCH
 
 _REFRESH_SECONDS = 20
 _MOST_SAMPLES = 100
@@ -41,7 +42,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     body = _one_run(runs[0]) if len(runs) == 1 else _many_runs(runs, title)
     live = len(runs) == 1 and runs[0].status in ("starting", "running") and path.parent == runs[0].folder
     page = document(title, body, _REFRESH_SECONDS if live else None)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f"{SCRATCH}{os.getpid()}-{path.name}")
     try:
         partial.write_text(page, "utf-8", errors="replace")
         partial.replace(path)
@@ -177,9 +178,10 @@ def _many_runs(runs: Sequence[Run], title: str) -> Iterator[Html]:
     groups = compare.compare(runs)
     names = compare.labels(groups)
     colours = [charts.colour(index, len(groups)) for index in range(len(groups))]
-    heading, *rows = compare.table(groups)
+    (heading, *rows), *settings = compare.tables(groups)
     yield tag("h1", title)
     yield table([["", *heading], *([_key("", colour), *row] for colour, row in zip(colours, rows, strict=True))])
+    yield from map(table, settings)
     yield tag("p", "Only the settings that differ. ± is the standard deviation over seeds.", class_="note")
 
     results = []

@@ -29,7 +29,7 @@ log = logging.getLogger("fastnn")
 @dataclass
 class Outcome:
     runs: list[Run] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
+    failures: dict[str, int] = field(default_factory=dict)  # exit statuses
     signal: int | None = None  # what stopped the sweep
 
 
@@ -40,12 +40,12 @@ def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome
     outcome = Outcome()
     with _only_sweep(folder), _Trainer(folder, debug) as trainer:
         names = _claim_names(points, folder / "configs")
-        for number, name in enumerate(names, start=1):
+        for number, (name, point) in enumerate(zip(names, points, strict=True), start=1):
             place = f"[{number}/{len(names)}] {name}"
             status = 0
             if Run(folder / name).status != "finished":
                 log.info("%s", place)
-                status = trainer.train(name)
+                status = trainer.train(name, own_code=point.config.model.file is not None)
             if trainer.signal:
                 return Outcome(signal=trainer.signal)
             run = Run(folder / name)
@@ -53,7 +53,7 @@ def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome
                 outcome.runs.append(run)
             if status or run.status != "finished":
                 cause = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
-                outcome.failures.append(f"{name} ({cause})")
+                outcome.failures[name] = status
                 log.warning("%s: failed, %s", place, cause)
             else:
                 log.info("%s: done, val loss %s", place, show_metric("val_loss", run.summary.get("val_loss")))
@@ -120,9 +120,11 @@ class _Trainer:
         if self.child:
             self.child.send_signal(number)
 
-    def train(self, name: str) -> int:
+    def train(self, name: str, own_code: bool) -> int:
         run, config = self.folder / name, self.folder / "configs" / f"{name}.yaml"
-        what = [f"--resume={run}"] if (run / "config.yaml").exists() else [f"--config={config}", f"--out={run}"]
+        what = [f"--config={config}", f"--out={run}"]
+        if (run / "config.yaml").exists():
+            what = [f"--resume={run}", *["--trust-code"] * own_code]  # the user's own config has just named that code
         command = [sys.executable, "-P", "-m", "fastnn.experiments.child", str(self.lock), "train", *what, *self.flags]
         if self.signal:
             return 128 + self.signal

@@ -34,9 +34,18 @@ def test_null(settings, text):
 
 def test_untyped_places_follow_yaml_1_2(settings):
     options = settings(
-        "model: {name: x, a: 1e-3, b: 010, c: no, d: True, e: '1', f: 1:30, g: 2024-01-02}"
+        "model: {file: x.py, class: X, a: 1e-3, b: 010, c: no, d: True, e: '1', f: 1:30, g: 2024-01-02}"
     ).model.options
-    assert options == {"a": 0.001, "b": 10, "c": "no", "d": True, "e": "1", "f": "1:30", "g": "2024-01-02"}
+    assert options == {
+        "class": "X",
+        "a": 0.001,
+        "b": 10,
+        "c": "no",
+        "d": True,
+        "e": "1",
+        "f": "1:30",
+        "g": "2024-01-02",
+    }
 
 
 def test_one_name_stands_for_a_list_of_one(settings):

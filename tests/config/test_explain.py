@@ -64,6 +64,6 @@ def test_a_later_error_gets_its_line_once_and_keeps_its_class(write):
 
 
 def test_each_problem_of_a_later_check_gets_its_own_line(write):
-    loaded = load(write("run.yaml", "data: digits\nmodel:\n  name: mlp\n  a: x\n  b: y"), RunConfig)
-    with pytest.raises(UserError, match=r"run.yaml:4: model.a: .*\n.*run.yaml:5: model.b: "), loaded.located():
+    loaded = load(write("run.yaml", "data: digits\nmodel:\n  file: x.py\n  class: x\n  b: y"), RunConfig)
+    with pytest.raises(UserError, match=r"run.yaml:4: model.class: .*\n.*run.yaml:5: model.b: "), loaded.located():
         validate(dict[str, int], loaded.settings.model.options, ("model",))

@@ -6,7 +6,7 @@ from fastnn.trainer.settings import RunConfig
 
 BASE = """\
 seed: 1
-model: {name: mlp, width: 8}
+model: {name: mlp, dropout: 0.1}
 data: {type: digits}
 optimizer: {type: sgd, lr: 0.5, momentum: 0.9}
 train: {epochs: 3, batch_size: 16}
@@ -53,10 +53,8 @@ def test_another_type_keeps_only_the_keys_that_it_has(settings, refusal, caplog)
         assert (optimizer.type, optimizer.lr) == ("adam", 0.5)
     assert "no momentum" in caplog.text
     assert settings(BASE, "optimizer=adam").optimizer.lr == 1e-3  # a scalar replaces the block
-    assert "only of sgd" in refusal(BASE, "optimizer.momentum=0.5", "optimizer.type=adam")
-    assert "did you mean momentum" in refusal(
-        BASE.replace("momentum", "momentun"), "optimizer.type=adam", "optimizer.type=sgd"
-    )
+    assert "only of sgd" in refusal(BASE, "optimizer.type=adam", "optimizer.momentum=0.5")
+    assert "momentun" in refusal(BASE.replace("momentum", "momentun"), "optimizer.type=adam")
 
 
 def test_keys_can_be_set_on_a_type_given_alone(settings):
@@ -82,7 +80,7 @@ def test_list_items(settings, override, index, layer):
 
 def test_a_key_can_be_removed(settings):
     assert settings(BASE, "~optimizer.momentum").optimizer.momentum == 0
-    assert settings(BASE, "~model.width").model.options == {}
+    assert settings(BASE, "~model.dropout").model.options == {}
 
 
 @pytest.mark.parametrize("text", ["ROMEO: hi # there", "*", "a=b", "1e3"])

@@ -43,7 +43,7 @@ values = st.recursive(
 configs = st.fixed_dictionaries(
     {
         "seed": st.integers(0, 2**63 - 1),
-        "model": st.fixed_dictionaries({"layers": st.lists(values, min_size=1, max_size=3)}),
+        "model": st.fixed_dictionaries({"file": st.just("x.py"), "class": st.just("X"), "value": values}),
         "data": st.fixed_dictionaries({"type": st.just("csv"), "path": st.just("a b/1e3"), "target": texts}),
         "optimizer": st.fixed_dictionaries({"type": st.sampled_from(["sgd", "adamw"]), "lr": st.floats(0, 1e30)}),
         "train": st.dictionaries(st.sampled_from(["steps", "epochs"]), st.integers(1, 10**6), max_size=1),
@@ -66,7 +66,7 @@ def exactly(config):
 @given(configs)
 def test_a_resolved_config_loads_back_equal(mapping):
     config = load(mapping, RunConfig).settings
-    assert json.dumps(config.model.layers) == json.dumps(mapping["model"]["layers"])
+    assert json.dumps(config.model.options["value"]) == json.dumps(mapping["model"]["value"])
     assert exactly(read(dump(config))) == exactly(read(dump(config, defaults=False))) == exactly(config)
     assert json.dumps(yaml.safe_load(dump(config))) == exactly(config)  # other programs read it alike
 
