@@ -81,7 +81,7 @@ def _drop_replaced(entries: dict[str, Node], block: type[BaseModel]) -> None:
         if replaced and block.model_config.get("extra") == "allow":  # a card's arguments go with its name
             old = max(ranks[name] for name in replaced)
             replaced += [name for name in entries.keys() - fields(block) if entries[name].place.rank <= old]
-        for name in replaced:
+        for name in set(replaced):
             del entries[name]
 
 

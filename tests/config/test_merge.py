@@ -44,6 +44,7 @@ def test_an_alternative_replaces_the_other(write, settings, refusal):
 def test_another_kind_of_model_drops_the_old_ones_arguments(settings):
     model = settings(BASE, "model.context=4", "model.layers=[flatten]").model
     assert (model.name, model.layers, model.options) == (None, ["flatten"], {"context": 4})
+    assert settings("model: {file: x.py, class: X, size: 3}", "model.name=mlp").model.options == {}
 
 
 def test_another_type_keeps_only_the_keys_that_it_has(settings, refusal, caplog):
