@@ -12,6 +12,7 @@ import numpy as np
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Array, Kernel, Shape, backend_of, inverse, memory_order
+from fastnn.core.blocks import column_sums
 from fastnn.core.dtypes import DType
 from fastnn.core.random import Noise
 
@@ -96,17 +97,19 @@ def reduce(x: Array, how: Reduction, axes: Shape, out: Destination | None = None
     """Reduce over `axes`, which stay with size 1. Sums are kept, and returned, in the accumulator type."""
     if how != "sum":
         result = getattr(x, how)(axes, keepdims=True)
-    elif dtypes.is_float(x.dtype) and axes == (0,) and x.ndim == 2:
-        result = np.ones((1, len(x)), x.dtype) @ x  # BLAS is faster and more exact than a row-by-row sum
-    else:
-        result = x.sum(axes, dtypes.accumulator(x.dtype), keepdims=True)
+    elif not dtypes.is_float(x.dtype):
+        result = x.sum(axes, dtypes.int64, keepdims=True)
+    elif axes == (0,) and x.ndim == 2:
+        result = column_sums(x)[None]
+    else:  # NumPy keeps a running sum along all axes but the innermost, which drifts in float32
+        result = x.sum(axes, dtypes.float64, keepdims=True).astype(dtypes.accumulator(x.dtype))
     return np.asarray(result) if out is None else store(out, np.reshape(result, out.array.shape))
 
 
 @Kernel
 def gemm(a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destination | None = None) -> Array:
     """`scale * a @ b + bias`, over equal batch axes. Transposed and sliced views cost no copy."""
-    direct = out is not None and not out.add and out.array.dtype == a.dtype and is_contiguous(out.array)
+    direct = out is not None and not out.add and out.array.dtype == a.dtype and out.array.strides[-1] == a.itemsize
     result = np.matmul(a, b, out=out.array if out and direct else None)
     if scale != 1:
         result *= scale

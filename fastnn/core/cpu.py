@@ -1,6 +1,9 @@
 """The NumPy backend."""
 
+import ctypes
+import functools
 import platform
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +14,8 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Timing
 from fastnn.core.modes import modes
 from fastnn.errors import HostReadError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class CpuBackend(Backend):
@@ -67,6 +72,8 @@ class CpuBackend(Backend):
         return result
 
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
+        _keep_freed_memory()
+
         def replay() -> None:
             self._replaying = True
             try:
@@ -84,6 +91,14 @@ class CpuBackend(Backend):
         finally:
             self._timings = None
         return timings
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Each step frees what the next one asks for. glibc would hand it back, to be faulted in and zeroed again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _peak_resident_bytes(process: Any) -> int:

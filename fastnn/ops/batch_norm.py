@@ -1,28 +1,51 @@
 """Batch normalisation, alone or fused with the residual sum, ReLU and max-pool that follow it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastnn.core import arrays, dtypes
+from fastnn.core import dtypes
 from fastnn.core.arrays import as_matrix, channels_first, channels_last
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
+from fastnn.core.blocks import BLOCK, blocks, column_sums
 from fastnn.core.cases import Case, Floats, image
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.matmul import require_same_floats
-from fastnn.ops.pool import MaxPool2d, max_pool, max_unpool, pooled_spec
+from fastnn.ops.pool import MaxPool2d, max_pool, max_unpool, pooled_spec, winner_dtype
 from fastnn.ops.window import Window
 
 # The kernels take channels-last arrays. `coefficients` is (4, C): mean, 1 / deviation, scale and bias, so
 # that the result is (x - mean) × scale + bias. `kept` is whatever a device's forward leaves its backward.
 
 
-def _column_sums(values: np.ndarray) -> np.ndarray:
-    return arrays.reduce(as_matrix(values), "sum", (0,))[0]
+def _parts(x: np.ndarray) -> Iterator[slice]:
+    """Runs of samples that stay in the cache from one NumPy call to the next."""
+    return blocks(len(x), math.prod(x.shape[1:]), 2 * BLOCK)
+
+
+def _spread(x: np.ndarray, *per_channel: np.ndarray) -> list[np.ndarray]:
+    """Repeated over a sample, or over a row of a large one: NumPy is slow over a few channels at a time."""
+    shape = x.shape[1:] if math.prod(x.shape[1:]) <= BLOCK or x.ndim == 2 else x.shape[-2:]
+    return [np.broadcast_to(each, shape).copy() for each in per_channel]
+
+
+def _channel_sums(values: np.ndarray) -> np.ndarray:
+    return column_sums(as_matrix(values))
+
+
+def _products_with_centered(g: np.ndarray | None, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Each channel's sum of `g × (x - mean)` or, without `g`, of `(x - mean)²`."""
+    (means,), total = _spread(x, mean), np.zeros(x.shape[-1])
+    for part in _parts(x):
+        centered = x[part] - means
+        centered *= centered if g is None else g[part]
+        total += _channel_sums(centered)
+    return total
 
 
 @Kernel
@@ -33,9 +56,8 @@ def channel_coefficients(
     mean, variance = running_mean, running_var
     if op.training:
         count = x.size // x.shape[-1]
-        mean = _column_sums(x) / count
-        centered = x - mean
-        variance = _column_sums(np.square(centered, out=centered)) / count
+        mean = _channel_sums(x) / count
+        variance = _products_with_centered(None, x, mean) / count
         if running_mean is not None:
             running_mean += op.momentum * (mean - running_mean)
             running_var += op.momentum * (variance * (count / (count - 1)) - running_var)
@@ -48,18 +70,28 @@ def channel_coefficients(
 def normalize_channels(
     x: Array, coefficients: Array, residual: Array, relu: bool, pool: Window | None
 ) -> tuple[Array, Any]:
-    mean, _, scale, bias = coefficients
-    result = x - mean
-    result *= scale
-    result += bias
-    if residual is not None:
-        result += residual
-    winners = None
-    if pool:
-        result, winners = max_pool(result, pool)
-    if relu:  # it commutes with the pool, and this way sees fewer values
-        np.maximum(result, 0, out=result)
-    return result, (result if relu else None, winners)
+    x, winners = _pool_first(x, coefficients[2], pool) if pool else (x, None)
+    result = np.empty(x.shape, x.dtype)
+    mean, _, scale, bias, zero = _spread(x, *coefficients, np.zeros_like(coefficients[0]))
+    for part in _parts(x):
+        values = np.subtract(x[part], mean, out=result[part])
+        values *= scale
+        values += bias
+        if residual is not None:
+            values += residual[part]
+        if relu:
+            np.maximum(values, zero, out=values)
+    return result, (x, result if relu else None, winners)
+
+
+def _pool_first(x: np.ndarray, scale: np.ndarray, pool: Window) -> tuple[np.ndarray, np.ndarray]:
+    """The values that will be largest once normalised, and their taps. Only those need normalising."""
+    best = np.empty((len(x), *pool.output_size(x.shape[1:3]), x.shape[3]), x.dtype)
+    winners, signs = np.empty(best.shape, winner_dtype(pool)), np.where(scale < 0, -1, 1).astype(x.dtype)
+    flips = _spread(x, signs) if signs.min() < 0 else None
+    for part in _parts(x):
+        best[part], winners[part] = max_pool(x[part] * flips[0] if flips else x[part], pool)
+    return best * signs if flips else best, winners
 
 
 @Kernel
@@ -67,23 +99,26 @@ def normalize_channels_backward(
     x: Array, terms: tuple[Array, ...], coefficients: Array, kept: Any, op: "FusedBatchNorm"
 ) -> tuple[Array, Array, Array]:
     """From the `terms` of the result's gradient: those of x, of the residual, and of (weight, bias)."""
-    mean, inverse, scale, _ = coefficients
-    result, winners = kept
+    (normalized, result, winners), (mean, inverse, scale, _) = kept, coefficients
     g = terms[0] + terms[1] if len(terms) > 1 else terms[0]
-    if op.relu:
-        g = g * (result > 0)
-    if op.pool:
-        g = max_unpool(g, winners, op.pool, x.shape)
-    centered = x - mean
-    sums = np.stack([_column_sums(g * centered) * inverse, _column_sums(g)])
-    if not op.training:
-        return g * scale, g, sums
-    weight_mean, bias_mean = sums / (x.size // x.shape[-1])
-    centered *= -weight_mean * inverse
-    centered -= bias_mean
-    centered += g
-    centered *= scale
-    return centered, g, sums
+    g = g * (result > 0) if op.relu else g
+    sums = np.stack([_products_with_centered(g, normalized, mean) * inverse, _channel_sums(g)]).astype(x.dtype)
+
+    # In training, the batch's statistics depend on x too.
+    slope, offset = sums * (scale / max(1, x.size // x.shape[-1]))
+    means, slopes, offsets = _spread(x, mean, slope * inverse, offset)
+    (scales,), for_x = _spread(g, scale), np.empty(x.shape, x.dtype)
+    for part in _parts(x):
+        direct = g[part] * scales
+        direct = max_unpool(direct, winners[part], op.pool, x[part].shape) if op.pool else direct
+        if op.training:
+            indirect = np.subtract(x[part], means, out=for_x[part])
+            indirect *= slopes
+            indirect += offsets
+            np.subtract(direct, indirect, out=indirect)
+        else:
+            for_x[part] = direct
+    return for_x, g, sums
 
 
 @register

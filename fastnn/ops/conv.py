@@ -1,7 +1,8 @@
 """Convolution as im2col and a matrix product, explicit (our kernels) or implicit (inside cuDNN's)."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +10,16 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, channels_first, channels_last, gemm
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.blocks import blocks
 from fastnn.core.cases import Case, image
 from fastnn.core.modes import modes
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 from fastnn.ops.window import Pair, Window
+
+_LONG_RUN = 16  # elements that NumPy must copy at a time to be quick
+_BLOCK_PATCHES = 1 << 18  # elements
+_BLOCK_PIXELS = 768  # with fewer rows, BLAS spends its time packing the filters
 
 
 @Kernel
@@ -21,10 +27,12 @@ def im2col(images: Array, window: Window, groups: int = 1, width: int | None = N
     """Channels-last images as (groups, output pixels, taps × channels of a group), zero-padded to `width`."""
     count, channels = len(images), images.shape[3] // groups
     output = window.output_size(images.shape[1:3])
-    patches = np.empty((groups, count, *output, window.taps, channels), images.dtype)
-    for tap, pixels in enumerate(window.tap_views(window.pad(images))):
-        patches[..., tap, :] = np.moveaxis(pixels.reshape(count, *output, groups, channels), 3, 0)
-    patches = patches.reshape(groups, -1, window.taps * channels)
+    view = window.patches(window.pad(images)).reshape(count, *output, *window.size, groups, channels)
+    pixels, taps = count * output[0] * output[1], window.taps * channels
+    if channels * (window.size[1] if groups == 1 else 1) >= _LONG_RUN:
+        patches = view.transpose(5, 0, 1, 2, 3, 4, 6).copy().reshape(groups, pixels, taps)
+    else:  # the copy runs along image rows instead, and BLAS reads the result transposed
+        patches = view.transpose(5, 3, 4, 6, 0, 1, 2).copy().reshape(groups, taps, pixels).swapaxes(1, 2)
     return arrays.padded(patches, (*patches.shape[:2], width or patches.shape[2]))
 
 
@@ -76,10 +84,47 @@ class ExplicitForm:
         arrays.store(out, arrays.reshape(unpadded, shape))
 
 
+class BlockedForm(ExplicitForm):
+    """The CPU's way: a few images at a time, so that their patches never leave the cache, and are never kept."""
+
+    def _parts(self, results: Array, channels: int) -> Iterator[slice]:
+        """Runs of images, for patches of so many `channels` at each pixel of `results`."""
+        pixels = max(_BLOCK_PIXELS, _BLOCK_PATCHES // max(1, self.window.taps * channels + results.shape[3]))
+        return blocks(len(results), math.prod(results.shape[1:3]), pixels)
+
+    def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
+        columns = np.ascontiguousarray(self._filter_rows(filters).swapaxes(1, 2))
+        result = np.empty((len(images), *self.window.output_size(images.shape[1:3]), len(filters)), images.dtype)
+        for part in self._parts(result, images.shape[3]):
+            patches = im2col(images[part], self.window, self.groups)
+            gemm(patches, columns, out=Destination(self._by_group(result[part])))
+        return result, images
+
+    def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
+        window = self.window
+        top, left = ((window.size[axis] - 1) * window.dilation[axis] - window.padding[axis] for axis in (0, 1))
+        if window.stride == (1, 1) and min(top, left) >= 0:
+            # It is a convolution too, with the filters turned round. Gathering is much faster than `col2im`.
+            turned = filters.reshape(self.groups, -1, *filters.shape[1:])[:, :, ::-1, ::-1].transpose(0, 4, 2, 3, 1)
+            form = BlockedForm(replace(window, padding=(top, left)), self.groups)
+            return form.forward(g, turned.reshape(shape[3], *turned.shape[2:]))[0]
+        result = np.empty(shape, g.dtype)
+        for part in self._parts(g, shape[3]):
+            result[part] = super().image_gradient(g[part], filters, result[part].shape)
+        return result
+
+    def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
+        shape = out.array.shape
+        total = Destination(np.zeros((self.groups, shape[0] // self.groups, math.prod(shape[1:])), g.dtype), add=True)
+        for part in self._parts(g, kept.shape[3]):
+            gemm(self._by_group(g[part]).swapaxes(1, 2), im2col(kept[part], self.window, self.groups), out=total)
+        arrays.store(out, total.array.reshape(shape))
+
+
 @Kernel
 def fastest_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
     """The device's best way to convolve: an object with the methods of `ExplicitForm`."""
-    return ExplicitForm(window, groups)
+    return BlockedForm(window, groups)
 
 
 def convolution_form(filters: Array, window: Window, groups: int) -> ExplicitForm:

@@ -10,6 +10,7 @@ from fastnn.core import dtypes
 from fastnn.core.arrays import as_rows, zeros
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
+from fastnn.core.blocks import row_sums
 from fastnn.core.cases import Case
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
@@ -46,10 +47,11 @@ def normalize_rows(
     """The result, the rows with the branch added, and what the backward kernel needs."""
     if branch:
         values = branch.values if branch.bias is None else branch.values + branch.bias
-        x = x + (branch.mask.apply(values) if branch.mask else values)
-    centered = x - x.mean(1, keepdims=True) if op.centered else x
+        values = branch.mask.apply(values) if branch.mask else values
+        x = np.add(x, values, out=None if values is branch.values else values)
+    centered = x - row_sums(x) / x.shape[1] if op.centered else x
     inverse = 1 / np.sqrt(_row_means(centered, centered) + op.eps)
-    normal = centered * inverse
+    normal = np.multiply(centered, inverse, out=centered if op.centered else None)
     result = normal.copy() if weight is None else (normal * weight).astype(x.dtype, copy=False)
     if bias is not None:
         result += bias
@@ -63,9 +65,10 @@ def normalize_rows_backward(
     """`g_total` is the sum's own gradient. `summed` says which of the last three results are wanted."""
     normal, inverse = kept
     scaled = g if weight is None else (g * weight).astype(g.dtype, copy=False)
-    for_x = scaled - normal * _row_means(scaled, normal)
+    for_x = normal * -_row_means(scaled, normal)
+    for_x += scaled
     if op.centered:
-        for_x -= scaled.mean(1, keepdims=True)
+        for_x -= row_sums(scaled) / g.shape[1]
     for_x *= inverse
     if g_total is not None:
         for_x += g_total

@@ -151,7 +151,7 @@ define(
 
 Relu = define(
     "relu",
-    Formula(lambda x: np.maximum(x, 0), "x < 0 ? 0 : x"),
+    Formula(lambda x: np.maximum(x, np.zeros_like(x)), "x < 0 ? 0 : x"),  # NumPy has no SIMD loop for a scalar 0
     Formula(lambda g, out: g * (out > 0), "out > 0 ? g : 0"),
     result="same",
 )

@@ -23,11 +23,12 @@ def winner_dtype(window: Window) -> np.dtype:
 @Kernel
 def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
     """Each window's largest value in channels-last images, and the first tap that holds it."""
-    views = list(window.tap_views(window.pad(images, -np.inf)))
-    best = views[0].copy()
+    first, *others = window.tap_views(window.pad(images, -np.inf))
+    best, pixels = first.copy(), np.empty(first.shape, first.dtype)
     winners = np.zeros(best.shape, winner_dtype(window))
-    for tap, pixels in enumerate(views[1:], 1):
-        np.maximum(winners, (pixels > best) * winners.dtype.type(tap), out=winners)
+    for tap, view in enumerate(others, 1):
+        pixels[...] = view  # NumPy copies a view with gaps much faster than it computes on one
+        np.maximum(winners, (pixels > best).view(np.uint8) * winners.dtype.type(tap), out=winners)
         np.maximum(best, pixels, out=best)
     return best, winners
 
@@ -37,7 +38,8 @@ def max_unpool(g: Array, winners: Array, window: Window, shape: Shape) -> Array:
     """Send each gradient to its winner. Windows that share one add up."""
     framed = window.frame(shape, g.dtype)
     for tap, pixels in enumerate(window.tap_views(framed)):
-        pixels += g * (winners == tap)
+        won = g * (winners == tap)
+        pixels[...] = pixels + won if window.overlaps else won
     return np.ascontiguousarray(window.unpad(framed))
 
 
@@ -101,8 +103,18 @@ class Spans:
 
 def _mix_pixels(images: np.ndarray, vertical: np.ndarray, horizontal: np.ndarray) -> np.ndarray:
     count, height, width, channels = images.shape
-    rows = vertical @ images.reshape(count, height, width * channels)
-    return horizontal @ rows.reshape(count, len(vertical), width, channels)
+    rows = _mix_rows(vertical, images.reshape(count, height, width * channels))
+    return _mix_rows(horizontal, rows.reshape(count, len(vertical), width, channels))
+
+
+def _mix_rows(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`weights @ rows` without the zero weights, which would spread one infinity over the whole image."""
+    mixed = np.zeros((*rows.shape[:-2], len(weights), rows.shape[-1]), rows.dtype)
+    for index, shares in enumerate(weights):
+        if len(used := np.flatnonzero(shares)):
+            span = slice(used[0], used[-1] + 1)
+            mixed[..., index, :] = np.einsum("r,...rc->...c", shares[span], rows[..., span, :])
+    return mixed
 
 
 @Kernel

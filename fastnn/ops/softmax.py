@@ -1,5 +1,6 @@
 """Softmax and its logarithm, over the last axis."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,6 +10,7 @@ import numpy as np
 from fastnn.core.arrays import as_rows
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
+from fastnn.core.blocks import row_sums
 from fastnn.core.cases import Case
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
@@ -21,25 +23,32 @@ def softmax_rows(x: Array, log: bool = False, causal_rows: int = 0, masked_to_ze
     With `masked_to_zero`, a row of nothing but -inf gives zeros, not NaN.
     """
     if causal_rows:
-        future = np.triu(np.full((causal_rows, x.shape[1]), -np.inf, x.dtype), 1)
+        future = _future(causal_rows, x.shape[1], x.dtype)
         x = (x.reshape(-1, *future.shape) + future).reshape(x.shape)
-    largest = x.max(1, keepdims=True)
+    largest = x[np.arange(len(x)), x.argmax(1), None]  # twice as fast as `max` on short rows
     if masked_to_zero:
         largest[largest == -np.inf] = 0
-    shifted = x - largest
+    shifted = np.subtract(x, largest, out=x if causal_rows else None)
     powers = np.exp(shifted, out=None if log else shifted)
-    total = powers.sum(1, keepdims=True)
+    total = row_sums(powers)
     if log:
         return shifted - np.log(total)
     powers /= np.maximum(total, 1)  # under 1 only for a masked row
     return powers
 
 
+@functools.lru_cache(maxsize=2)
+def _future(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
+    return np.triu(np.full((rows, columns), -np.inf, dtype), 1)
+
+
 @Kernel
 def softmax_rows_backward(g: Array, result: Array, log: bool = False) -> Array:
     if log:
-        return g - np.exp(result) * g.sum(1, keepdims=True)
-    return (g - np.vecdot(g, result)[:, None]) * result
+        return g - np.exp(result) * row_sums(g)
+    for_x = g - np.vecdot(g, result)[:, None]
+    for_x *= result
+    return for_x
 
 
 @register

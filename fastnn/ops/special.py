@@ -4,19 +4,24 @@ import math
 
 import numpy as np
 
+from fastnn.core.blocks import blockwise
+
 _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
 
 
+@blockwise
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+@blockwise
 def silu_slope(x: np.ndarray) -> np.ndarray:
     gate = sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
 
+@blockwise
 def normal_cdf(x: np.ndarray) -> np.ndarray:
     if x.dtype == np.float64:
         return 0.5 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
@@ -27,18 +32,36 @@ def normal_cdf(x: np.ndarray) -> np.ndarray:
     return np.where(x < 0, tail, 1 - tail)
 
 
+@blockwise
 def gelu_slope(x: np.ndarray) -> np.ndarray:
     return normal_cdf(x) + x * np.exp(-0.5 * x * x) * (0.5 * _ROOT_2_OVER_PI)
 
 
-def _gelu_gate(x: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(x * (_ROOT_2_OVER_PI + (_ROOT_2_OVER_PI * _CUBIC) * x * x))
+def _gelu_gate(x: np.ndarray, square: np.ndarray) -> np.ndarray:
+    gate = np.asarray(square * (_ROOT_2_OVER_PI * _CUBIC))
+    gate += _ROOT_2_OVER_PI
+    gate *= x
+    np.tanh(gate, out=gate)
+    gate *= 0.5
+    gate += 0.5
+    return gate
 
 
+@blockwise
 def gelu_tanh(x: np.ndarray) -> np.ndarray:
-    return x * _gelu_gate(x)
+    result = _gelu_gate(x, x * x)
+    result *= x
+    return result
 
 
+@blockwise
 def gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
-    gate = _gelu_gate(x)
-    return gate + gate * (1 - gate) * x * (2 * _ROOT_2_OVER_PI + (6 * _ROOT_2_OVER_PI * _CUBIC) * x * x)
+    slope = x * x
+    gate = _gelu_gate(x, slope)
+    slope *= 6 * _ROOT_2_OVER_PI * _CUBIC
+    slope += 2 * _ROOT_2_OVER_PI
+    slope *= gate
+    slope *= 1 - gate
+    slope *= x
+    slope += gate
+    return slope

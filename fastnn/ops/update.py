@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.core.backend import Array, Kernel
+from fastnn.core.blocks import BLOCK
 
 ALIGNMENT = 128  # elements: 256 bytes in a 16-bit copy
 SKIPPED = -1  # the group of a parameter that got no gradient
-_CACHED_ELEMENTS = 1 << 16  # NumPy's temporaries of this size stay in the cache
 
 
 class Control(IntEnum):
@@ -66,7 +66,7 @@ class Supervision:
 @Kernel
 def supervise_update(gradients: Array, totals: Array, control: Array, supervision: Supervision) -> None:
     """From the gradients and `totals` (summed loss, summed weight), decide whether and how far to move."""
-    chunks = np.array_split(gradients, max(1, len(gradients) // _CACHED_ELEMENTS))
+    chunks = np.array_split(gradients, max(1, len(gradients) // BLOCK))
     unscale = supervision.nominal_weight / (totals[1] * control[Control.LOSS_SCALE])
     norm = math.sqrt(sum(float(chunk @ chunk) for chunk in chunks)) * unscale
     loss = totals[0] / totals[1]
@@ -96,8 +96,8 @@ def apply_update(
         return
     for start, end, group in segments.stretches:
         lr, *own = settings[group].tolist()
-        for first in range(start, end, _CACHED_ELEMENTS):
-            part = slice(first, min(first + _CACHED_ELEMENTS, end))
+        for first in range(start, end, BLOCK):
+            part = slice(first, min(first + BLOCK, end))
             gradient = gradients[part] * control[Control.MULTIPLIER]
             rate, updates = lr * float(control[Control.RATE]), float(control[Control.UPDATES])
             rule.numpy(values[part], gradient, list(states[:, part]), own, rate, updates)

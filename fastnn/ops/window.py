@@ -1,9 +1,10 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from fastnn.errors import ShapeError
 
@@ -64,12 +65,19 @@ class Window:
         top, left = self.padding
         return framed[:, top : framed.shape[1] - top, left : framed.shape[2] - left]
 
-    def tap_views(self, framed: np.ndarray) -> Iterator[np.ndarray]:
-        """For each tap, row by row, the pixels of padded images that it meets at every output position."""
+    def patches(self, framed: np.ndarray) -> np.ndarray:
+        """A view of padded images as (N, output rows, output columns, tap rows, tap columns, C)."""
         output = self.output_size(self.unpad(framed).shape[1:3])
-        for tap in np.ndindex(self.size):
-            rows, columns = (
-                slice(start := tap[axis] * self.dilation[axis], start + (output[axis] - 1) * step + 1, step)
-                for axis, step in enumerate(self.stride)
-            )
-            yield framed[:, rows, columns]
+        sample, row, column, channel = framed.strides
+        steps = (row * self.stride[0], column * self.stride[1], row * self.dilation[0], column * self.dilation[1])
+        return as_strided(framed, (len(framed), *output, *self.size, framed.shape[3]), (sample, *steps, channel))
+
+    def tap_views(self, framed: np.ndarray) -> list[np.ndarray]:
+        """For each tap, row by row, the pixels of padded images that it meets at every output position."""
+        patches = self.patches(framed)
+        return [patches[:, :, :, row, column] for row in range(self.size[0]) for column in range(self.size[1])]
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a pixel may lie in more than one window."""
+        return any((self.size[axis] - 1) * self.dilation[axis] >= self.stride[axis] for axis in (0, 1))

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import fastnn
+import fastnn.nn.functional as F
+from tests.ops.reference import assert_like_torch, normal
+
+PADDING = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], bool).reshape(2, 1, 1, 5)
+
+
+@pytest.mark.parametrize("queries", [1, 5, 7])
+@pytest.mark.parametrize("key_heads", [4, 2, 1])
+@pytest.mark.parametrize(("mask", "options"), [(None, {}), (None, {"is_causal": True}), (PADDING, {"scale": 0.7})])
+def test_attention(queries, key_heads, mask, options):
+    inputs = (2, 4, queries, 8), (2, key_heads, 5, 8), (2, key_heads, 5, 3), mask
+    assert_like_torch(lambda F, *each: F.scaled_dot_product_attention(*each, enable_gqa=True, **options), *inputs)
+
+
+@pytest.mark.parametrize("mask", [(3, 5), (2, 1, 3, 5), np.where(PADDING, 0, -np.inf)])
+def test_a_mask_that_is_added_has_a_gradient(mask):
+    inputs = (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4), mask
+    assert_like_torch(lambda F, *each: F.scaled_dot_product_attention(*each), *inputs)
+
+
+def test_causal_and_padding_masks_together():
+    both = PADDING & np.tri(5, dtype=bool)
+    assert_like_torch(
+        lambda F, x, padding, both: F.scaled_dot_product_attention(x, x, x, padding, is_causal=True),
+        *((2, 2, 5, 4), PADDING, both),
+        theirs=lambda F, x, padding, both: F.scaled_dot_product_attention(x, x, x, both),
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_scores_far_apart(causal):
+    x = normal(9, 3, 70, 4) * np.geomspace(0.01, 30, 70)[:, None]
+    assert_like_torch(lambda F, x: F.scaled_dot_product_attention(x, -x, x, is_causal=causal), x, dtypes=[np.float64])
+
+
+def test_a_row_with_every_key_masked_gives_zeros_and_finite_gradients(device):
+    q, k, v = (fastnn.tensor(normal(1, 1, 2, 8, seed=seed), np.float32, device, True) for seed in range(3))
+    result = F.scaled_dot_product_attention(q, k, v, fastnn.tensor([[False, False], [True, True]], device=device))
+    result.sum().backward()
+    assert not result.numpy()[0, 0, 0].any() and result.numpy()[0, 0, 1].all()
+    assert all(np.isfinite(each.grad.numpy()).all() for each in (q, k, v))
+    assert not q.grad.numpy()[0, 0, 0].any()
+
+
+def test_dropout_zeroes_some_weights_and_scales_the_rest():
+    nothing, identity = fastnn.tensor(np.zeros((8, 4, 32, 4))), fastnn.tensor(np.tile(np.eye(32), (8, 4, 1, 1)))
+    weights = F.scaled_dot_product_attention(nothing, nothing, identity, dropout_p=0.25).numpy()
+    np.testing.assert_allclose(np.unique(weights), [0, 1 / 32 / 0.75])
+    assert (weights == 0).mean() == pytest.approx(0.25, abs=0.01)
