@@ -83,7 +83,8 @@ def _encoded(tokenizer: Any, prompt: str, end_of_text: tuple[int, ...]) -> list[
 
 def pieces(tokenizer: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Each token's text. Tokens are decoded after those before them, since a space or a character may span several."""
-    before, waiting = prompt[-2 * _LONGEST_CHARACTER :], []
+    before = prompt[-2 * _LONGEST_CHARACTER :]
+    waiting: list[int] = []
 
     def new_text() -> str:
         return tokenizer.decode(before + waiting)[len(tokenizer.decode(before)) :]

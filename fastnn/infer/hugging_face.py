@@ -23,7 +23,8 @@ logger = logging.getLogger("fastnn")
 _EXPORTS: dict[str | None, Any] = {"gpt": gpt2.export, "llama": llama.export}
 
 
-def export_hf(trained: Trained, out: Path) -> None:
+def export_hf(trained: Trained, out: Path | str) -> None:
+    out = Path(out)
     if trained.settings.name not in _EXPORTS:
         kind = trained.settings.name or "not from the zoo"
         raise UserError(

@@ -67,7 +67,7 @@ def _checkpoint(source: str, trust_code: bool) -> Trained:
     if not Path(source).exists() and source.count("/") == 1 and not Path(source).parent.exists():
         raise UserError(f"{source} does not exist. For a published model, write hf:{source}")
     checkpoint = read_checkpoint(find_checkpoint(source))
-    block = dict(checkpoint.config["model"], freeze=[])
+    block: dict[str, Any] = dict(checkpoint.config["model"], freeze=[])
     if block.get("file") is not None:
         block["file"] = str(checkpoint.folder / MODEL_FILE)
         if not trust_code:

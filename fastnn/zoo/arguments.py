@@ -1,6 +1,5 @@
 """Check values from a config against the signature of a layer or of the user's class."""
 
-import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +29,6 @@ class Problems(list[Problem]):
             raise ConfigError(list(self))
 
 
-@functools.cache
 def parameters_of(factory: Any) -> dict[str, inspect.Parameter]:
     try:
         signature = inspect.signature(factory, eval_str=True)

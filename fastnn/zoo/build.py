@@ -47,8 +47,8 @@ def model_needs(settings: ModelSettings) -> ModelNeeds:
     if settings.file is not None:
         own.load_file(settings.file)
     if settings.layers is not None or settings.own_class is not None:
-        context = {"context": settings.options.get("context")}
-        return ModelNeeds(validate(ContextOption, context, ("model",)).context)
+        given = {"context": settings.options.get("context")}
+        return ModelNeeds(validate(ContextOption, given, ("model",)).context)
     context = getattr(architecture_of(settings)[1], "context", None)
     if settings.pretrained is None:
         return ModelNeeds(context)

@@ -91,6 +91,13 @@ def test_predict_labels_files_and_folders(photos, tmp_path):
     assert [row["label"] for row in table] == ["green"] * 8
 
 
+@pytest.mark.gpu
+def test_the_gpu_predicts_as_the_cpu_does(photos):
+    cpu, gpu = (rows("predict", photos / "run", photos / "data/red", "--device", each) for each in ("cpu", "cuda"))
+    assert [row["label"] for row in gpu] == ["red"] * 8
+    assert [row["probability"] for row in gpu] == pytest.approx([row["probability"] for row in cpu], abs=0.02)
+
+
 def test_a_failed_predict_leaves_the_old_table(photos, tmp_path):
     (out := tmp_path / "a.csv").write_text("old")
     assert "absent.png" in run("predict", photos / "run", photos / "data/red", "absent.png", "--out", out, status=2)

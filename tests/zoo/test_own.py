@@ -10,6 +10,7 @@ from fastnn import infer
 from fastnn.core.op import OPS
 from fastnn.errors import UserError
 from fastnn.nn import registry
+from fastnn.nn.loss_registry import LOSSES
 from fastnn.zoo import own
 from tests.infer.test_commands import rows, run
 from tests.zoo.helpers import build, images
@@ -20,7 +21,7 @@ BRIEFLY = {"device": "cpu", "train.steps": 80, "train.report": False}
 
 @pytest.fixture(autouse=True)
 def _registries_restored():
-    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, own._modules)]
+    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, LOSSES, own._modules)]
     yield
     for table, contents in before:
         table.clear()

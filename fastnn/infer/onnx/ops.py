@@ -12,7 +12,7 @@ from fastnn.infer.onnx.graph import Graph, Value
 from fastnn.infer.onnx.sizes import Varying
 from fastnn.ops.window import Window
 
-Translation = Callable[..., str | tuple[str, ...]]
+Translation = Callable[..., Any]  # returns its result's name, or a tuple of them
 TRANSLATIONS: dict[str, Translation] = {name: pointwise.translator(each) for name, each in pointwise.FORMULAS.items()}
 _END = np.iinfo(np.int64).max
 
@@ -25,7 +25,7 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-TRANSLATIONS |= {
+_ONE_LINERS: dict[str, Translation] = {
     "reshape": lambda g, op, out, x: g.add("Reshape", x, g.ints(*op.shape), allowzero=1),
     "permute": lambda g, op, out, x: g.add("Transpose", x, perm=op.order),
     "expand": lambda g, op, out, x: g.add("Expand", x, g.ints(*op.shape)),
@@ -44,6 +44,7 @@ TRANSLATIONS |= {
     "gather": lambda g, op, out, x, ids: g.add("GatherElements", x, g.cast(ids, dtypes.int64), axis=op.axis),
     "full": lambda g, op, out, anchor: g.add("Expand", g.cast(op.value, op.dtype), g.ints(*op.shape)),
 }
+TRANSLATIONS.update(_ONE_LINERS)
 
 
 @translates("arange")
@@ -112,7 +113,7 @@ def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidde
     def reordered(values: Value) -> str:
         return g.add("Unsqueeze", g.add("Gather", values, g.constant(order, np.int64)), first)
 
-    shared = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
+    shared: list[Any] = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
     start = g.add("Unsqueeze", hidden, first)
     if op.name == "gru":
         bias = last and g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0))

@@ -48,7 +48,7 @@ class ConfigFile:
         try:
             self.values = json.loads(path.read_text("utf-8"))
         except FileNotFoundError:
-            raise UserError(f"{source} has no {path.name}", KEY) from None
+            raise UserError(f"{source} has no {path.name}, so it is not a whole Hugging Face model", KEY) from None
         except (OSError, ValueError) as error:
             raise UserError(f"cannot read {path}: {error}", KEY) from None
         if not isinstance(self.values, dict):

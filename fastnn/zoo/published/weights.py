@@ -34,7 +34,7 @@ def read_weights(source: str) -> Weights:
         names = sorted({Path(name).name for name in shards})
     else:
         raise UserError(f"{source} has no {_SINGLE}. Pickled weights (.bin, .pth) are never read: convert them", KEY)
-    weights = {}
+    weights: Weights = {}
     for name in names:
         try:
             with safe_open(folder / name, "numpy") as file:
