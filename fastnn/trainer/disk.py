@@ -1,5 +1,6 @@
 """Writing so that a kill, a power cut or a full disk leaves the old contents or the new, and doing it in a thread."""
 
+import errno
 import json
 import os
 import queue
@@ -22,6 +23,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems do not offer it
+            raise
     finally:
         os.close(descriptor)
 

@@ -60,7 +60,8 @@ class RunJournal(Journal):
         self.files = parts.dataset.preprocessor.files() | model_files(parts.config.model)
         self.parameters = sum(parameter.numel() for parameter in parts.model.parameters())
         self._started = time.monotonic() - folder.seconds_so_far()
-        self._window, self._paces = [0, 0.0], list[tuple[float, int]]()  # steps and seconds; seconds a step, and steps
+        self._window = 0, 0.0  # steps and seconds since the last row of timing.jsonl
+        self._paces: list[tuple[float, int]] = []  # each row's seconds a step, and its steps
         self._sample = self._make_sampler()
         write_summary(self._result("running", step, standing))
         for each in loggers:
@@ -106,11 +107,11 @@ class RunJournal(Journal):
                 each.log_metrics(row["step"], row["split"], metrics)
 
     def timed(self, step: int, steps: int, seconds: float, pause: bool) -> None:
-        steps, seconds = self._window = [self._window[0] + steps, self._window[1] + seconds]
+        steps, seconds = self._window = self._window[0] + steps, self._window[1] + seconds
         if not steps or not (pause or seconds >= _TIMING_SECONDS):
             return
-        self._window = [0, 0.0]
-        self._paces.append((seconds / steps, int(steps)))
+        self._window = 0, 0.0
+        self._paces.append((seconds / steps, steps))
         samples, info = self.settings.batch_size * steps / seconds, self.parts.dataset.info
         row = {"step": step, "seconds": self._seconds(), "step_ms": round(1000 * seconds / steps, 4)}
         row["samples_per_second"] = round(samples, 2)

@@ -115,8 +115,8 @@ class Loop:
         with self.parts.ema.swapped() if self.parts.ema else nullcontext():
             self.world.adopt_leaders(self.parts.model.buffers())  # so that all score the model that is saved
             evaluation = self.evaluator.run_unless(lambda: self.stop.signal)
+            self.signal = max(self.world.gather(self.stop.signal))
             if evaluation is None:
-                self.signal = max(self.world.gather(self.stop.signal))
                 return
             if not all(map(math.isfinite, evaluation.metrics.values())):
                 raise DivergenceError(step, f"the validation loss is {evaluation.metrics['loss']}")

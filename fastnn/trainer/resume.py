@@ -24,6 +24,7 @@ AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and 
 _FIXED = [("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")]
 # The checkpoint's preprocessor holds these, whatever the config says.
 _FIXED += [("data", key) for key in ("tokenizer", "vocab_size", "mean", "std", "size", "standardize", "crop_fraction")]
+_FIXED += [("data", "val_fraction"), ("data", "split_seed")]  # or it would be evaluated on what it has trained on
 _FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout", "drop_path"}  # none shapes a weight
 
 
@@ -106,6 +107,9 @@ class Resumption:
         ]
         if problems:
             raise ConfigError(problems)
+
+    def changes_the_measure(self) -> bool:
+        return any(key[0] == "loss" or key == ("data", "val_tokens") for key, _, _ in self.changes)
 
     def is_finished(self) -> bool:
         """Known without reading the data."""

@@ -190,7 +190,7 @@ class _Run:
         if resumption is None or (checkpoint := resumption.checkpoint) is None:
             return Standing()
         standing = checkpoint.standing
-        if parts.dataset.fingerprint != checkpoint.fingerprint or any(c.key[0] == "loss" for c in resumption.changes):
+        if parts.dataset.fingerprint != checkpoint.fingerprint or resumption.changes_the_measure():
             logger.warning("Earlier evaluations were of other data or another loss, so the best starts afresh.")
             return standing.without_best()
         if self.world.gather(self.folder is None)[0] and standing.best_step != checkpoint.step:
@@ -204,7 +204,7 @@ class _Run:
         env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
         if self.folder:
             env |= disk.read_json(self.folder.path / ENV)
-            self.folder.rewind(step, checkpoint and checkpoint.standing.evaluated_step)
+            self.folder.rewind(step, checkpoint.standing.evaluated_step if checkpoint else None)
             _warn_if_inexact([env, *env["resumes"]][-1], process)
         else:
             self.folder = self._new_folder(parts.config.name, checkpoint)
@@ -245,8 +245,8 @@ class _Run:
 
 
 def _warn_if_inexact(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    facts = [{key: process.get(key) for key in environment.EXACTNESS} for process in (before, now)]
-    if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in resume.differences(*facts) if c.before and c.after]:
+    old, new = ({key: process.get(key) for key in environment.EXACTNESS} for process in (before, now))
+    if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in resume.differences(old, new) if c.before and c.after]:
         logger.warning("The run goes on, but not bit for bit as it would have: %s.", ", ".join(changes))
 
 

@@ -18,43 +18,43 @@ _MAX_NAME_BYTES = 200  # file systems stop at 255, and the time is added
 
 
 class EarlyStoppingSettings(Settings):
-    patience: int = Field(5, ge=1)
+    patience: int = Field(default=5, ge=1)
     """Stop after this many evaluations in a row without progress in `best_metric`."""
-    min_delta: float = Field(0.0, ge=0)
+    min_delta: float = Field(default=0.0, ge=0)
     """A gain of this much or less is not progress."""
 
 
 class SampleSettings(Settings):
-    prompt: str | None = Field(None, min_length=1)
+    prompt: str | None = Field(default=None, min_length=1)
     """What the sample goes on from. By default, the end-of-text token, or else token 0."""
-    max_tokens: int = Field(100, ge=0, le=100_000)
+    max_tokens: int = Field(default=100, ge=0, le=100_000)
     """The length of the sample, up to the model's context. 0 turns samples off."""
 
 
 class TrainSettings(Settings):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("steps", "epochs"),)
 
-    batch_size: int = Field(64, ge=1, le=2**24)
+    batch_size: int = Field(default=64, ge=1, le=2**24)
     """Samples in one optimizer step, whatever `accumulate` and the number of ranks are."""
-    accumulate: int = Field(1, ge=1)
+    accumulate: int = Field(default=1, ge=1)
     """Run each batch in this many pieces, to save memory."""
-    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     """The length of the run in optimizer steps: 1000 unless `epochs` is given."""
-    epochs: int | None = Field(None, ge=1, le=MAX_STEPS)
+    epochs: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     """The length of the run in passes over the training data."""
-    clip_norm: float | None = Field(None, gt=0)
+    clip_norm: float | None = Field(default=None, gt=0)
     """Scale the gradient down to this norm when it is longer."""
-    ema_decay: float | None = Field(None, gt=0, lt=1)
+    ema_decay: float | None = Field(default=None, gt=0, lt=1)
     """Keep a moving average of the weights, and evaluate and publish that."""
-    log_every: int = Field(10, ge=1)
+    log_every: int = Field(default=10, ge=1)
     """Steps between lines in metrics.jsonl."""
-    eval_every: int | None = Field(None, ge=1)
+    eval_every: int | None = Field(default=None, ge=1)
     """Steps between evaluations: 250, or one epoch if `epochs` is given."""
-    eval_batch_size: int | None = Field(None, ge=1, le=2**24)
+    eval_batch_size: int | None = Field(default=None, ge=1, le=2**24)
     """Samples that each rank evaluates at once: by default, as many as it trains on at once."""
-    checkpoint_every: int | None = Field(None, ge=1)
+    checkpoint_every: int | None = Field(default=None, ge=1)
     """Steps between checkpoints: `eval_every` by default. A new best evaluation is always saved."""
-    keep_checkpoints: int = Field(3, ge=1)
+    keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the newest checkpoints stay, besides the best."""
     best_metric: Literal["loss", "accuracy"] = "loss"
     """The validation metric that makes a checkpoint the best."""
@@ -88,7 +88,7 @@ class ComputeSettings(Settings):
 class RunConfig(Settings):
     name: str = "run"
     """The run's folder is runs/NAME-DATE-TIME. By default, the config file's name."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides initial weights, the split, the sample order, dropout and augmentation."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
@@ -100,11 +100,11 @@ class RunConfig(Settings):
     """A list of layers, a zoo card or your own class."""
     data: DataSettings
     """What to train on."""
-    loss: LossSettings = Field(default_factory=LossSettings)
+    loss: LossSettings = Field(default_factory=lambda: LossSettings.model_validate({}))
     """By default cross-entropy, or the mean squared error for regression."""
-    optimizer: OptimizerSettings = Field(default_factory=AdamWSettings)
+    optimizer: OptimizerSettings = Field(default_factory=lambda: AdamWSettings.model_validate({}))
     """How gradients become updates."""
-    schedule: ScheduleSettings = Field(default_factory=ConstantSchedule)
+    schedule: ScheduleSettings = Field(default_factory=lambda: ConstantSchedule.model_validate({}))
     """How the learning rate changes over the run."""
     train: TrainSettings = Field(default_factory=TrainSettings)
     """Batch size, length, evaluation and checkpoints."""

@@ -16,7 +16,7 @@ import click
 from fastnn.errors import RunError
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import list_checkpoints, read_checkpoint
-from fastnn.trainer.folder import CONFIG, METRICS, SAMPLES, SUMMARY, read_summary
+from fastnn.trainer.folder import CONFIG, METRICS, SAMPLES, SUMMARY
 
 # Small, with every kind of state that a resume could lose, and saving so often that many kills land in a save.
 _CONFIG = """
@@ -35,7 +35,7 @@ train:
   {batch_size: 32, clip_norm: 1.0, ema_decay: 0.9, log_every: 1, eval_every: 7, eval_batch_size: 512,
    checkpoint_every: 3, keep_checkpoints: 2, report: false}
 """
-_STEPS_PER_KILL = 40
+_STEPS_PER_KILL = 30
 _PATIENCE_SECONDS = 600
 _COMPARED_IN_SUMMARY = ("status", "step", "val_loss", "best_val_loss", "last_checkpoint", "best_checkpoint")
 
@@ -82,16 +82,20 @@ def soak(
     steps, unbroken, broken = _STEPS_PER_KILL * (kills + 1), folder / "unbroken", folder / "broken"
     new = ["--config", folder / "soak.yaml", f"device={device}", f"train.steps={steps}", "--out"]
     _expect(_start(*new, unbroken), 0)
-    pace = (getattr(read_summary(unbroken), "seconds", None) or 1) / steps
-    chance, landed = random.Random(seed), Counter[str]()
+    step_seconds = disk.read_json(unbroken / SUMMARY)["step_ms"] / 1000
+    chance, landed, start_up = random.Random(seed), Counter[str](), 0.0
     for kill in range(kills):
         number = chance.choice([signal.SIGKILL] * 4 + [signal.SIGTERM]) if kill else signal.SIGKILL
-        reached = _logged_step(broken)
-        goal, delay = reached + chance.randint(1, 8), chance.uniform(0, 4 * pace)
+        goal, moment, early = _logged_step(broken) + chance.randint(4, 16), chance.random(), chance.random() < 0.2
+        started = time.monotonic()
         process = _start("--resume", broken) if (broken / CONFIG).exists() else _start(*new, broken)
-        while process.poll() is None and _logged_step(broken) < goal:
-            time.sleep(0.001)
-        time.sleep(delay)
+        if early and start_up:  # late in its start, when it is putting the folder in order
+            time.sleep(start_up * (0.7 + 0.3 * moment))
+        else:
+            while process.poll() is None and _logged_step(broken) < goal:
+                time.sleep(0.001)
+            start_up = time.monotonic() - started
+            time.sleep(moment * (4 * step_seconds + 0.005))
         process.send_signal(number)
         if status := _expect(process, 0, -number, 128 + number):
             landed[number.name] += 1

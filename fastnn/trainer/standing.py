@@ -17,8 +17,8 @@ class Standing:
 
     def after(self, step: int, metrics: dict[str, float], settings: TrainSettings) -> Self:
         name, value = settings.best_metric, metrics[settings.best_metric]
-        best = {key: metrics[key] for key in ("loss", "accuracy") if key in metrics}
-        best = {key: new if _gain(key, new, self.best.get(key)) > 0 else self.best[key] for key, new in best.items()}
+        ranked = {key: new for key, new in metrics.items() if key in ("loss", "accuracy")}
+        best = self.best | {key: new for key, new in ranked.items() if _gain(key, new, self.best.get(key)) > 0}
         margin = settings.early_stopping.min_delta if settings.early_stopping else 0
         progress = _gain(name, value, self.to_beat) > margin
         return replace(

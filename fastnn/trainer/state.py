@@ -1,6 +1,6 @@
 """Between the device and a checkpoint's two tensor files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _TRAINED, _AVERAGE = "trained/", "average/"
 Files = dict[str, dict[str, np.ndarray]]
 
 
-def _once_each(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _once_each(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tied parameter keeps its first name."""
     first = {tensor: name for name, tensor in reversed(state.items())}
     return {name: tensor for name, tensor in state.items() if first[tensor] == name}
