@@ -11,7 +11,6 @@ from fastnn.core.tensor import Tensor, tensor
 from fastnn.nn.loss_registry import register_loss
 from fastnn.nn.registry import register_layer
 from fastnn.nn.storage import load, save
-from fastnn.ops import conv_transpose, elementwise, index, losses, recurrent, rotary  # noqa: F401
 from fastnn.ops.constructors import (
     arange,
     as_tensor,

@@ -1,11 +1,13 @@
 """Convolution, and the two halves that it is made of."""
 
+from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.nn.arguments import Size, as_images, as_row
 from fastnn.nn.functional.resize import pad
 from fastnn.ops.conv import Conv2d, Fold, Unfold
 from fastnn.ops.conv_transpose import ConvTranspose2d
+from fastnn.ops.depthwise import DepthwiseConv2d
 from fastnn.ops.window import Window, pair
 
 
@@ -40,7 +42,8 @@ def conv2d(
     if (left, top) != (right, bottom):
         input, left, top = pad(input, (left, right, top, bottom)), 0, 0
     window = Window(pair(weight.shape[2:]), pair(stride), (top, left), pair(dilation))
-    return apply(Conv2d(window, groups), input, weight, bias)
+    depthwise = groups > 1 and weight.shape[:2] == (groups, 1) and not modes.explicit_convolution
+    return apply((DepthwiseConv2d if depthwise else Conv2d)(window, groups), input, weight, bias)
 
 
 def conv1d(
