@@ -7,18 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("FASTNN_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastnn"
 
 
 def entry(name: str, write: Callable[[Path], object]) -> Path:
     """The cached file `name`. If it is absent, one process calls `write`; the file appears whole or not at all."""
-    path = folder() / "data" / name
+    path = cache_root() / "data" / name
     if path.exists():
         return path
     from filelock import FileLock

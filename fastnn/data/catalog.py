@@ -42,6 +42,8 @@ def _imported(path: str) -> Any:
 def open_dataset(settings: DataSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None = None) -> Dataset:
     """Read and check the data. With `fitted`, a checkpoint's preprocessor, nothing is learned from the data again:
     classes, vocabulary and scaling stay those that the model was trained with."""
+    if fitted is None and getattr(settings, "val_fraction", None) == 1:
+        raise UserError("holding out everything leaves nothing to train on: 1 is for `eval`", ("data", "val_fraction"))
     try:
         return _imported(_OPENERS[settings.type])(settings, needs, seed, fitted)
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:

@@ -56,16 +56,22 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
+def _is_readable(text: str) -> bool:
+    """A text may have a stray control character, but not many."""
+    return sum(each < " " and each not in "\t\n\r\f" for each in text) <= len(text) // 50
+
+
 def _encoding_of(data: bytes, path: Path) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
     head = data[:4096]
-    if 0 in head:
+    if 0 in head and not _is_readable(head.decode("latin-1")):
         even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) < len(head) / 4 or min(even, odd) > len(head) / 50:
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        if max(even, odd) < len(head) / 4 or not _is_readable(head.decode(encoding, "replace")):
             raise NotTextError(f"{path} is not a text file. If it is, set data.encoding", _PATH)
-        return "utf-16-le" if odd > even else "utf-16-be"
+        return encoding
     if data.isascii():
         return "utf-8"
     text = data.decode("utf-8", "replace")

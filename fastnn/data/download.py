@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fastnn.core.cache import cache_root
 from fastnn.data import cache
 from fastnn.errors import UserError
 
@@ -26,7 +27,7 @@ class _TransferError(Exception):
 
 def fetch(collection: str, files: Sequence[Download]) -> Path:
     """The cache folder that holds `files`, all of them checked."""
-    folder = cache.folder() / "data" / collection
+    folder = cache_root() / "data" / collection
 
     def write(file: Download, partial: Path) -> None:
         failures = []

@@ -6,6 +6,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from fastnn.core.cache import cache_root
 from fastnn.data import cache
 from fastnn.errors import Key, UserError
 from fastnn.optional import require
@@ -20,7 +21,7 @@ def resolve(source: str | Path, patterns: Sequence[str], key: Key = ()) -> Path:
         return folder
 
     # A receipt lists what was fetched. While that is there, the network is left alone and the run starts at once.
-    receipt = cache.folder() / "hub" / cache.fingerprint(str(source), *patterns)
+    receipt = cache_root() / "hub" / cache.fingerprint(str(source), *patterns)
     with suppress(OSError, ValueError):
         paths = [Path(path) for path in json.loads(receipt.read_bytes())]
         if all(path.exists() for path in paths):

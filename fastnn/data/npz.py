@@ -189,14 +189,14 @@ def open_npz(settings: NpzSettings, needs: ModelNeeds, seed: int, fitted: Prepro
     task = settings.task
     if task == "auto":
         is_class = (y.dtype.kind != "f" and ys[0].shape[1] == 1) or _is_one_hot(ys[0]) or settings.classes
-        task = "classification" if is_class else "regression"
+        task = "classification" if is_class and settings.standardize_targets else "regression"
     class_names: Sequence[str] | None = None
     scale: Scale = ((), ())
     if task == "classification":
         ys, class_names = _class_numbers(ys, settings, fitted.class_names if fitted else None)
     else:
         ys = [_numbers(part, f"{settings.path}, y") for part in ys]
-        scale = scale_of(ys[0])
+        scale = scale_of(ys[0]) if settings.standardize_targets else ((0.0,) * ys[0].shape[1], (1.0,) * ys[0].shape[1])
         if isinstance(fitted, ArrayPreprocessor | ImagePreprocessor):
             scale = tuple(fitted.target_mean), tuple(fitted.target_std)
             if len(scale[0]) != ys[0].shape[1]:

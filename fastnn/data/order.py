@@ -100,6 +100,8 @@ class InTurn(Order):
 
 def split(strata: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation sample numbers. Every stratum gives its share, and keeps at least one for training."""
+    if fraction == 1:
+        return np.arange(0), np.arange(len(strata))
     generator = np.random.default_rng([_SPLIT, 0, seed % 2**63])
     shuffled = generator.permutation(len(strata))
     grouped = shuffled[np.argsort(strata[shuffled], kind="stable")]

@@ -14,7 +14,7 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 Probability = Annotated[float, Field(ge=0, le=1)]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]  # 1 is for `eval`
 AreaBounds = Annotated[tuple[float, float], AfterValidator(_rising)]
 Side = Annotated[int, Field(gt=0, le=4096)]
 SupervisedTask = Literal["auto", "classification", "regression"]
@@ -66,7 +66,7 @@ class ImageSettings(Settings):
 
 class SplitSettings(Settings):
     val_fraction: Fraction = 0.1
-    """The share of the samples, and of each class, that is held out for validation."""
+    """The share of the samples, and of each class, that is held out for validation. For `eval`, 1 is all."""
     split_seed: NonNegativeInt | None = None
     """Decides which samples are held out. Default: the run's `seed`."""
 
@@ -118,10 +118,14 @@ class CsvSettings(TokenizedSettings, SplitSettings):
     type: Literal["csv"]
     path: ConfigPath
     """The table."""
+    val_path: ConfigPath | None = None
+    """A second table, for validation, in place of `val_fraction`."""
     target: str
     """The column to predict."""
     task: SupervisedTask = "auto"
     """`auto` is classification for words and for up to 20 different whole numbers, else regression."""
+    standardize_targets: bool = True
+    """Train a regression on targets of mean 0 and variance 1. Predictions are in the target's units either way."""
     text: str | None = None
     """A column to tokenize. It is then the model's only input."""
     ignore: tuple[str, ...] = ()
@@ -146,6 +150,8 @@ class NpzSettings(ImageSettings):
     """The .npz file."""
     task: SupervisedTask = "auto"
     """`auto` is classification for one integer or name a sample, else regression."""
+    standardize_targets: bool = True
+    """Train a regression on targets of mean 0 and variance 1. Predictions are in the target's units either way."""
     classes: PositiveInt | None = None
     """How many classes there are. Default: the largest training label, plus 1."""
     layout: Literal["auto", "nchw", "nhwc", "features"] = "auto"
@@ -163,7 +169,7 @@ class TextSettings(TokenizedSettings):
     corpus: Literal["tiny_shakespeare"] | None = None
     """A published text, downloaded once and cached. `path` takes its place."""
     val_fraction: Fraction = 0.1
-    """The share of the text, at its end, that is held out for validation."""
+    """The share of the text, at its end, that is held out for validation. For `eval`, 1 is all."""
     encoding: str | None = None
     """The files' encoding. Default: UTF-8 or UTF-16, else Windows-1252."""
 
@@ -188,7 +194,7 @@ class TokensSettings(Settings):
     """Tokens in a sample. Default: the model's context."""
     dtype: Literal["uint16", "uint32"] | None = None
     """Of shards without a header. Default: uint16, or uint32 for more than 65,536 ids."""
-    val_fraction: Fraction = 0.01
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.01
     """The share of the tokens, at their end, that is held out if no shard is named `val`."""
     val_tokens: PositiveInt | None = None
     """Evaluate on only the first so many validation tokens."""

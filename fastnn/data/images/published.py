@@ -80,6 +80,7 @@ def open_published(
     folder = settings.path or fetch(settings.type, DOWNLOADS[settings.type])
     if not folder.exists():
         raise UserError(f"{folder} does not exist. Without data.path, the files are downloaded", _PATH)
+    class_names: Sequence[str]
     if settings.type.startswith("cifar"):
         from fastnn.data.images.cifar import read_cifar
 

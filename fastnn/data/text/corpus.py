@@ -12,7 +12,7 @@ from fastnn.data.decoding import NotTextError, read_text
 from fastnn.data.download import Download, fetch
 from fastnn.data.settings import TextSettings
 from fastnn.data.text import tokenizers
-from fastnn.data.text.dataset import ResidentTokens
+from fastnn.data.text.dataset import ResidentTokens, require_one_window
 from fastnn.data.text.preprocessor import TextPreprocessor, chosen_context
 from fastnn.data.text.tokenizers import CharTokenizer, SubwordTokenizer, Tokenizer
 from fastnn.errors import UserError
@@ -57,6 +57,10 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
             tokenizer = tokenizers.named(name)
     train, val = _joined(tokenizer, [*whole, cut]), _joined(tokenizer, rest)
     context = chosen_context(settings.context, needs)
+    if not known:
+        require_one_window(len(train), context)
+    elif not len(train):  # nothing comes before the first token to predict it from
+        train, val = val[:1], val[1:]
     info = DataInfo("language_model", "tokens", (context,), tokenizer.size, tokenizer.size)
     fingerprint = cache.fingerprint(*documents, train, val)
     return ResidentTokens(info, train, val, TextPreprocessor(tokenizer, context), fingerprint, source)

@@ -35,6 +35,15 @@ class WindowBatches(Batches):
         return Tensor(both[0]), Tensor(both[1])
 
 
+def require_one_window(tokens: int, context: int) -> None:
+    if tokens <= context:
+        raise UserError(
+            f"the training text has {tokens:,} tokens, and a context of {context:,} needs at least {context + 1:,}: "
+            "give more text, or lower data.context",
+            ("data", "path"),
+        )
+
+
 class TokenDataset(Dataset):
     """Training windows start anywhere. An epoch is as many tokens as the training part has."""
 
@@ -43,12 +52,6 @@ class TokenDataset(Dataset):
     ) -> None:
         self.info, self.preprocessor, self.fingerprint = info, preprocessor, fingerprint
         self.context = info.input_shape[0]
-        if train_tokens <= self.context:
-            raise UserError(
-                f"the training text has {train_tokens:,} tokens, and a context of {self.context:,} needs at least "
-                f"{self.context + 1:,}: give more text, or lower data.context",
-                ("data", "path"),
-            )
         if val_targets < 1:
             raise UserError("no token is left for validation: raise data.val_fraction", ("data", "val_fraction"))
         self.train_samples, self.val_samples = (train_tokens - 1) // self.context, -(-val_targets // self.context)
@@ -73,6 +76,7 @@ class ResidentTokens(TokenDataset):
         self.train, self.val, self.source = train, val, source
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
+        require_one_window(len(self.train), self.context)
         order = Drawn(len(self.train) - self.context, batch_size, seed, shard)
         return WindowBatches(backend, self.train, self.context, order)
 

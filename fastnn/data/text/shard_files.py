@@ -3,7 +3,6 @@
 import logging
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from fastnn.errors import UserError
 logger = logging.getLogger("fastnn")
 _PATH = ("data", "path")
 _HEADER_BYTES = 1024  # int32: magic number, version, tokens, then zeros
-_SHORT, _LONG = np.dtype("<u2"), np.dtype("<u4")
+_SHORT: np.dtype[Any] = np.dtype("<u2")
+_LONG: np.dtype[Any] = np.dtype("<u4")
 _HEADERS = {(20240520, 1): _SHORT, (20240801, 7): _LONG}
 _BLOCK = 1 << 22
 
@@ -31,43 +31,40 @@ class Span(NamedTuple):
     def part(self, start: int, length: int) -> "Span":
         return self._replace(first=self.first + start, length=min(length, self.length - start))
 
-    @contextmanager
-    def _mapped(self) -> Iterator[mmap.mmap]:
+    def _mapped(self) -> mmap.mmap:
         """For a moment only: pages that stay mapped count as the process's memory, and each map holds a file open."""
+        size = self.header + (self.first + self.length) * self.dtype.itemsize
         try:
             with self.path.open("rb") as file:
-                memory = mmap.mmap(
-                    file.fileno(),
-                    self.header + (self.first + self.length) * self.dtype.itemsize,
-                    access=mmap.ACCESS_READ,
-                )
+                return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
             raise UserError(f"{self.path} was removed or cut short while in use: {error}", _PATH) from error
-        with memory:
-            yield memory
 
-    def read(self, starts: list[int], length: int, vocabulary: int | None = None) -> list[np.ndarray]:
-        """Up to `length` tokens from each of `starts`, all checked to be below `vocabulary`."""
-        width, rows = self.dtype.itemsize, []
-        with self._mapped() as memory:
-            if length * width < 1 << 16 and hasattr(mmap, "MADV_RANDOM"):  # reading ahead would be wasted
-                memory.madvise(mmap.MADV_RANDOM)
-            for start in starts:
-                at = self.header + (self.first + start) * width
-                rows.append(np.frombuffer(memory[at : at + length * width], self.dtype))
-        for start, row in zip(starts, rows, strict=True):
-            if vocabulary and row.max(initial=0) >= vocabulary:
-                wrong = int((row >= vocabulary).argmax())
-                raise UserError(
-                    f"{self.path}: token {self.first + start + wrong:,} has the id {row[wrong]}, and the vocabulary "
-                    f"has {vocabulary:,}. Check data.tokenizer, data.vocab_size and data.dtype",
-                    _PATH,
-                )
+    def _tokens(self, memory: mmap.mmap) -> np.ndarray:
+        return np.frombuffer(memory, self.dtype, self.length, self.header + self.first * self.dtype.itemsize)
+
+    def _checked(self, rows: np.ndarray, starts: np.ndarray, vocabulary: int | None) -> np.ndarray:
+        if vocabulary and rows.max() >= vocabulary:
+            row, column = np.argwhere(rows >= vocabulary)[0]
+            raise UserError(
+                f"{self.path}: token {self.first + starts[row] + column:,} has the id {rows[row, column]}, and the "
+                f"vocabulary has {vocabulary:,}. Check data.tokenizer, data.vocab_size and data.dtype",
+                _PATH,
+            )
         return rows
+
+    def windows(self, starts: np.ndarray, length: int, vocabulary: int) -> np.ndarray:
+        """A row of tokens from each of `starts`. Past the end, the last token repeats."""
+        memory = self._mapped()
+        if hasattr(mmap, "MADV_RANDOM") and starts[-1] - starts[0] != (len(starts) - 1) * (length - 1):
+            memory.madvise(mmap.MADV_RANDOM)  # reading ahead would be wasted
+        # `take` lets other threads run while it waits for the disk.
+        rows = self._tokens(memory).take(starts[:, None] + np.arange(length), mode="clip")
+        return self._checked(rows, starts, vocabulary)
 
     def blocks(self, vocabulary: int | None = None) -> Iterator[np.ndarray]:
         for start in range(0, self.length, _BLOCK):
-            yield from self.read([start], _BLOCK, vocabulary)
+            yield self._checked(self._tokens(self._mapped())[None, start:][:, :_BLOCK], np.array([start]), vocabulary)
 
 
 def open_span(path: Path, dtype: str | None, vocabulary: int | None) -> Span:

@@ -19,7 +19,7 @@ from fastnn.data.prefetch import Job, Prefetcher
 from fastnn.data.resident import Validation
 from fastnn.data.settings import TokensSettings
 from fastnn.data.text import tokenizers
-from fastnn.data.text.dataset import TokenDataset
+from fastnn.data.text.dataset import TokenDataset, require_one_window
 from fastnn.data.text.preprocessor import TextPreprocessor, chosen_context
 from fastnn.data.text.shard_files import Span, open_span
 from fastnn.errors import UserError
@@ -59,10 +59,13 @@ class ShardBatches(Batches):
             for owner in np.unique(owners[owners < len(self._spans)]).tolist():  # the rest is padding
                 steps, rows = np.nonzero(owners == owner)
                 starts = (ids[steps, rows] - self._bounds[owner]) * self._stride
-                windows = self._spans[owner].read(starts.tolist(), self._context + 1, self._vocabulary)
-                for step, row, window in zip(steps.tolist(), rows.tolist(), windows, strict=True):
-                    table[step, 0, row, : len(window) - 1] = window[:-1]
-                    table[step, 1, row, : len(window) - 1] = window[1:]
+                span = self._spans[owner]
+                windows = span.windows(starts, self._context + 1, self._vocabulary).astype(dtypes.int64)
+                past_end = np.arange(1, self._context + 1) >= span.length - starts[:, None]
+                table[steps, 0, rows], table[steps, 1, rows] = (
+                    windows[:, :-1],
+                    np.where(past_end, IGNORED, windows[:, 1:]),
+                )
 
         return table, [fill]
 
@@ -90,7 +93,9 @@ class ShardedTokens(TokenDataset):
         self, info: DataInfo, train: list[Span], val: list[Span], text: TextPreprocessor, fingerprint: str, source: Path
     ) -> None:
         targets = sum(max(0, span.length - 1) for span in val)
-        super().__init__(info, max((span.length for span in train), default=0), targets, text, fingerprint)
+        longest = max((span.length for span in train), default=0)
+        require_one_window(longest, info.input_shape[0])
+        super().__init__(info, longest, targets, text, fingerprint)
         self._train, self._val, self.source = train, val, source
         self.train_samples = sum(max(0, span.length - 1) // self.context for span in train)
         self.val_samples = sum(_samples_in(span, self.context, self.context, True) for span in val)
@@ -181,6 +186,6 @@ def _checked_digests(spans: list[Span], vocabulary: int) -> list[str]:
         if whole or span.length <= _PROBES * _PROBE_TOKENS:
             digests += map(cache.fingerprint, span.blocks(vocabulary))
         else:
-            starts = [(span.length - _PROBE_TOKENS) * probe // (_PROBES - 1) for probe in range(_PROBES)]
-            digests.append(cache.fingerprint(*span.read(starts, _PROBE_TOKENS, vocabulary)))
+            starts = (span.length - _PROBE_TOKENS) * np.arange(_PROBES) // (_PROBES - 1)
+            digests.append(cache.fingerprint(span.windows(starts, _PROBE_TOKENS, vocabulary)))
     return digests

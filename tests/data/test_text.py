@@ -1,0 +1,162 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from fastnn.data import hub, load_preprocessor, published_preprocessor
+from fastnn.data.base import IGNORED, ModelNeeds, Shard
+from fastnn.data.text import tokenizers
+from fastnn.errors import UserError
+from tests.data.helpers import opened, stored_and_loaded, training, validation
+
+PROSE = "".join(f"Line {number}: the café’s fox jumps.\n" for number in range(40))
+DISTINCT = "".join(map(chr, range(0x100, 0x100 + 300)))  # each character's id is its place
+
+
+@pytest.fixture
+def text(tmp_path):
+    def make(content=PROSE, context=8, **settings):
+        (tmp_path / "a.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+        return opened(ModelNeeds(context=context), type="text", path=tmp_path / "a.txt", **settings)
+
+    return make
+
+
+def test_training_windows_start_anywhere_and_never_reach_the_held_out_end(text, device):
+    inputs, targets = training(text(DISTINCT), 512, [0, 1, 2, 255, 256, 257], device)
+    np.testing.assert_array_equal(inputs, inputs[..., :1] + np.arange(8))
+    np.testing.assert_array_equal(targets, inputs + 1)
+    assert set(inputs[..., 0].ravel()) == set(range(270 - 8))
+    np.testing.assert_array_equal(training(text(DISTINCT), 512, [256], shard=Shard(1, 2))[0][0], inputs[4, 256:])
+
+
+def test_validation_predicts_every_held_out_token_once(text, device):
+    ranks = [validation(text(DISTINCT), 3, device, Shard(rank, 2)) for rank in range(2)]
+    inputs, targets = (np.concatenate(part).ravel() for part in zip(*ranks, strict=True))
+    assert targets.tolist() == [*range(270, 300), IGNORED, IGNORED]
+    assert inputs[:30].tolist() == list(range(269, 299))
+
+
+def test_tiny_shakespeare_is_split_as_nanogpt_splits_it(shakespeare):
+    plays = opened(type="text", path=shakespeare)
+    assert (len(plays.train), len(plays.val), plays.info.vocabulary) == (1_003_854, 111_540, 65)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PROSE.replace("\n", "\r\n").encode("utf-8-sig"),
+        *(PROSE.encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")),
+        gzip.compress(PROSE.encode()),
+    ],
+    ids=range(7),
+)
+def test_other_encodings_are_the_same_text(text, content):
+    assert text(content).fingerprint == text().fingerprint
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"content": "too short"}, "has 8 tokens, and a context of 8 needs at least 9"),
+        ({"content": ""}, "holds no text"),
+        ({"content": PROSE.encode() + b"\xff"}, "line 41: the byte 0xff is not utf-8"),
+        ({"content": bytes(range(256))}, "is not a text file"),
+        ({"tokenizer": "words"}, "unknown tokenizer 'words'"),
+        ({"encoding": "klingon"}, "not a text encoding"),
+    ],
+)
+def test_bad_text_is_refused_with_the_reason(text, arguments, message):
+    with pytest.raises(UserError, match=message):
+        text(**arguments)
+
+
+def test_a_folder_and_a_glob_join_their_files_in_order(tmp_path):
+    (folder := tmp_path / "books [old]/sub").mkdir(parents=True)
+    for name, content in {"b.txt": "b" * 9, "a.txt": "a" * 9 + "\n", ".hidden": "x", "c.png": "\0\1\2\3"}.items():
+        (folder / name).write_text(content)
+    (folder / "../z.txt").write_text("z" * 9)
+    for path in (folder.parent, folder.parent / "**/*.txt"):
+        books = opened(type="text", path=path, context=4)
+        decoded = books.preprocessor.tokenizer.decode([*books.train, *books.val])
+        assert decoded == "aaaaaaaaa\nbbbbbbbbb\nzzzzzzzzz"
+    with pytest.raises(UserError, match="matches no file"):
+        opened(type="text", path=folder / "*.md")
+
+
+@pytest.mark.parametrize("name", ["char", "byte", "bpe"])
+def test_a_stored_tokenizer_gives_the_text_back(text, tmp_path, name):
+    dataset = text(tokenizer=name, vocab_size=300)
+    tokenizer = stored_and_loaded(dataset, tmp_path / "checkpoint").tokenizer
+    assert tokenizer.size == dataset.info.vocabulary == {"char": len(set(PROSE)), "byte": 256, "bpe": 300}[name]
+    assert tokenizer.decode([*dataset.train, *dataset.val]) == tokenizer.decode(tokenizer.encode(PROSE)) == PROSE
+    assert text(tokenizer=name, vocab_size=300).fingerprint == dataset.fingerprint
+
+
+def test_a_character_outside_the_vocabulary_is_named(text):
+    fitted = text().preprocessor
+    with pytest.raises(UserError, match=r"'Ω' \(U\+03A9\)"):
+        fitted.tokenizer.encode("the Ω")
+    other = text("the fox " * 9, fitted=fitted)
+    assert other.info.vocabulary == fitted.tokenizer.size and fitted.tokenizer.decode(other.train[:7]) == "the fox"
+
+
+def test_a_long_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
+    tokenizer = tokenizers.SubwordTokenizer.trained([PROSE], 300)
+    monkeypatch.setattr(tokenizers, "_PIECE", 50)
+    assert tokenizer.encode(PROSE) == tokenizer.inner.encode(PROSE).ids
+
+
+def test_a_published_tokenizer_keeps_ids_past_16_bits_and_parts_documents(tmp_path):
+    library = pytest.importorskip("tokenizers")
+    inner = library.Tokenizer(library.models.WordLevel({"a": 1, "big": 70_000, "<stop>": 2}, "a"))
+    inner.pre_tokenizer = library.pre_tokenizers.Whitespace()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<stop>"}))
+    for name in "12":
+        (tmp_path / f"{name}.txt").write_text("a big " * 5)
+    needs = ModelNeeds(context=11, tokenizer=str(tmp_path))
+    assert set(training(opened(needs, type="text", path=tmp_path / "*.txt"), 4, [0])[1].ravel()) == {1, 2, 70_000}
+    assert published_preprocessor(tmp_path, needs).tokenizer.encode("big a") == [70_000, 1]
+    with pytest.raises(UserError, match=r"remove data\.tokenizer"):
+        opened(needs, type="text", path=tmp_path / "*.txt", tokenizer="char")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), ("{", "damaged"), ('{"format": 2}', "upgrade fastnn")]
+)
+def test_a_preprocessor_that_cannot_be_loaded_says_why(tmp_path, content, message):
+    if content:
+        (tmp_path / "preprocessor.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        load_preprocessor(tmp_path)
+
+
+def test_hub_files_are_asked_for_again_only_when_one_is_gone(tmp_path, monkeypatch):
+    library, asked = pytest.importorskip("huggingface_hub"), []
+
+    def download(name, **options):
+        asked.append((name, options["revision"]))
+        (tmp_path / "config.json").touch()
+        return tmp_path
+
+    monkeypatch.setattr(library, "snapshot_download", download)
+    monkeypatch.setattr(library, "list_repo_files", lambda name, revision: ["config.json", "weights.bin"])
+    assert hub.resolve("hf:a/b@v1", ["*.json"]) == hub.resolve("hf:a/b@v1", ["*.json"]) == tmp_path
+    assert asked == [("a/b", "v1")]
+    (tmp_path / "config.json").unlink()
+    monkeypatch.setattr(library, "snapshot_download", lambda *_, **__: 1 / 0)
+    with pytest.raises(UserError, match="cannot fetch hf:a/b@v1: division by zero"):
+        hub.resolve("hf:a/b@v1", ["*.json"])
+
+
+@pytest.mark.slow
+def test_gpt2s_tokenizer_on_tiny_shakespeare_gives_nanogpts_counts(shakespeare):
+    plays = opened(type="text", path=shakespeare, tokenizer="hf:openai-community/gpt2")
+    assert (len(plays.train), len(plays.val), plays.preprocessor.tokenizer.end_of_text) == (301_966, 36_059, 50_256)
+
+
+def test_a_whole_text_can_be_evaluated(text):
+    targets = validation(text(DISTINCT[:5], fitted=text(DISTINCT).preprocessor, val_fraction=1))[1]
+    assert targets.tolist() == [[1, 2, 3, 4, *[IGNORED] * 4]]
