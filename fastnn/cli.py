@@ -114,6 +114,10 @@ class _Commands(click.Group):
             try:
                 super().invoke(ctx)
                 sys.stdout.flush()
+            except click.NoSuchOption as error:
+                if error.ctx and any(parameter.name == "overrides" for parameter in error.ctx.command.params):
+                    error.message += " A setting is given as KEY=VALUE, as in optimizer.lr=3e-4."
+                raise
             except (click.ClickException, click.exceptions.Exit, click.Abort):
                 raise
             except BrokenPipeError:

@@ -72,6 +72,12 @@ def test_a_misspelled_command():
     assert "Did you mean 'train'?" in result.stderr
 
 
+def test_a_setting_written_as_an_option():
+    result = run("train", "--config", "digits-cnn", "--lr", "0.1")
+    assert result.exit_code == 2
+    assert "KEY=VALUE, as in optimizer.lr=3e-4" in result.stderr
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX pipes")
 def test_a_closed_pipe_ends_quietly():
     read_end, write_end = os.pipe()

@@ -36,6 +36,8 @@ class RelativeToFile:
 
 
 def absolute(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold \\0; inside double quotes a backslash starts an escape, so use /")
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 

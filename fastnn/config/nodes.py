@@ -51,7 +51,7 @@ class Items:
 class Block:
     entries: Mapping[str, "Node"]
     place: Place
-    shorthand: Text | None = None  # the `adamw` of `optimizer: adamw`, once keys have been set on top of it
+    shorthand: Text | None = None  # the `adamw` of `optimizer: adamw`
     leftovers: frozenset[str] = field(default_factory=frozenset)  # keys written for a `type` since replaced
 
 

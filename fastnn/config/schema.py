@@ -6,6 +6,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from fastnn.config.annotations import accepts, fields
+
 _TEXT = {"type": "string"}
 
 
@@ -24,6 +26,10 @@ class _AsWritten(GenerateJsonSchema):
 
 def json_schema(settings: type[BaseModel]) -> dict[str, Any]:
     schema = settings.model_json_schema(schema_generator=_AsWritten)
+    for name, info in fields(settings).items():
+        if any("name" in fields(block) for block in accepts(info).blocks):  # as in `model: resnet18`
+            block = schema["properties"][name]
+            block["anyOf"] = [{"$ref": block.pop("$ref")}, _TEXT]
     schema["properties"] = {
         "$schema": _TEXT,
         "extends": {

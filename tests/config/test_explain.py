@@ -43,6 +43,7 @@ def test_all_problems_come_together_in_reading_order(write, refusal):
         ("data:\n  type: csv\n  path: a\n  taget: b", "4: data.taget", "did you mean target?"),
         ("data:\n  type: text\n  path: a\n  val_fraction: 10%", "4: data.val_fraction", "write 10% as 0.1"),
         ("data:\n  type: npz\n  path: ''", "3: data.path", "must be a path"),
+        ('data:\n  type: npz\n  path: "sets\\01.npz"', "3: data.path", "a backslash starts an escape"),
         ("seed: 1\nname: ../outside", "2: name", "--out"),
         ("seed: 1\ntrain: [1]", "2: train", "must be a block"),
     ],

@@ -61,6 +61,8 @@ def test_another_type_keeps_only_the_keys_that_it_has(settings, refusal, caplog)
 def test_keys_can_be_set_on_a_type_given_alone(settings):
     optimizer = settings("optimizer: sgd", "optimizer.momentum=0.5").optimizer
     assert (optimizer.type, optimizer.momentum) == ("sgd", 0.5)
+    assert settings(LAYERS, "model=resnet18").model.name == "resnet18"
+    assert settings("model: mlp", "model.dropout=0.1") == settings("model: {name: mlp, dropout: 0.1}")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_recipes_fit(validator, recipe):
 
 
 def test_a_file_that_extends_another_fits(validator):
-    validator.validate({"extends": "digits-cnn", "optimizer": {"lr": 0.1}, "data": "digits"})
+    validator.validate({"extends": "digits-cnn", "optimizer": {"lr": 0.1}, "data": "digits", "model": "mlp"})
 
 
 @pytest.mark.parametrize(

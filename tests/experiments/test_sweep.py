@@ -18,7 +18,7 @@ CONFIG = """\
 device: cpu
 model: {layers: [flatten, linear]}
 data: digits
-train: {steps: 12, checkpoint_every: 4, report: false}
+train: {steps: 12, report: false}
 """
 FOLDER = Path("runs/tiny-sweep")
 
@@ -112,7 +112,7 @@ def test_a_failed_run_spares_the_rest_and_other_settings_are_refused():
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_a_sweep_that_is_killed_or_stopped_goes_on_to_the_same_weights():
-    arguments = ["--grid", "seed=0,1", "train.steps=600", "train.checkpoint_every=300"]
+    arguments = ["--grid", "seed=0,1", "train.steps=600"]
     command = [sys.executable, "-m", "fastnn", "sweep", "--config", "tiny.yaml", *arguments]
 
     def has_begun(name):
