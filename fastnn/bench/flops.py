@@ -8,8 +8,10 @@ import math
 
 from fastnn.ops.attention import Attention, PackedAttention
 from fastnn.ops.conv import Conv2d
+from fastnn.ops.conv_transpose import ConvTranspose2d
 from fastnn.ops.cross_entropy import LinearCrossEntropy
 from fastnn.ops.matmul import AddMatmul, Linear, LinearActivation, Matmul
+from fastnn.ops.recurrent import Gru, Lstm
 from fastnn.step.trace import Node, Program
 
 
@@ -28,6 +30,10 @@ def _node_flops(node: Node) -> int:
         products = factors[0].numel() * factors[1].shape[0]
     elif isinstance(op, Conv2d):
         products = result.numel() * math.prod(factors[1].shape[1:])
+    elif isinstance(op, ConvTranspose2d):
+        products = factors[0].numel() * math.prod(factors[1].shape[1:])
+    elif isinstance(op, Lstm | Gru):
+        products = factors[0].numel() * factors[1].shape[1]
     elif isinstance(op, Matmul | AddMatmul):
         factors = node.inputs[-2:]
         products = result.numel() * factors[0].shape[-1]

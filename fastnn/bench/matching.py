@@ -1,37 +1,76 @@
 """What the PyTorch peer needs to do the same work as an assembled step. It refuses what it would not match."""
 
+import inspect
+import re
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
+from fastnn import nn
 from fastnn.errors import UserError
 from fastnn.trainer.assemble import Parts
 
 _ARCHITECTURES = ("convnet", "gpt", "resnet", "vit")
+_OPTIMIZERS = ("sgd", "adam", "adamw")
+# Those that `torch.nn` has under the same name, with the same arguments.
+_LAYERS = re.compile(
+    r"Linear|Conv2d|BatchNorm[12]d|LayerNorm|GroupNorm|(Max|Avg|AdaptiveAvg)Pool2d|Dropout(2d)?|Flatten|Identity"
+    r"|(Leaky)?ReLU|GELU|SiLU|Sigmoid|Tanh"
+)
+
+
+def _refuse(what: str, *key: str) -> NoReturn:
+    raise UserError(f"--against torch has no equal of {what}: change that, or drop --against", key)
+
+
+def _describe_layer(layer: nn.Module) -> dict[str, Any]:
+    kind = type(layer).__name__
+    if type(layer) in (nn.Sequential, nn.Residual):
+        return {"kind": kind, "layers": [_describe_layer(child) for child in layer.children()]}
+    if not _LAYERS.fullmatch(kind) or type(layer) is not getattr(nn, kind):
+        _refuse(f"the layer {kind}", "model", "layers")
+    state = vars(layer)
+    switches = {
+        "bias": "bias",
+        "affine": "weight",
+        "elementwise_affine": "weight",
+        "track_running_stats": "running_mean",
+    }
+    names = inspect.signature(type(layer)).parameters
+    arguments = {name: state.get(switches[name]) is not None if name in switches else state[name] for name in names}
+    return {"kind": kind, "arguments": arguments}
+
+
+def _describe_model(parts: Parts) -> dict[str, Any]:
+    settings = parts.config.model
+    if settings.layers:
+        return {"name": "layers", **_describe_layer(parts.model)}
+    if settings.name not in _ARCHITECTURES:
+        _refuse(f"this model (it has `layers` lists and {', '.join(_ARCHITECTURES)})", "model")
+    return {"name": settings.name, **settings.options}
 
 
 def describe_for_peer(parts: Parts) -> dict[str, Any]:
     """Plain values, since they go to another process."""
     config, info = parts.config, parts.dataset.info
+    # Whatever the peer is not told must be at its default, so that a key added later cannot pass unnoticed.
+    told = {"optimizer": {"type", *config.optimizer.arguments()}, "loss": {"type", "label_smoothing"}}
     unmatched = {
-        ("model",): config.model.name not in _ARCHITECTURES,
         ("model", "freeze"): config.model.freeze,
-        ("data",): info.task == "regression",
-        ("loss", "type"): config.loss.type not in ("auto", "cross_entropy"),
-        ("optimizer", "type"): config.optimizer.type not in ("sgd", "adam", "adamw"),
-        ("optimizer", "groups"): config.optimizer.groups,
-        ("optimizer", "decay_all"): config.optimizer.decay_all,
+        ("loss", "type"): info.task == "regression" or config.loss.type not in ("auto", "cross_entropy"),
+        ("optimizer", "type"): config.optimizer.type not in _OPTIMIZERS,
         ("train", "accumulate"): config.train.accumulate > 1,
         ("train", "ema_decay"): config.train.ema_decay,
+        **{
+            (block, name): name not in names
+            for block, names in told.items()
+            for name in getattr(config, block).model_dump(exclude_defaults=True)
+        },
     }
     for key, differs in unmatched.items():
         if differs:
-            raise UserError(
-                f"--against torch has no equal of this `{'.'.join(key)}`. It trains the {', '.join(_ARCHITECTURES)} "
-                "architectures whole, by cross-entropy, with sgd, adam or adamw: change the key, or drop --against",
-                key,
-            )
+            _refuse(f"this `{'.'.join(key)}`", *key)
     return {
-        "model": {"name": config.model.name, **config.model.options},
+        "model": _describe_model(parts),
         "info": asdict(info),
         "optimizer": {"type": config.optimizer.type, **config.optimizer.arguments()},
         "batch_size": config.train.batch_size,

@@ -1,14 +1,16 @@
 """Gradients against float64 central differences: the comparison, and its use on every registered op."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Backend
-from fastnn.core.cases import Case
+from fastnn.core.backend import Backend, memory_order
+from fastnn.core.cases import Case, Floats
 from fastnn.core.modes import no_grad
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
@@ -126,45 +128,57 @@ def check_op(name: str, backend: Backend) -> Verdict:
     return Verdict(name, worst.max_error, probes, f"{case}, {worst.op}, {worst.worst}")
 
 
-def _check_case(case: Case, backend: Backend) -> Iterable[Verdict]:
+def compile_kernels(names: Sequence[str], backend: Backend) -> None:
+    """Run every case once as a step is first run, so that a GPU compiles their kernels all at once."""
+
+    def work() -> None:
+        for case in (case for name in names for case in OPS[name].cases()):
+            with suppress(Exception):  # `check_op` will report it
+                _both_ways(case, backend, np.random.default_rng(0))
+
+    backend.replayable(work)()
+
+
+def _check_case(case: Case, backend: Backend) -> list[Verdict]:
     generator = np.random.default_rng(0)
+    inputs, weights = _both_ways(case, backend, generator)
+
+    def tracked_outputs() -> list[Tensor]:
+        return [output for position, output in enumerate(_outputs(case, inputs)) if position in weights]
+
+    differences = Differences(tracked_outputs, list(weights.values()), generator)
+    return [
+        differences.verdict(f"input {position}", value, _OP_ELEMENTS)
+        for position, value in enumerate(inputs)
+        if weights and isinstance(value, Tensor) and value.requires_grad and value.numel()
+    ]
+
+
+def _outputs(case: Case, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    results = apply(case.op, *inputs)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _both_ways(case: Case, backend: Backend, generator: np.random.Generator) -> tuple[list[Any], dict[int, np.ndarray]]:
+    """The inputs, with their gradients, and the random gradient that each output which takes one was given."""
     inputs = [
         Tensor(backend.upload(value), wanted) if isinstance(value, np.ndarray) else value
         for value, wanted in case.draw(generator)
     ]
-
-    def call() -> tuple[Tensor, ...]:
-        results = apply(case.op, *inputs)
-        return results if isinstance(results, tuple) else (results,)
-
-    outputs = call()
-    tracked = {position: output for position, output in enumerate(outputs) if output.origin}
-    if not tracked:
-        return []
-    # The op's own backward pass is called directly, so that no other op's fault can be blamed on it.
-    terms = {
-        position: [_random_like(output, generator) for _ in range(case.op.gradient_terms)]
-        for position, output in tracked.items()
-    }
-    given = [[each.backend.upload(term) for term in terms.get(position, [])] for position, each in enumerate(outputs)]
-    origin = next(output.origin for output in outputs if output.origin)
-    list(origin.context.propagate(given))
-    backend.join()
-
-    def tracked_outputs() -> list[Tensor]:
-        return [output for position, output in enumerate(call()) if position in tracked]
-
-    differences = Differences(tracked_outputs, [np.asarray(sum(each)) for each in terms.values()], generator)
-    return [
-        differences.verdict(f"input {position}", value, _OP_ELEMENTS)
-        for position, value in enumerate(inputs)
-        if isinstance(value, Tensor) and value.requires_grad and value.numel()
+    outputs = _outputs(case, inputs)
+    terms = [
+        [_random_like(output, generator) for _ in range(case.op.gradient_terms)] if output.origin else []
+        for output in outputs
     ]
+    # The op's own backward pass is called directly, so that no other op's fault can be blamed on it.
+    if origin := next((output.origin for output in outputs if output.origin), None):
+        given = [list(map(output.backend.upload, each)) for output, each in zip(outputs, terms, strict=True)]
+        list(origin.context.propagate(given))
+        backend.join()
+    return inputs, {position: np.asarray(sum(each)) for position, each in enumerate(terms) if each}
 
 
 def _random_like(output: Tensor, generator: np.random.Generator) -> np.ndarray:
     if output.dtype != dtypes.float64:
         raise TypeError(f"float64 inputs gave a {output.dtype} result")
-    values = np.empty_like(output.numpy())
-    values[...] = generator.normal(size=output.shape)
-    return values
+    return Floats(output.shape, order=memory_order(output.array)).draw(generator)

@@ -49,12 +49,13 @@ def command(arguments: tuple[str, ...], config: str | None, device: str | None, 
 
 def _op_verdicts(names: Sequence[str], device: str) -> Iterable["Verdict"]:
     from fastnn import cuda
-    from fastnn.check.gradcheck import check_op, choose_ops
+    from fastnn.check.gradcheck import check_op, choose_ops, compile_kernels
     from fastnn.core.backend import get_backend
 
     chosen = choose_ops(names)
     backend = get_backend(("cuda" if cuda.is_available() else "cpu") if device == "auto" else device)
     logging.getLogger("fastnn").info("device: %s", backend.device)
+    compile_kernels(chosen, backend)
     return (check_op(name, backend) for name in chosen)
 
 

@@ -75,6 +75,9 @@ def pointwise(formula: Formula, *operands: Any, dtype: DType | None = None, out:
 
 @Kernel
 def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dtype: DType, out: Array) -> Array:
+    if formula is IDENTITY and out is not None and getattr(operands[0], "dtype", None) == out.dtype:
+        np.copyto(out, operands[0])
+        return out
     values = [operand.to_numpy() if isinstance(operand, Noise) else operand for operand in operands]
     if dtypes.is_float(dtype):  # NumPy would take integers to float64, or keep uint8 arithmetic in uint8
         values = [
@@ -82,6 +85,8 @@ def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dty
             for value in values
         ]
     with np.errstate(all="ignore"):
+        if formula is SUM and out is not None:  # accumulating needs no temporary
+            return np.add(*values, out=out, casting="unsafe")
         result = np.asarray(formula.numpy(*values))
     if out is not None:
         np.copyto(out, result, casting="unsafe")

@@ -8,7 +8,7 @@ import numpy as np
 from fastnn.core.backend import inverse, memory_order
 
 BLOCK = 1 << 16  # elements: a few float32 temporaries of this size fit in a core's own cache
-_ROWS_AT_ONCE = 256  # a running float32 sum of many more terms loses digits
+_ROWS_AT_ONCE = 1024  # a running float32 sum of many more terms loses digits
 
 
 def blocks(count: int, size: int = 1, block: int = BLOCK) -> Iterator[slice]:
@@ -36,15 +36,14 @@ def blockwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndar
 
 def row_sums(rows: np.ndarray) -> np.ndarray:
     """(rows, 1). NumPy's own sum is several times slower on short rows."""
-    if rows.shape[1] > 16 * _ROWS_AT_ONCE:
+    if rows.shape[1] > 4 * _ROWS_AT_ONCE:
         return rows.sum(1, keepdims=True)
     return (rows @ np.ones(rows.shape[1], rows.dtype))[:, None]
 
 
 def column_sums(rows: np.ndarray) -> np.ndarray:
-    whole = len(rows) - len(rows) % _ROWS_AT_ONCE
-    ones = np.ones(_ROWS_AT_ONCE, rows.dtype)
-    total = ones[: len(rows) - whole] @ rows[whole:]
-    if whole:
-        total += (ones @ rows[:whole].reshape(whole // _ROWS_AT_ONCE, _ROWS_AT_ONCE, rows.shape[1])).sum(0, np.float64)
-    return total
+    if len(rows) <= _ROWS_AT_ONCE:
+        return np.ones(len(rows), rows.dtype) @ rows
+    runs, left_over = divmod(len(rows), _ROWS_AT_ONCE)
+    sums = np.ones(_ROWS_AT_ONCE, rows.dtype) @ rows[left_over:].reshape(runs, _ROWS_AT_ONCE, rows.shape[1])
+    return (sums.sum(0, np.float64) + column_sums(rows[:left_over])).astype(rows.dtype)

@@ -17,9 +17,9 @@ from fastnn.ops.shape import broadcasts_to
 
 
 def require_same_floats(op: Op, *operands: Spec | None) -> None:
-    kinds = sorted({str(operand.dtype) for operand in operands if operand is not None})
-    floats = all(operand is None or dtypes.is_float(operand.dtype) for operand in operands)
-    op.require(len(kinds) == 1 and floats, f"it needs floats of one dtype, and got {' and '.join(kinds)}")
+    kinds = {operand.dtype for operand in operands if operand is not None}
+    if len(kinds) != 1 or not all(map(dtypes.is_float, kinds)):
+        op.require(False, f"it needs floats of one dtype, and got {' and '.join(sorted(map(str, kinds)))}")
 
 
 def _product_spec(op: Op, a: Spec, b: Spec) -> Spec:

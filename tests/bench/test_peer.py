@@ -71,7 +71,29 @@ def test_the_flops_of_a_gpt_follow_the_usual_formula_in_any_number_of_pieces():
     assert step_flops(shrunk("gpt-mini", "device=cpu", "train.accumulate=3").step) == expected
 
 
-@pytest.mark.parametrize("override", ["train.accumulate=2", "train.ema_decay=0.9", "model.freeze=[wte]"])
+def test_a_list_of_layers_is_mirrored_or_refused():
+    block = "{residual: [{conv2d: {out_channels: 4, kernel_size: 3, padding: 1}}, {batch_norm2d: {affine: false}}]}"
+    stem = "{conv2d: {out_channels: 4, kernel_size: 3, stride: 2, bias: false}}, {group_norm: {num_groups: 2}}"
+    layers = f"{stem}, {block}, {{leaky_relu: {{negative_slope: 0.3}}}}, {{max_pool2d: {{kernel_size: 2}}}}, flatten"
+
+    def parts(last):
+        return assemble_source("digits-cnn", False, ["device=cpu", f"model.layers=[{layers}, {last}, linear]"])
+
+    np.testing.assert_allclose(*paired_losses(parts("layer_norm"), 4), rtol=1e-4)
+    with pytest.raises(UserError, match="the layer Mish"):
+        describe_for_peer(parts("mish"))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "train.accumulate=2",
+        "train.ema_decay=0.9",
+        "model.freeze=[wte]",
+        "optimizer.clip_value=1",
+        "optimizer.type=lion",
+    ],
+)
 def test_work_that_the_peer_would_not_do_is_refused(override):
     with pytest.raises(UserError, match=override.split("=")[0]):
         describe_for_peer(shrunk("gpt-mini", "device=cpu", override))

@@ -128,6 +128,6 @@ def test_a_wrong_command_line_says_what_is_right(arguments, message):
 
 @pytest.mark.gpu
 def test_it_passes_and_fails_on_a_gpu_too(monkeypatch):
-    assert all(check_op(name, get_backend("cuda")).passed for name in ("tanh", "max_pool2d", "transfer"))
+    assert gradcheck("tanh", "max_pool2d", "transfer", "--device", "cuda")[0] == 0
     spoil(monkeypatch, "tanh")
     assert not check_op("tanh", get_backend("cuda")).passed

@@ -173,16 +173,28 @@ class GPT(nn.Module):
         return self.lm_head(self.ln_f(self.h(x)))
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def _layer(described: Mapping[str, Any]) -> nn.Module:
+    if "layers" in described:
+        return (Residual if described["kind"] == "Residual" else nn.Sequential)(*map(_layer, described["layers"]))
+    return getattr(nn, described["kind"])(**described["arguments"])
+
+
 _BUILDERS: dict[str, Callable[[Options, Options], nn.Module]] = {
     "convnet": convnet,
     "gpt": GPT,
+    "layers": lambda options, info: _layer(vars(options)),
     "resnet": resnet,
     "vit": ViT,
 }
 
 
 def build_model(model: Mapping[str, Any], info: Mapping[str, Any]) -> nn.Module:
-    """`model` is a resolved `model` block, and `info` a `DataInfo`, as plain values."""
+    """Both arguments are as `describe_for_peer` gives them."""
     return _BUILDERS[model["name"]](Options(**model), Options(**info))
 
 

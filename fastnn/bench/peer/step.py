@@ -14,9 +14,13 @@ _STEPS_BEFORE_CAPTURE = 3
 def build_optimizer(model: nn.Module, settings: Mapping[str, Any], capturable: bool) -> torch.optim.Optimizer:
     """Fused. As in fastnn, norms and biases have no weight decay."""
     parameters = list(model.parameters())
+    normed = {
+        parameter for layer in model.modules() if isinstance(layer, nn.LayerNorm) for parameter in layer.parameters()
+    }
+    decays = {parameter: parameter.ndim > 1 and parameter not in normed for parameter in parameters}
     groups: list[dict[str, Any]] = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": [parameter for parameter in parameters if decays[parameter]]},
+        {"params": [parameter for parameter in parameters if not decays[parameter]], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]] if settings["weight_decay"] else [{"params": parameters}]
     arguments = {key: value for key, value in settings.items() if key != "type"}
