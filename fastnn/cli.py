@@ -116,7 +116,8 @@ class _Commands(click.Group):
                 sys.stdout.flush()
             except click.NoSuchOption as error:
                 if error.ctx and any(parameter.name == "overrides" for parameter in error.ctx.command.params):
-                    error.message += " A setting is given as KEY=VALUE, as in optimizer.lr=3e-4."
+                    hint = "A setting is given as KEY=VALUE, as in optimizer.lr=3e-4."
+                    raise click.UsageError(f"{error.format_message()} {hint}", error.ctx) from None
                 raise
             except (click.ClickException, click.exceptions.Exit, click.Abort):
                 raise
