@@ -54,6 +54,12 @@ class Accepts:
         """Whether null is a value."""
         return self.anything or types.NoneType in self.scalars or None in self.choices
 
+    @property
+    def kind_key(self) -> str | None:
+        """The key that a word alone sets: `type` in `optimizer: sgd`, and `name` in `model: resnet18`."""
+        names = {name for block in self.blocks for name in fields(block)}
+        return next((name for name in ("type", "name") if name in names), None)
+
     def item(self, index: int) -> Any:
         """The annotation of a list's item."""
         options: list[Any] = []

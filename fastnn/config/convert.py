@@ -36,7 +36,7 @@ class Converter:
         if isinstance(node, Value):
             return _python_value(node, wanted)
         if not (wanted.anything or wanted.scalars - {type(None)} or wanted.choices):
-            if _kind_key(wanted) and re.fullmatch(r"[\w .-]+", node.text):
+            if wanted.kind_key and re.fullmatch(r"[\w .-]+", node.text):
                 return self._block(Block({}, node.place, shorthand=node), annotation, wanted, key)
             if wanted.lists and not wanted.blocks and "," not in node.text and accepts(wanted.item(0)).scalars == {str}:
                 return [self.convert(node, wanted.item(0), (*key, 0))]
@@ -44,7 +44,7 @@ class Converter:
 
     def _block(self, node: Block, annotation: Any, wanted: Accepts, key: Key) -> dict[str, Any]:
         entries = dict(node.entries)
-        if node.shorthand and (kind := _kind_key(wanted)):
+        if node.shorthand and (kind := wanted.kind_key):
             entries.setdefault(kind, node.shorthand)
         for candidate in wanted.blocks:
             _drop_replaced(entries, candidate)
@@ -62,12 +62,6 @@ class Converter:
             )
             entries = {name: item for name, item in entries.items() if name not in dropped}
         return {name: self.convert(item, known.get(name, Any), (*key, name)) for name, item in entries.items()}
-
-
-def _kind_key(wanted: Accepts) -> str | None:
-    """The key that a word alone sets: `type` in `optimizer: sgd`, and `name` in `model: resnet18`."""
-    names = {name for block in wanted.blocks for name in fields(block)}
-    return next((name for name in ("type", "name") if name in names), None)
 
 
 def _is_null(node: Node) -> bool:

@@ -27,8 +27,8 @@ class _AsWritten(GenerateJsonSchema):
 def json_schema(settings: type[BaseModel]) -> dict[str, Any]:
     schema = settings.model_json_schema(schema_generator=_AsWritten)
     for name, info in fields(settings).items():
-        if any("name" in fields(block) for block in accepts(info).blocks):  # as in `model: resnet18`
-            block = schema["properties"][name]
+        block = schema["properties"][name]
+        if "$ref" in block and accepts(info).kind_key:
             block["anyOf"] = [{"$ref": block.pop("$ref")}, _TEXT]
     schema["properties"] = {
         "$schema": _TEXT,
