@@ -6,13 +6,14 @@ causal attention that is masked.
 
 import math
 
-from fastnn.ops.attention import Attention, PackedAttention
+from fastnn.core.modes import using
+from fastnn.core.op import FusedOp
+from fastnn.ops.attention import Attention
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.conv_transpose import ConvTranspose2d
-from fastnn.ops.cross_entropy import LinearCrossEntropy
-from fastnn.ops.matmul import AddMatmul, Linear, LinearActivation, Matmul
+from fastnn.ops.matmul import AddMatmul, Linear, Matmul
 from fastnn.ops.recurrent import Gru, Lstm
-from fastnn.step.trace import Node, Program
+from fastnn.step.trace import Node, Program, trace
 
 
 def training_flops(program: Program) -> int:
@@ -22,11 +23,12 @@ def training_flops(program: Program) -> int:
 
 def _node_flops(node: Node) -> int:
     op, factors, result = node.op, node.inputs[:2], node.outputs[0]
-    if isinstance(op, Attention | PackedAttention):
-        causal = (op if isinstance(op, Attention) else op.attention).causal
-        keys = node.inputs[1].shape[2] if isinstance(op, Attention) else result.shape[2]
-        return (2 if causal else 4) * result.numel() * keys * (3 if result.requires_grad else 1)
-    if isinstance(op, Linear | LinearActivation | LinearCrossEntropy):
+    if isinstance(op, FusedOp):
+        with using(grad_enabled=node.grad_enabled, half=node.half):
+            return training_flops(trace(lambda: op.plain(*node.inputs)))
+    if isinstance(op, Attention):
+        return (2 if op.causal else 4) * result.numel() * factors[1].shape[2] * (3 if result.requires_grad else 1)
+    if isinstance(op, Linear):
         products = factors[0].numel() * factors[1].shape[0]
     elif isinstance(op, Conv2d):
         products = result.numel() * math.prod(factors[1].shape[1:])

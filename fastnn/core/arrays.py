@@ -86,7 +86,7 @@ def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dty
         ]
     with np.errstate(all="ignore"):
         if formula is SUM and out is not None:  # accumulating needs no temporary
-            return np.add(*values, out=out, casting="unsafe")
+            return np.add(values[0], values[1], out=out, casting="unsafe")
         result = np.asarray(formula.numpy(*values))
     if out is not None:
         np.copyto(out, result, casting="unsafe")
