@@ -22,5 +22,5 @@ optimizer: {type: adamw, lr: 5e-3, weight_decay: 0.05}
 schedule: {type: cosine, warmup_steps: 30}
 train:
   batch_size: 64
-  steps: 500
+  steps: 400
   eval_every: 100

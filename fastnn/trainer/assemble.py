@@ -15,7 +15,7 @@ from fastnn.data import open_dataset
 from fastnn.data.base import Batches, Dataset
 from fastnn.errors import ShapeError, UserError
 from fastnn.nn import Module
-from fastnn.nn.objective import build_objective
+from fastnn.nn.objective import Objective, build_objective
 from fastnn.optim import EMA, Optimizer
 from fastnn.optim.settings import build_optimizer, rate_function
 from fastnn.step.options import Compute, choose_precision
@@ -38,7 +38,7 @@ class Parts:
     dataset: Dataset
     batches: Batches
     model: Module
-    objective: Any
+    objective: Objective
     optimizer: Optimizer
     ema: EMA | None
     step: TrainStep
@@ -119,6 +119,7 @@ def assemble(
     with world.leader_first():
         dataset = dataset or open_data(config)
         config = resolve(config, dataset)
+        objective = _fitting_objective(config, dataset)
         refuse_if_too_large(config, dataset.info, backend)
         manual_seed(config.seed)
         model = build_model(config.model, dataset.info, load_pretrained=weights is None)
@@ -131,7 +132,6 @@ def assemble(
     model.to(backend.device)
 
     optimizer = build_optimizer(config.optimizer, model.named_parameters())
-    objective = build_objective(config.loss, dataset.info.task)
     ema = EMA(model.state_dict(), config.train.ema_decay, optimizer) if config.train.ema_decay else None
     total_steps = count_steps(config, dataset)
     rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
@@ -160,6 +160,18 @@ def assemble(
             raise UserError(f"the model cannot train on {piece} sample(s) at once: {error}", ("model",)) from error
         raise
     return Parts(config, backend, compute, dataset, batches, model, objective, optimizer, ema, step, total_steps, rate)
+
+
+def _fitting_objective(config: RunConfig, dataset: Dataset) -> Objective:
+    objective = build_objective(config.loss, dataset.info.task)
+    if objective.needs_raw_targets:
+        probe = np.ones((2, dataset.info.outputs)) * [[0], [1]]
+        if not np.array_equal(dataset.preprocessor.target_values(probe), probe):
+            raise UserError(
+                f"{objective.name} needs the targets as they are in the data: set data.standardize_targets to false",
+                ("loss", "type"),
+            )
+    return objective
 
 
 def _check_division(config: RunConfig, world: World) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import IGNORED, Dataset
 from fastnn.errors import UserError
 from fastnn.nn import Module
+from fastnn.nn.objective import Objective
 from fastnn.ops.clock import write_step_row
 from fastnn.step.compile import Compiled
 from fastnn.step.options import Compute
@@ -26,6 +26,7 @@ from fastnn.zoo.shapes import evaluating
 _COUNTS = Formula(lambda target: target != IGNORED, f"target != {IGNORED}")
 _LOSS, _WEIGHT, _CORRECT, _COUNTED, _KEPT = range(5)  # a sample's columns; its targets and its guesses come last
 _MAX_KEPT_VALUES = 64  # of a regression's sample
+_LARGEST_EXPONENT = 700
 _AHEAD = 32  # batches between waits for the device, so that a request to stop is seen soon
 
 
@@ -46,7 +47,7 @@ class Evaluator:
     def __init__(
         self,
         model: Module,
-        objective: Any,
+        objective: Objective,
         dataset: Dataset,
         backend: Backend,
         compute: Compute,
@@ -61,7 +62,8 @@ class Evaluator:
         targets, task = self.batches.specs[-1], dataset.info.task
         self._has_classes = not dtypes.is_float(targets.dtype)
         self._classifies = task == "classification" and self._has_classes and targets.ndim == 1
-        regresses = task == "regression" and targets.size <= self.size * _MAX_KEPT_VALUES
+        in_same_units = task == "regression" and not objective.needs_raw_targets
+        regresses = in_same_units and targets.size <= self.size * _MAX_KEPT_VALUES
         self._kept = targets.size // self.size if self._classifies or regresses else 0
         self.key = backend.upload(np.zeros(2, np.int64))
         self.table = backend.empty((max(1, len(self.batches)), _KEPT + 2 * self._kept, self.size), dtypes.float32)
@@ -140,7 +142,9 @@ class Evaluator:
         metrics = {"loss": loss / weight}
         if self.objective.has_accuracy:
             metrics["accuracy"] = correct / counted
-        if self.dataset.info.task == "language_model" and metrics["loss"] < 700:  # past that, exp overflows
+        own = self.objective.settings
+        is_likelihood = self.objective.name == "cross_entropy" and not (own.label_smoothing or own.class_weights)
+        if self.dataset.info.task == "language_model" and is_likelihood and metrics["loss"] < _LARGEST_EXPONENT:
             metrics["perplexity"] = math.exp(metrics["loss"])
         targets, guesses = columns[_KEPT : _KEPT + self._kept], columns[_KEPT + self._kept :]
         if self._classifies:

@@ -78,7 +78,7 @@ class RunJournal(Journal):
         from fastnn.zoo.sampling import TextSampler
 
         sampler = TextSampler(parts.model, tokenizer, context=parts.dataset.info.input_shape[0], compute=parts.compute)
-        return lambda: sampler.sample(tokens=wanted.max_tokens, seed=parts.config.seed, prompt=wanted.prompt)
+        return lambda: sampler.sample(wanted.max_tokens, parts.config.seed, wanted.prompt, wanted.temperature)
 
     def _lr(self, step: int) -> float:
         return self.parts.config.optimizer.lr * self.parts.rate(step - 1)

@@ -15,7 +15,6 @@ from fastnn.trainer.settings import RunConfig
 from fastnn.zoo import build_model
 
 _CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-_ONE_STATE = ("sgd", "lion", "adagrad", "muon")  # the other optimizers keep two numbers a weight, or more
 
 
 def size_text(size: float) -> str:
@@ -37,8 +36,8 @@ def refuse_if_too_large(config: RunConfig, info: DataInfo, backend: Backend) -> 
         parameters = list(build_model(config.model, info, load_pretrained=False).parameters())
     count = sum(parameter.numel() for parameter in parameters)
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-    extra_copies = 1 + (1 if config.optimizer.type in _ONE_STATE else 2) + bool(config.train.ema_decay)
-    needed = 4 * (count + extra_copies * trained)
+    states = len(config.optimizer.makes.rule.states) + bool(config.optimizer.lookahead) + bool(config.train.ema_decay)
+    needed = 4 * (count + (1 + states) * trained)
     places = [("this machine", needed, host_room())]
     if backend.device != "cpu":  # the model is built on the host first
         places = [(backend.device, needed, backend.memory_info().total), ("this machine", 4 * count, host_room())]

@@ -20,12 +20,16 @@ from fastnn.zoo import model_files, model_needs
 logger = logging.getLogger("fastnn")
 
 AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and a resumed run chooses again
-# The weights, the optimizer's state, the sample order and the best so far all stand on these.
-_FIXED = [("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")]
-# The checkpoint's preprocessor holds these, whatever the config says.
-_FIXED += [("data", key) for key in ("tokenizer", "vocab_size", "mean", "std", "size", "standardize", "crop_fraction")]
-_FIXED += [("data", "val_fraction"), ("data", "split_seed")]  # or it would be evaluated on what it has trained on
-_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout", "drop_path"}  # none shapes a weight
+# The weights, the optimizer's state, the sample order and the best so far stand on these.
+_FIXED = [
+    *[("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")],
+    # A new split would evaluate the model on what it has trained on.
+    *[("data", key) for key in ("val_fraction", "split_seed")],
+    # The checkpoint's preprocessor holds these, whatever the config says.
+    *[("data", key) for key in ("tokenizer", "vocab_size", "size", "crop_fraction", "mean", "std")],
+    *[("data", key) for key in ("standardize", "standardize_targets")],
+]
+_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout"}  # none of them shapes a weight
 
 
 class Change(NamedTuple):

@@ -29,6 +29,8 @@ class SampleSettings(Settings):
     """What the sample goes on from. By default, the end-of-text token, or else token 0."""
     max_tokens: int = Field(default=100, ge=0, le=100_000)
     """The length of the sample, up to the model's context. 0 turns samples off."""
+    temperature: float = Field(default=0.8, ge=0)
+    """0 takes the likeliest token each time."""
 
 
 class TrainSettings(Settings):
