@@ -102,6 +102,9 @@ class Backend(ABC):
     def download(self, array: Array) -> np.ndarray:
         return self.download_later(array)()
 
+    def rehearse(self, work: Callable[[], None]) -> None:  # noqa: B027 - NumPy has nothing to compile
+        """Start compiling, in the background, what `work` will launch. See `replayable` for what it may do."""
+
     def aside(self, *reads: Array) -> AbstractContextManager[None]:
         """Work that may overlap with what follows it, until `join`. It keeps `reads` alive meanwhile."""
         return nullcontext()

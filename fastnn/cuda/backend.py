@@ -161,6 +161,10 @@ class CudaBackend(Backend):
             self.runtime.main.wait_event(self._unjoined[-1][0])
             self._unjoined.clear()
 
+    def rehearse(self, work: Callable[[], None]) -> None:
+        with self._flagged("rehearsing"):
+            work()
+
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
         # The first call runs for real, so that the libraries finish setting up; the second is captured.
         def joined() -> None:
@@ -172,8 +176,7 @@ class CudaBackend(Backend):
         def first() -> None:
             nonlocal current
             if rehearse:
-                with self._flagged("rehearsing"):
-                    work()
+                self.rehearse(work)
             joined()
             current = second
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
 
 KERNELS = Path(__file__).parent / "kernels"
+OVERLAP_FROM = 90  # the compute capability that brought programmatic dependent launch
+NO_TRIGGER = False
 _OPTIONS = ("--std=c++17", "-default-device", f"-I{KERNELS}")
 
 
@@ -38,14 +41,26 @@ def headers_digest() -> str:
     return hashlib.sha256("".join(source_of(path.name) for path in sorted(KERNELS.glob("*.cuh"))).encode()).hexdigest()
 
 
+def overlapping(source: str) -> str:
+    """Make each kernel safe to launch while the one before it is still running, which hides the launch.
+
+    Its first act is to wait for that one to finish, and its second to let the next one in. `__restrict__` goes,
+    since it would let the compiler move a load above the wait.
+    """
+    wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+    if NO_TRIGGER:
+        wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    return re.sub(r"__global__[^{]*\{", lambda head: head[0] + wait, source).replace("__restrict__", "")
+
+
 def compile_kernels(source: str, instances: Sequence[str], capability: int) -> tuple[bytes, list[str]]:
     """A cubin with these instances of kernel templates, and the names by which to find them there."""
     nvrtc = _nvrtc()
-    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    program = nvrtc.createProgram(overlapping(source) if capability >= OVERLAP_FROM else source, "kernel.cu", [], [])
     try:
         for instance in instances:
             nvrtc.addNameExpression(program, instance)
-        nvrtc.compileProgram(program, [*_OPTIONS, f"-arch=sm_{capability}"])
+        nvrtc.compileProgram(program, [*_OPTIONS, f"-arch=sm_{capability}{'a' * (capability == 90)}"])
         return nvrtc.getCUBIN(program), [nvrtc.getLoweredName(program, instance) for instance in instances]
     except nvrtc.NVRTCError as error:
         raise RunError(f"the CUDA kernel {instances[0]} does not compile:\n{nvrtc.getProgramLog(program)}") from error
@@ -54,7 +69,7 @@ def compile_kernels(source: str, instances: Sequence[str], capability: int) -> t
 
 
 def cached_kernel(source: str, instance: str, capability: int) -> tuple[bytes, str]:
-    key = repr((source, instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
+    key = repr((OVERLAP_FROM, overlapping(source), instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
     path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     if (entry := read_entry(path)) is None:
         binary, (name,) = compile_kernels(source, [instance], capability)

@@ -48,6 +48,7 @@ class KernelProblem(Problem):
     name: str
     template: tuple[str, ...]
     formula: tuple[tuple[str, ...], str] | None = None
+    shared_bytes: int = 0  # allocated at launch
 
     @property
     def label(self) -> str:
@@ -65,7 +66,8 @@ class KernelProblem(Problem):
         return f"#define ARGUMENTS {arguments}\n#define EXPRESSION {expression}\n{compiler.source_of(self.file)}"
 
     def build(self, runtime: Any) -> Plan:
-        start = runtime.load_kernel(*compiler.cached_kernel(self.source, self.instance, runtime.capability))
+        binary, name = compiler.cached_kernel(self.source, self.instance, runtime.capability)
+        start = runtime.load_kernel(binary, name, self.shared_bytes)
         return Plan(lambda arguments, workspace, stream: start(*arguments, stream))
 
 
@@ -126,6 +128,7 @@ def launch(
     *arguments: Any,
     formula: Formula | None = None,
     touched: Sequence[DeviceArray] = (),
+    shared_bytes: int = 0,
 ) -> None:
     """Queue `kernel`, given as `FILE.NAME`, on the device of its arrays.
 
@@ -134,7 +137,7 @@ def launch(
     """
     file, name = kernel.split(".")
     text = formula and (formula.arguments, formula.cuda)
-    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text)
+    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes)
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
         try:
@@ -144,9 +147,14 @@ def launch(
     unwrapped = [value.array if isinstance(value, Strided) else value for value in arguments]
     used = [*touched, *(value for value in unwrapped if isinstance(value, DeviceArray))]
     if all(_three(grid)):
-        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        addresses.values = values  # type: ignore[attr-defined]  # keeps alive what they point at
-        used[0].backend.execute(problem, (_three(grid), _three(block), addresses), used)
+        used[0].backend.execute(problem, (_three(grid), _three(block), parameter_block(values)), used)
+
+
+def parameter_block(values: Sequence[Any]) -> Any:
+    """A C array of the addresses of ctypes values. It keeps them alive."""
+    addresses: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    addresses.values = values
+    return addresses
 
 
 def launch_flat(kernel: str, template: Sequence[Any], threads: int, *arguments: Any, **options: Any) -> None:

@@ -4,25 +4,55 @@ from __future__ import annotations
 
 import collections
 import ctypes
-import importlib.metadata
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 from cupy.cuda import runtime as cudart
 
+from fastnn.cuda import blas, compiler, dnn
 from fastnn.cuda.plan import Plan, Problem
-from fastnn.errors import OutOfMemoryError
+from fastnn.errors import OutOfMemoryError, RunError
 
 _LARGEST_STAGED = 64 << 20  # bytes; pinning more costs more than it saves
 
 
 def count_devices() -> tuple[int, str]:
     try:
+        if not cudart.driverGetVersion():
+            return 0, "no NVIDIA driver is installed"
         return cudart.getDeviceCount(), ""
     except cudart.CUDARuntimeError as error:
         return 0, f"no usable NVIDIA driver or GPU was found ({error})"
+
+
+def _checked(status: Any, result: Any = None) -> Any:
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RunError(f"the CUDA driver reported {status.name}")
+    return result
+
+
+PRIORITY = True
+
+
+class _Graph:
+    """A captured graph, and the memory that it works in. CuPy's own class would ignore the streams' priorities."""
+
+    def __init__(self, runtime: Runtime, recorded: int, memory: list[Any]) -> None:
+        self.runtime, self.memory = runtime, memory
+        flags = driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY if PRIORITY else 0
+        try:
+            self.executable = int(_checked(*driver.cuGraphInstantiate(recorded, int(flags))))
+        finally:
+            cudart.graphDestroy(recorded)
+        weakref.finalize(self, cudart.graphExecDestroy, self.executable).atexit = False
+
+    def launch(self) -> None:
+        self.runtime.activate()
+        cudart.graphLaunch(self.executable, self.runtime.main.ptr)
 
 
 class Runtime:
@@ -33,7 +63,9 @@ class Runtime:
         self.name = properties["name"].decode()
         self.capability = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
-        self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+        self.shared_bytes = properties["sharedMemPerBlockOptin"]
+        # What the second stream does can wait, so it only fills the gaps that the first one leaves.
+        self.main, self.side = (cupy.cuda.Stream(non_blocking=True, priority=priority) for priority in (-1, 0))
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
         self._staged: collections.deque[tuple[Any, Any]] = collections.deque()
@@ -43,15 +75,13 @@ class Runtime:
         cudart.setDevice(self.index)
 
     def versions(self) -> dict[str, str]:
-        from fastnn.cuda import blas, compiler, dnn
-
         def dotted(version: int) -> str:
             return f"{version // 1000}.{version % 1000 // 10}"
 
         return {
             "driver": dotted(cudart.driverGetVersion()),
             "nvrtc": compiler.version(),
-            "cupy": importlib.metadata.version(f"cupy-cuda{cudart.runtimeGetVersion() // 1000}x"),
+            "cupy": cupy.__version__,
             "cublas": blas.version(),
             "cudnn": dnn.version(),
         }
@@ -129,29 +159,59 @@ class Runtime:
             return cupy.cuda.MemoryPointer(blocks[-1], 0)
 
         shared, self._pool = self._pool, cupy.cuda.MemoryPool(allocate_for_good)
-        self.main.begin_capture()
+        cudart.streamBeginCapture(self.main.ptr, cudart.streamCaptureModeRelaxed)
         try:
             work()
         finally:
-            self._pool = shared
-            graph = self.main.end_capture()
+            private, self._pool = self._pool, shared
+            recorded = cudart.streamEndCapture(self.main.ptr)
+            graph = _Graph(self, recorded, blocks.copy())
+            blocks.clear()
+            private.free_all_blocks()
+        return graph.launch
 
-        def launch(memory: object = blocks) -> None:
-            self.activate()
-            graph.launch(self.main)
-
-        return launch
-
-    def load_kernel(self, binary: bytes, name: str) -> Callable[..., None]:
+    def load_kernel(self, binary: bytes, name: str, shared_bytes: int) -> Callable[..., None]:
         """Returns `launch(grid, block, parameters, stream)`, where `parameters` is a C array of pointers."""
         module = cupy.cuda.Module()
         module.load(binary)
         function = module.get_function(name)
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(*driver.cuFuncSetAttribute(function.ptr, limit, shared_bytes))
+        config = driver.CUlaunchConfig()
+        config.sharedMemBytes = shared_bytes
+        if self.capability >= compiler.OVERLAP_FROM:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
 
         def launch(grid: tuple[int, ...], block: tuple[int, ...], parameters: Any, stream: Any) -> None:
-            cupy.cuda.driver.launchKernel(function.ptr, *grid, *block, 0, stream.ptr, ctypes.addressof(parameters), 0)
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = block
+            config.hStream = stream.ptr
+            _checked(*driver.cuLaunchKernelEx(config, function.ptr, ctypes.addressof(parameters), 0))
 
         return launch
+
+    def tensor_map(self, pointer: int, rows: int, columns: int, box_rows: int) -> Any:
+        """A row-major matrix of 16-bit values, as the copy engine takes it: see `kernels/hopper.cuh`."""
+        description = _checked(
+            *driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                2,
+                pointer,
+                [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
+                [driver.cuuint64_t(2 * columns)],
+                [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
+                [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        return ctypes.create_string_buffer(ctypes.string_at(description.getPtr(), 128), 128)
 
     def to_cupy(self, array: Any) -> Any:
         extent = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))

@@ -31,8 +31,19 @@ def tile_columns(rows: int, runs: int, most_blocks: int, least_rows: int, thread
     return Columns((tiles, max(parts, 1)), (across, down))
 
 
-def summing_columns(like: DeviceArray, rows: int, runs: int) -> Columns:
-    return tile_columns(rows, runs, SUM_BLOCKS * like.backend.runtime.multiprocessors, least_rows=8)
+def summing_columns(like: DeviceArray, rows: int, runs: int, resident: int | None = None) -> Columns:
+    """One wave, of as many blocks as a multiprocessor's registers hold: a second, partial wave would idle most."""
+    return tile_columns(rows, runs, (resident or SUM_BLOCKS) * like.backend.runtime.multiprocessors, least_rows=8)
+
+
+PARTIAL_ROWS = 1024  # the most that `tile_partial_sums` is good for
+
+
+def tile_partial_sums(rows: int, columns: int) -> Columns:
+    """For the few rows that blocks leave. Only latency counts, so each thread gets one batch of loads."""
+    down = min(_power_of_two_from(blocks_for(rows, 8)), 128)
+    across = max(8, 128 // down)
+    return Columns((blocks_for(columns, across), 1), (across, down))
 
 
 MAP_ROWS = 16

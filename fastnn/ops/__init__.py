@@ -12,6 +12,7 @@ from fastnn.ops import (  # noqa: F401
     dropout,
     elementwise,
     embedding,
+    feed_forward,
     index,
     layer_norm,
     losses,

@@ -17,6 +17,7 @@ from fastnn.ops.batch_norm import BatchNorm
 from fastnn.ops.convert import Assign
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.dropout import Dropout
+from fastnn.ops.feed_forward import FeedForward
 from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
 from fastnn.ops.matmul import Linear, LinearActivation
 from fastnn.ops.pointwise import Add, Gelu, GeluTanh, Relu, Silu
@@ -132,6 +133,12 @@ def _linear_activation(graph: _Graph, linear: Node) -> None:
         graph.merge([linear, node], node, replace(node, op=LinearActivation(node.op), inputs=linear.inputs))
 
 
+def _feed_forward(graph: _Graph, first: Any) -> None:
+    if (second := graph.after(first, Linear)) and second.inputs[0] is first.outputs[0]:
+        fused = replace(second, op=FeedForward(first.op.activation), inputs=[*first.inputs, *second.inputs[1:]])
+        graph.merge([first, second], second, fused)
+
+
 def _linear_cross_entropy(graph: _Graph, loss: Any) -> None:
     chain, (logits, targets) = [loss], loss.inputs
     while (reshape := graph.before(logits, Reshape)) and reshape.inputs[0].shape[-1:] == logits.shape[-1:]:
@@ -190,6 +197,9 @@ def fuse(program: Program) -> Program:
     for node in program.nodes:
         if node in graph.place and type(node.op) in _RULES:
             _RULES[type(node.op)](graph, node)
+    for node in list(graph.nodes):  # last, so that the other rules have had their pick of the second layers
+        if type(node.op) is LinearActivation:
+            _feed_forward(graph, node)
     graph.drop_unread_views()
     return Program(program.inputs, graph.nodes, program.outputs)
 

@@ -143,15 +143,12 @@ class TrainStep:
         with self.backend.aside():
             self.rates.read(self.key, out=self.optimizer.slot(Control.RATE))
         with no_grad(), random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples):
-            batch = self.batches.batch(self.key)
+            pieces = self._cut(self.batches.batch(self.key))
         self.optimizer.zero_grad()
         for start, end in self.pieces:
-            piece = [tensor[start:end] for tensor in batch]
-            with (
-                self.compute.active(),
-                random.keyed(self.backend, self.key, 0, first_sample + start, end - start),
-            ):
-                self._learn_from(piece, first=start == 0, last=end == self.samples)
+            with self.compute.active(), random.keyed(self.backend, self.key, 0, first_sample + start, end - start):
+                loss, weight = self.loss(*pieces.pop(0))[:2]  # popped, so that backward runs without the inputs
+                self._learn_from(loss, weight, first=start == 0, last=end == self.samples)
         modes.running_op = "update"
         self.update()
         if self.after_update:
@@ -159,8 +156,10 @@ class TrainStep:
         write_step_row(self.history, self.key, self.optimizer.control)
         arrays.store(Destination(self.key[1:], add=True), 1)
 
-    def _learn_from(self, piece: Sequence[Tensor], first: bool, last: bool) -> None:
-        loss, weight = self.loss(*piece)[:2]
+    def _cut(self, batch: Sequence[Tensor]) -> list[list[Tensor]]:
+        return [[tensor[start:end] for tensor in batch] for start, end in self.pieces]
+
+    def _learn_from(self, loss: Tensor, weight: Tensor, first: bool, last: bool) -> None:
         if loss.origin is None:
             raise UserError("the loss depends on no parameter that is being trained", ("model",))
         with self.backend.aside(loss.array, weight.array):

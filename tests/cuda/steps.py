@@ -101,6 +101,8 @@ def touch_the_other_kernels():
     _, step = make_step("gpt", "cuda", "bf16", attention_dropout=0.1)
     step.run(eagerly=True)
     step.backend.profile(step.work)
+    wide_heads = fastnn.tensor(np.zeros((1, 1, 16, 128)), fastnn.bfloat16, "cuda")
+    F.scaled_dot_product_attention(wide_heads, wide_heads, wide_heads, dropout_p=0.1)
     assemble_source("cnn-small", True, ["device=cuda", "train.batch_size=2"]).step.run(eagerly=True)
     for each in vars(fastnn.optim).values():
         if isinstance(each, type) and issubclass(each, fastnn.optim.Optimizer) and "rule" in vars(each):

@@ -1,5 +1,7 @@
 """Arrays, memory, faults, and sizes that only a real GPU holds."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -65,9 +67,10 @@ def test_a_launch_checks_its_arguments(out, count, complaint):
         launch_flat("reduce.positions", [], 2, out(), count)
 
 
-def test_attention_dropout_keeps_the_mean_and_one_mask_for_both_passes():
-    shape = (2, 2, 64, 64)
-    q, identity = on_gpu(np.zeros(shape), fastnn.bfloat16), np.broadcast_to(np.eye(64), shape)
+@pytest.mark.parametrize("width", [64, 128], ids=["ours", "cudnn"])
+def test_attention_dropout_keeps_the_mean_and_one_mask_for_both_passes(width):
+    shape = (2, 2, width, width)
+    q, identity = on_gpu(np.zeros(shape), fastnn.bfloat16), np.broadcast_to(np.eye(width), shape)
     for explicit in (False, True):
         v = on_gpu(identity, fastnn.bfloat16, requires_grad=True)
         with using(explicit_attention=explicit):
@@ -104,3 +107,11 @@ def test_dlpack_shares_memory_with_cupy():
     np.testing.assert_array_equal(theirs.get(), x.numpy())
     back = x.backend.from_dlpack(theirs)
     assert (back.pointer, back.strides) == (x.array.pointer, x.array.strides)
+
+
+@pytest.mark.real_gpu
+def test_a_dropped_graph_gives_its_memory_back():
+    backend, size = get_backend("cuda"), 12 << 30
+    for _ in range(fastnn.cuda.mem_get_info()[1] // size + 1):
+        backend.runtime.capture(lambda: arrays.assign(backend.empty((size,), fastnn.uint8)[:8], 0))()
+        gc.collect()

@@ -38,7 +38,7 @@ def problems():
         for case in [*cases, *LARGER.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
         steps.touch_the_other_kernels()
-    return runtime.problems
+    return [getattr(problem, "kernel", problem) for problem in runtime.problems]
 
 
 def compile_together(problems, capability):

@@ -15,6 +15,7 @@ from fastnn.ops.conv import Conv2d
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.dropout import Dropout
 from fastnn.ops.embedding import Embedding
+from fastnn.ops.feed_forward import FeedForward
 from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
 from fastnn.ops.matmul import LinearActivation
 from fastnn.ops.pointwise import GeluTanh
@@ -39,6 +40,11 @@ def residual_norm_case(rows, width):
     return Case(ResidualLayerNorm(LayerNorm(), Dropout(0.2, 5)), (rows, width), vector, vector, vector, (rows, width))
 
 
+def feed_forward_case(rows, width, hidden):
+    weights = Floats((hidden, width), scale=width**-0.5), Floats((width, hidden), scale=hidden**-0.5)
+    return Case(FeedForward(GeluTanh()), (rows, width), weights[0], (hidden,), weights[1], (width,))
+
+
 LARGER = {
     "long_sum": Case(Sum((0, 1)), Floats((3, 40000), (0, 1))),
     "tall_sum": Case(Sum((0,)), (5000, 216)),
@@ -57,6 +63,11 @@ LARGER = {
     "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
     "causal_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (2, 160, 384), None),
     "short_attention": Case(PackedAttention(Attention(), 3, 3), (3, 65, 576), None),
+    "dropped_attention": Case(PackedAttention(Attention(True, None, Dropout(0.2, 1)), 1, 1), (2, 256, 192), None),
+    "narrow_attention": Case(Attention(dropout=Dropout(0.2, 1)), *[(1, 2, 150, 32)] * 3, None),
+    "long_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (1, 400, 384), None),
+    "feed_forward": feed_forward_case(300, 200, 264),
+    "wide_feed_forward": feed_forward_case(4500, 136, 2048),  # several tiles for each warpgroup
     "grouped_attention": Case(Attention(scale=0.1), (1, 4, 20, 32), (1, 2, 33, 32), (1, 2, 33, 32), None),
 }
 
@@ -103,7 +114,7 @@ def test_every_op(name, dtype):
         assert_parity(case, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", LARGER)
 def test_larger_sizes(name, dtype):
     assert_parity(LARGER[name], dtype)

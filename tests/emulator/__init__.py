@@ -16,6 +16,7 @@ from fastnn.core import backend
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.blas import GemmProblem
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
+from fastnn.cuda.gelu_product import GeluProductProblem
 from fastnn.cuda.launch import KernelProblem
 from fastnn.cuda.plan import Plan
 from fastnn.errors import OutOfMemoryError
@@ -67,6 +68,7 @@ class Event:
 
 class EmulatedRuntime:
     index, name, capability, multiprocessors = 0, "emulated GPU", 90, 2
+    shared_bytes = 227 << 10
 
     def __init__(self):
         self.main, self.side = Stream(self, lazy=False), Stream(self, lazy=True)
@@ -91,6 +93,7 @@ class EmulatedRuntime:
             GemmProblem: libraries.gemm,
             ConvolutionProblem: libraries.convolution,
             AttentionProblem: libraries.attention,
+            GeluProductProblem: libraries.gelu_product,
         }[type(problem)]
         return Plan(lambda arguments, workspace, stream: stream.submit(lambda: compute(problem, arguments)))
 

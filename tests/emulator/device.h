@@ -6,6 +6,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct Dim3 { unsigned x, y, z; };
 extern "C" {
@@ -63,6 +64,46 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     unsigned bits = 0;
     for (int lane = 0; lane < 32; lane++) bits |= unsigned(votes[lane]) << lane;
     return bits;
+}
+
+inline void __syncwarp() { share_with_warp(0); }
+
+// Stand-ins for the instructions in tiles.cuh. Lanes share pointers to their registers.
+inline float quick_exp2(float x) { return exp2(x); }
+inline void finish_copies() {}
+inline void start_copy(void* to, const void* from, bool real) {
+    if ((same_bits<unsigned long>(to) | same_bits<unsigned long>(from)) % 16) __builtin_trap();
+    real ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
+}
+
+inline void* dynamic_shared() {
+    __align__(16) static char bytes[227 << 10];
+    return bytes;
+}
+
+template <bool TRANSPOSED> void load_quarters(unsigned* to, const void* row) {
+    auto rows = (const unsigned short* const*)share_with_warp(same_bits<unsigned long long>(row));
+    int outer = lane_in_warp() / 4, inner = lane_in_warp() % 4 * 2;
+    for (int quarter = 0; quarter < 4; quarter++, rows += 8) {
+        to[quarter] = TRANSPOSED ? rows[inner][outer] | rows[inner + 1][outer] << 16
+                                 : rows[outer][inner] | rows[outer][inner + 1] << 16;
+    }
+    __syncwarp();
+}
+
+template <typename T> void multiply_16x8(float* sums, const unsigned* a, unsigned b0, unsigned b1) {
+    unsigned words[6] = {a[0], a[1], a[2], a[3], b0, b1};
+    float own[12];
+    for (int i = 0; i < 12; i++) own[i] = widen(((const T*)words)[i]);
+    auto lanes = (const float* const*)share_with_warp(same_bits<unsigned long long>(+own));
+    for (int i = 0; i < 4; i++) {
+        int row = lane_in_warp() / 4, column = lane_in_warp() % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; k++) {
+            sums[i] += lanes[4 * row + k % 8 / 2][k / 8 * 4 + i / 2 * 2 + k % 2] *
+                       lanes[4 * column + k % 8 / 2][8 + k / 8 * 2 + k % 2];
+        }
+    }
+    __syncwarp();
 }
 
 template <int... I> struct Indices {};

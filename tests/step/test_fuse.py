@@ -62,7 +62,7 @@ def convnet():
     )  # fmt: skip
 
 
-TRANSFORMER = {"residual_layer_norm": 2, "linear_activation": 1, "linear_cross_entropy": 1}
+TRANSFORMER = {"residual_layer_norm": 2, "feed_forward": 1, "linear_cross_entropy": 1}
 
 
 @pytest.mark.parametrize(

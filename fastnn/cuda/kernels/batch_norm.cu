@@ -37,36 +37,37 @@ __global__ void __launch_bounds__(256) channel_moments(const T* __restrict__ x, 
 
 // From `parts` rows of moments or, with none, from the running statistics.
 template <typename T>
-__global__ void __launch_bounds__(1024) channel_coefficients(
+__global__ void __launch_bounds__(1024, 1) channel_coefficients(
     const T* x, const Real<T>* __restrict__ sums, const Real<T>* weight, const Real<T>* bias, Real<T>* running_mean,
     Real<T>* running_var, Real<T>* coefficients, int parts, i64 rows, int channels, double momentum, double eps) {
     using R = Real<T>;
     i64 channel = first_column<1>();
-    R first = 0, second = 0;
-    for_rows<4>(
+    bool writes = channel < channels && threadIdx.y == 0;
+    // Read first, so that these loads overlap with those of the sums.
+    auto own = [&](const R* array, R absent) { return writes && array ? array[channel] : absent; };
+    R gain = own(weight, 1), offset = own(bias, 0), mean = own(running_mean, 0), variance = own(running_var, 1);
+    R shift = writes && parts ? widen(x[channel]) : 0;
+    Vec<R, 2> moments = {};
+    for_rows<8>(
         channel < channels ? parts : 0,
         [&](i64 part) { return Vec<R, 2>{sums[2 * part * channels + channel], sums[(2 * part + 1) * channels + channel]}; },
-        [&](i64, Vec<R, 2> moments) { first += moments[0], second += moments[1]; });
-    first = down_the_block<Sum>(filled<1>(first))[0];
-    second = down_the_block<Sum>(filled<1>(second))[0];
-    if (channel >= channels || threadIdx.y) return;
-    R mean, variance;
+        [&](i64, Vec<R, 2> part) { moments[0] += part[0], moments[1] += part[1]; });
+    moments = down_the_block<Sum>(moments);
+    if (!writes) return;
     if (parts) {
-        R offset = first / rows;
-        mean = widen(x[channel]) + offset;
-        variance = maximum(second / rows - offset * offset, R(0));
+        R shifted_mean = moments[0] / rows, batch_mean = shift + shifted_mean;
+        R batch_variance = maximum(moments[1] / rows - shifted_mean * shifted_mean, R(0));
         if (running_mean) {
-            running_mean[channel] += R(momentum) * (mean - running_mean[channel]);
-            running_var[channel] += R(momentum) * (variance * (R(rows) / (rows - 1)) - running_var[channel]);
+            running_mean[channel] = mean + R(momentum) * (batch_mean - mean);
+            running_var[channel] = variance + R(momentum) * (batch_variance * (R(rows) / (rows - 1)) - variance);
         }
-    } else {
-        mean = running_mean[channel], variance = running_var[channel];
+        mean = batch_mean, variance = batch_variance;
     }
     R inverse = 1 / sqrt(variance + R(eps));
     coefficients[channel] = mean;
     coefficients[channels + channel] = inverse;
-    coefficients[2 * channels + channel] = weight ? inverse * weight[channel] : inverse;
-    coefficients[3 * channels + channel] = bias ? bias[channel] : 0;
+    coefficients[2 * channels + channel] = inverse * gain;
+    coefficients[3 * channels + channel] = offset;
 }
 
 // With both RESIDUAL and RELU, `active` gets a byte for every V results, with a bit for each positive one.
@@ -128,7 +129,7 @@ enum Gate { OPEN, RECOMPUTED, STORED };  // how backward knows where the ReLU le
 // Sums for the weight's and the bias's gradients. With KEEP it also stores the gated sum of the gradient's
 // terms, which is the residual's gradient.
 template <typename T, int V, Gate GATE, int TERMS, bool KEEP>
-__global__ void __launch_bounds__(256) channel_gradient_sums(
+__global__ void __launch_bounds__(256, 3) channel_gradient_sums(
     const T* __restrict__ x, const T* __restrict__ g, const T* __restrict__ g_other, const u8* __restrict__ active,
     const Real<T>* coefficients, T* __restrict__ gated, Real<T>* sums, i64 rows, int channels) {
     using R = Real<T>;
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(256) channel_gradient_sums(
     bool in_bounds = column < channels;
     Coefficients<R, V> own(coefficients + (in_bounds ? column : 0), channels);
     Vec<R, V> for_weight = filled<V>(R(0)), for_bias = for_weight;
-    for_rows<4, true>(
+    for_rows<KEEP ? 2 : 4, true>(
         in_bounds ? rows : 0,
         [&](i64 row) {
             i64 at = row * channels + column;

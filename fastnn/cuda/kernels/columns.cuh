@@ -18,6 +18,12 @@ inline void for_rows(i64 rows, Read read, Use use) {
             decltype(read(base)) held[DEPTH];
             UNROLL for (int i = 0; i < DEPTH; i++) held[i] = read(row(i));
             UNROLL for (int i = 0; i < DEPTH; i++) use(row(i), held[i]);
+        } else if constexpr (sizeof(read(base)) <= 8) {  // partial sums: this last batch is most of the work
+            decltype(read(base)) held[DEPTH];
+            UNROLL for (int i = 0; i < DEPTH; i++) held[i] = read(row(base + i * blockDim.y < rows ? i : 0));
+            UNROLL for (int i = 0; i < DEPTH; i++) {
+                if (base + i * blockDim.y < rows) use(row(i), held[i]);
+            }
         } else {
             _Pragma("unroll 1") for (int i = 0; base + i * blockDim.y < rows; i++) use(row(i), read(row(i)));
         }
@@ -26,7 +32,7 @@ inline void for_rows(i64 rows, Read read, Use use) {
 
 // Combine over threadIdx.y, whose extent is a power of two, in a fixed order. Row 0 gets the result.
 template <typename How, typename R, int V> inline Vec<R, V> down_the_block(Vec<R, V> values) {
-    __shared__ R tile[V][V == 1 ? 1024 : 256];
+    __shared__ R tile[V][V <= 2 ? 1024 : 256];
     int self = threadIdx.y * blockDim.x + threadIdx.x;
     __syncthreads();
     for (int half = blockDim.y / 2; half; half /= 2) {

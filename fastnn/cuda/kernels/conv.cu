@@ -2,23 +2,27 @@
 // CHANNELS channels in turn, then zeros. blockIdx.y is the group.
 #include "window.cuh"
 
-template <typename T, int V, typename Sliding, int CHANNELS, int WIDTH>
+// A thread writes SHARE values of a row. For a stem that is the whole row, which makes each value's tap a constant.
+template <typename T, int V, typename Sliding, int CHANNELS, int WIDTH, int SHARE>
 __global__ void im2col(const T* __restrict__ images, T* __restrict__ patches, Sizes sizes, i64 pixels) {
-    i64 number = thread_number() / (WIDTH / V);
-    int column = thread_number() % (WIDTH / V) * V, all_channels = gridDim.y * CHANNELS;
+    i64 number = thread_number() / (WIDTH / SHARE);
+    int first = thread_number() % (WIDTH / SHARE) * SHARE, all_channels = gridDim.y * CHANNELS;
     if (number >= pixels) return;
     Pixel out(number, sizes.out_height, sizes.out_width);
     auto source = [&](int column) -> const T* {
         i64 pixel = column < Sliding::TAPS * CHANNELS ? Sliding::under(out, column / CHANNELS, sizes) : -1;
         return pixel < 0 ? nullptr : images + pixel * all_channels + blockIdx.y * CHANNELS + column % CHANNELS;
     };
-    Vec<Real<T>, V> values;
-    if constexpr (CHANNELS % V == 0) {
-        values = load_or<V>(source(column), 0, 0);
-    } else {  // a stem: its few channels are gathered one by one, and still stored 16 bytes at a time
-        UNROLL for (int i = 0; i < V; i++) values[i] = load_or<1>(source(column + i), 0, 0)[0];
+    Vec<Real<T>, V> runs[SHARE / V];
+    UNROLL for (int run = 0; run < SHARE / V; run++) {
+        if constexpr (CHANNELS % V == 0) {
+            runs[run] = load_or<V>(source(first + run * V), 0, 0);
+        } else {  // few channels are gathered one by one, and still stored 16 bytes at a time
+            UNROLL for (int i = 0; i < V; i++) runs[run][i] = load_or<1>(source(first + run * V + i), 0, 0)[0];
+        }
     }
-    store(patches + (blockIdx.y * pixels + number) * WIDTH + column, values);
+    patches += (blockIdx.y * pixels + number) * WIDTH + first;
+    UNROLL for (int run = 0; run < SHARE / V; run++) store(patches + run * V, runs[run]);
 }
 
 template <typename T, int V, typename Sliding, int CHANNELS, int WIDTH>

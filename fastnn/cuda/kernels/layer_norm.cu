@@ -56,17 +56,22 @@ template <typename R, typename Shape, bool WANTED> struct ColumnSums {
 
     void write(R* parts, int width) {
         if constexpr (WANTED) {
-            __shared__ R tile[V][Shape::PER_BLOCK][Shape::PER_BLOCK > 1 ? Shape::LANES : 1];
-            Shape::each(Shape::ITEMS * Shape::LANES * V, [&](int item, int column) {
-                if constexpr (Shape::PER_BLOCK > 1) {
+            constexpr int SPAN = Shape::LANES * V;
+            parts += i64(blockIdx.x) * width;
+            Shape::each(Shape::ITEMS * SPAN, [&](int item, int column) {
+                if constexpr (Shape::PER_BLOCK == 1) {
+                    if (column < width) store(parts + column, sums[item]);
+                } else {
+                    __shared__ __align__(16) R tile[Shape::PER_BLOCK][SPAN];
                     __syncthreads();
-                    UNROLL for (int i = 0; i < V; i++) tile[i][threadIdx.y][threadIdx.x] = sums[item][i];
+                    store(&tile[threadIdx.y][threadIdx.x * V], sums[item]);
                     __syncthreads();
-                    for (int row = 1; row < Shape::PER_BLOCK && threadIdx.y == 0; row++) {
-                        UNROLL for (int i = 0; i < V; i++) sums[item][i] += tile[i][row][threadIdx.x];
+                    for (int at = threadIdx.y * Shape::LANES + threadIdx.x; at < SPAN; at += Shape::THREADS) {
+                        R total = 0;
+                        UNROLL for (int row = 0; row < Shape::PER_BLOCK; row++) total += tile[row][at];
+                        if (item * SPAN + at < width) parts[item * SPAN + at] = total;
                     }
                 }
-                if (threadIdx.y == 0 && column < width) store(parts + i64(blockIdx.x) * width + column, sums[item]);
             });
         }
     }

@@ -38,10 +38,10 @@ inline Best<Real<T>, V> window_maximum(const T* images, int channels, i64 number
 template <typename Sliding, int V, typename T, typename Winner>
 inline Vec<Real<T>, V> won_gradient(const T* g, const Winner* winners, int channels, i64 number, Sizes sizes) {
     Vec<Real<T>, V> total = filled<V>(Real<T>(0));
-    Sliding::over(Pixel(number, sizes.height, sizes.width), sizes, [&](i64 out, int tap) {
+    Sliding::template over<true>(Pixel(number, sizes.height, sizes.width), sizes, [&](i64 out, int tap) {
         Packed<Winner, V> won = fetch<V>(winners + out * channels);
         Packed<T, V> gradient = fetch<V>(g + out * channels);
-        UNROLL for (int i = 0; i < V; i++) total[i] += won.elements[i] == Winner(tap) ? gradient[i] : 0;
+        UNROLL for (int i = 0; i < V; i++) total[i] += int(won.elements[i]) == tap ? gradient[i] : 0;
     });
     return total;
 }

@@ -1,3 +1,4 @@
+import ctypes
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,8 @@ from fastnn.core.backend import memory_order
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import AttentionProblem, Layout
-from fastnn.cuda.launch import is_aligned, launch
+from fastnn.cuda.launch import blocks_for, is_aligned, launch
+from fastnn.cuda.ops.dropout import in_kernel
 from fastnn.ops import attention
 from fastnn.ops.attention import Attention, ExplicitForm, heads_inside
 
@@ -28,6 +30,46 @@ def _readable(array: DeviceArray) -> DeviceArray:
     *outer, inner = _layout(array).strides
     fits = inner == 1 and is_aligned(array) and all(stride > 0 and stride % 8 == 0 for stride in outer)
     return array if fits else arrays.assign(heads_inside(array, array.shape), array)
+
+
+class Heads(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), *((f"{axis}_stride", ctypes.c_int64) for axis in ("batch", "head", "row")))
+
+
+SHORT = True
+
+
+@dataclass(frozen=True)
+class ShortForm(ExplicitForm):
+    """Our own kernels, for a sequence whose whole head fits in one block's shared memory."""
+
+    def shared_bytes(self, q: DeviceArray, backward: bool = True) -> int:
+        """The size of `Shared` in `kernels/attention.cu`."""
+        down = blocks_for(q.shape[2], 16)
+        matrix = 16 * down * (q.shape[3] + 8) * 2
+        tiles = down * (down + 1) // 2 if self.op.causal else down * down
+        return 4 * matrix + 512 * tiles + 128 * down if backward else 3 * matrix
+
+    def _launch(self, kernel: str, operands: list[DeviceArray], log_totals: DeviceArray, mask: Any) -> None:
+        q = operands[0]
+        batch, heads, length, width = q.shape
+        warps = min(blocks_for(length, 16), 8)
+        template = [q.dtype, f"Head<{length}, {width}, {warps}, {int(self.op.causal)}>", mask is not None]
+        views = [Heads(each.pointer, *each.element_strides[:3]) for each in operands]
+        arguments = (*views, log_totals, in_kernel(mask), heads, self.op.scale_for(q))  # type: ignore[arg-type]
+        shared = self.shared_bytes(q, kernel.endswith("backward"))
+        launch(kernel, template, batch * heads, (32, warps), *arguments, touched=operands, shared_bytes=shared)
+
+    def forward(self, q: Any, k: Any, v: Any, mask: Any, for_backward: bool) -> tuple[Any, Any]:
+        operands = [*map(_readable, (q, k, v)), heads_inside(q, q.shape)]
+        log_totals = arrays.empty(q, q.shape[:3], dtypes.float32)
+        dropout = self.op.dropout.mask(q, (*q.shape[:3], q.shape[2])) if self.op.dropout else None
+        self._launch("attention.attend", operands, log_totals, dropout)
+        return operands[3], (operands, log_totals, dropout)
+
+    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
+        operands, log_totals, dropout = kept
+        self._launch("attention.attend_backward", [*operands, _readable(g), for_q, for_k, for_v], log_totals, dropout)
 
 
 @dataclass(frozen=True)
@@ -73,4 +115,8 @@ def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitFo
         and (q.shape[2] == k.shape[2] or not op.causal)
         and (op.dropout is None or op.dropout.p < 1)
     )
-    return FusedForm(op) if fusable else ExplicitForm(op)
+    if not fusable:
+        return ExplicitForm(op)
+    short = ShortForm(op)
+    tiled = SHORT and q.shape == k.shape and q.shape[3] % 16 == 0 and q.shape[3] <= 64 and op.scale_for(q) > 0
+    return short if tiled and short.shared_bytes(q) <= q.backend.runtime.shared_bytes else FusedForm(op)

@@ -3,11 +3,14 @@ from typing import Any, NamedTuple
 from fastnn.core import arrays, dtypes
 from fastnn.cuda.launch import aligned, launch, real_vector, vector_width
 from fastnn.cuda.ops.window import sizes_for, sliding
-from fastnn.cuda.tiling import mapping_columns, summing_columns, tile_columns
+from fastnn.cuda.tiling import mapping_columns, summing_columns, tile_partial_sums
 from fastnn.ops import batch_norm
 from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm
 from fastnn.ops.pool import winner_dtype
 from fastnn.ops.window import Window
+
+
+GRADIENT_BLOCKS = 3
 
 
 class _Kept(NamedTuple):
@@ -32,7 +35,7 @@ def channel_coefficients(x: Any, weight: Any, bias: Any, running_mean: Any, runn
         launch("batch_norm.channel_moments", [x.dtype, vector], *tiles, x, sums, rows, channels)
     coefficients = arrays.empty(x, (4, channels), real)
     vectors = [real_vector(each, x) for each in (weight, bias, running_mean, running_var)]
-    tiles = tile_columns(parts, channels, most_blocks=1, least_rows=1, threads=1024)
+    tiles = tile_partial_sums(parts, channels)
     arguments = (
         x[(slice(1),) * (x.ndim - 1)],
         sums,
@@ -76,7 +79,7 @@ def normalize_channels(x: Any, coefficients: Any, residual: Any, relu: bool, poo
 
 def _gradient_sums(x: Any, terms: list[Any], coefficients: Any, active: Any, gate: str, gated: Any) -> Any:
     rows, channels, vector = _matrix(x)
-    tiles = summing_columns(x, rows, channels // vector)
+    tiles = summing_columns(x, rows, channels // vector, GRADIENT_BLOCKS)
     parts = arrays.empty(coefficients, (tiles.parts, 2, channels))
     template = [x.dtype, vector, gate, len(terms), gated is not None]
     arguments = (x, *(*terms, None)[:2], active, coefficients, gated, parts, rows, channels)

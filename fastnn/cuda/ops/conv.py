@@ -15,7 +15,7 @@ from fastnn.ops.window import Window
 
 _ONE_PIXEL = Window((1, 1))
 _SMALL_PATCH = 64  # values, up to which writing the patches out costs less than cuDNN's padding of the channels
-POINTWISE_AS_GEMM = True
+POINTWISE_AS_GEMM = 2
 
 
 @conv.im2col.cuda
@@ -26,8 +26,9 @@ def im2col(images: Any, window: Window, groups: int = 1, width: int | None = Non
         return images.reshape((1, pixels, width))
     patches = arrays.empty(images, (groups, pixels, width))
     vector = vector_width(width, images)
-    template = [images.dtype, vector, sliding(window), channels, width]
-    grid = (blocks_for(pixels * width // vector), groups)
+    share = width if channels % vector and width <= _SMALL_PATCH else vector
+    template = [images.dtype, vector, sliding(window), channels, width, share]
+    grid = (blocks_for(pixels * width // share), groups)
     launch("conv.im2col", template, grid, THREADS, images, patches, sizes, pixels)
     return patches
 
@@ -121,6 +122,18 @@ class StemForm(ExplicitForm):
         return None
 
 
+@dataclass(frozen=True)
+class OnePixelForm(ExplicitForm):
+    """A 1×1 convolution is a plain product, on the pixels that its stride picks. They are cheap to pick again."""
+
+    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
+        return super().forward(images, filters)[0], images
+
+    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
+        pixels = im2col(kept, self.window)[0]
+        arrays.gemm(arrays.as_matrix(g).T, pixels, out=out.viewed(lambda filters: filters[:, 0, 0]))
+
+
 @conv.fastest_form.cuda
 def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
     channels, half = filters.shape[3], filters.dtype in dtypes.HALVES
@@ -128,10 +141,11 @@ def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
     if (
         filters.dtype == dtypes.float64
         or (groups > 1 and channels == 1)  # cuDNN before 9.24 can get depthwise convolutions wrong
-        or (groups == 1 and window == _ONE_PIXEL and POINTWISE_AS_GEMM)
         or (stem and (window.taps * channels <= _SMALL_PATCH or window.size == window.stride))
     ):
         return ExplicitForm(window, groups)
+    if groups == 1 and window.taps == 1 and max(window.stride) <= POINTWISE_AS_GEMM:
+        return OnePixelForm(window, groups)
     if stem and half and channels <= 4 and window.stride == (2, 2) and window.dilation == (1, 1):
         return StemForm(window, groups)
     return ImplicitForm(window, groups)

@@ -1,30 +1,14 @@
-import ctypes
 from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.cuda.launch import launch, real_vector, vector_width
+from fastnn.cuda.ops.dropout import in_kernel
 from fastnn.cuda.tiling import tile_rows
 from fastnn.ops import dropout, layer_norm
 from fastnn.ops.layer_norm import Branch, LayerNorm, RowGradients
 
 BACKWARD_BLOCKS = 3  # a multiprocessor: as many as its registers hold
 BACKWARD_ITEMS = 3
-
-
-class Mask(ctypes.Structure):
-    _fields_ = (
-        ("key", ctypes.c_void_p),
-        ("site", ctypes.c_int64),
-        ("first", ctypes.c_int64),
-        ("scale", ctypes.c_double),
-        ("threshold", ctypes.c_uint32),
-    )
-
-
-def _in_kernel(mask: dropout.Mask | None) -> Mask:
-    if mask is None:
-        return Mask()
-    return Mask(mask.noise.key.pointer, mask.noise.site, mask.noise.first, mask.scale, round(mask.p * 2**24))
 
 
 @layer_norm.normalize_rows.cuda
@@ -35,7 +19,7 @@ def normalize_rows(x: Any, weight: Any, bias: Any, branch: Branch | None, op: La
     statistics = arrays.empty(x, (rows, 2), dtypes.accumulator(x.dtype))
     vectors = [real_vector(each, x) for each in (branch_bias, weight, bias)]
     template = [x.dtype, tiles, op.centered, branch is not None, mask is not None]
-    arguments = (x, added, *vectors, total, out, statistics, _in_kernel(mask), rows, width, op.eps)
+    arguments = (x, added, *vectors, total, out, statistics, in_kernel(mask), rows, width, op.eps)
     launch("layer_norm.normalize_rows", template, tiles.blocks(rows), tiles.block, *arguments)
     total = x if total is None else total
     return out, total, (total, statistics)
@@ -51,6 +35,6 @@ def normalize_rows_backward(
     for_x, for_branch = arrays.empty_like(g), arrays.empty_like(g) if mask else None
     parts = [arrays.empty(statistics, (blocks, width)) if wanted else None for wanted in summed]
     template = [g.dtype, tiles, op.centered, g_total is not None, mask is not None, *summed]
-    arguments = (g, g_total, x, real_vector(weight, g), statistics, for_x, for_branch, *parts, _in_kernel(mask))
+    arguments = (g, g_total, x, real_vector(weight, g), statistics, for_x, for_branch, *parts, in_kernel(mask))
     launch("layer_norm.normalize_rows_backward", template, blocks, tiles.block, *arguments, rows, width)
     return RowGradients(for_x, for_x if for_branch is None else for_branch, *parts)

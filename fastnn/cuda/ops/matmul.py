@@ -6,6 +6,7 @@ from fastnn.core.arrays import Destination
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
+from fastnn.cuda.gelu_product import GeluArguments, GeluProductProblem
 from fastnn.cuda.launch import aligned, launch, vector_width
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
@@ -67,12 +68,32 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
     return out.array if bias is None else arrays.store(Destination(out.array, add=True), bias)
 
 
-EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
+_EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
+OWN_GELU = (True, True)
+
+
+def has_gelu_product(a: DeviceArray, b: DeviceArray, activation: Pointwise) -> bool:
+    hopper = a.backend.runtime.capability == 90 and OWN_GELU[a.shape[1] != b.shape[1]]
+    tidy = a.size > 0 and a.dtype in dtypes.HALVES and not (b.shape[0] % 8 or b.shape[1] % 8)
+    return hopper and tidy and type(activation) is GeluTanh
+
+
+def gelu_product(a: Any, b: Any, before: Any, out: Any, backward: bool, **extras: Any) -> None:
+    """`extras` are optional arrays, named as in `GeluArguments`."""
+    named = {"a": a, "b": b, "before": before, "out": out, **extras}
+    operands = {name: aligned(array) for name, array in named.items() if array is not None}
+    arguments = GeluArguments(**{name: array.pointer for name, array in operands.items()})
+    problem = GeluProductProblem(a.dtype, out.shape[0], out.shape[1], a.shape[1], backward)
+    a.backend.execute(problem, arguments, list(operands.values()))
 
 
 @matmul.activated_product.cuda
 def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
-    epilogue = EPILOGUES.get(type(activation))
+    if has_gelu_product(rows, weight, activation):
+        after, before = (arrays.empty(rows, (rows.shape[0], weight.shape[0])) for _ in range(2))
+        gelu_product(rows, weight, before, after, backward=False, bias=bias)
+        return after, before
+    epilogue = _EPILOGUES.get(type(activation))
     tidy = rows.size and rows.dtype in dtypes.HALVES and not (weight.shape[0] % 8 or weight.shape[1] % 8)
     if not (epilogue and tidy and rows.backend.runtime.capability >= 80):
         before = gemm(rows, weight.T, bias)

@@ -6,7 +6,7 @@ from fastnn.core.arrays import Destination, Reduction
 from fastnn.core.backend import Shape, inverse, memory_order
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import blocks_for, launch, launch_flat, vector_width
-from fastnn.cuda.tiling import SUM_BLOCKS, Rows, tile_columns
+from fastnn.cuda.tiling import PARTIAL_ROWS, SUM_BLOCKS, Rows, tile_columns, tile_partial_sums
 from fastnn.ops import reduce as reductions
 
 _SMALL = 1 << 20  # elements, up to which latency counts for more than bandwidth
@@ -56,6 +56,8 @@ def _reduce_middle(x: DeviceArray, how: Reduction, out: Destination) -> None:
         vector = vector_width(inner, x) if x.size > _SMALL else 1
         threads = 1024 if vector == 1 and length >= 128 else 256
         columns = tile_columns(length, inner // vector, max(1, most_blocks // 2), 32 if vector == 1 else 16, threads)
+        if length <= PARTIAL_ROWS and outer == 1 and x.size <= 2 * _SMALL:
+            vector, columns = 1, tile_partial_sums(length, inner)
         splits = columns.parts
         kernel, tiling, grid, block = "columns", str(vector), (outer * columns.grid[0], splits), columns.block
         sizes = (length, inner, columns.grid[0])
