@@ -130,6 +130,7 @@ def column(*cells, delimiter=";"):
     [
         (column("987", "1.234"), {}, r"line 4, column 'x': '1.234' may have .* set data\.decimal"),
         (column("987", '"1,234"', delimiter=","), {}, r"set data\.decimal"),
+        (column("987", "1.200", delimiter="\t"), {}, r"set data\.decimal"),
         (column("1,5", "2.5", "3,5"), {}, "line 4, column 'x': '2.5' is not a number like 1234,5"),
         (column("01/02/2024", "03/04/2024"), {}, r"line 2, .* set data\.day_first"),
         (column("13/02/2024", "02/13/2024"), {}, "line 4, column 'x': '02/13/2024' is not a date"),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
@@ -98,12 +98,14 @@ def parse_date(cell: str, day_first: bool) -> float | None:
     return None
 
 
-def _plain_numbers(cells: Sequence[str]) -> np.ndarray | None:
-    """The quick way, for a column that Python itself reads."""
+def _plain_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
+    """The quick way, for a column that Python itself reads once its decimal marks are points."""
+    joined = "\0".join(cells)
+    if "_" in joined or (mark == "," and "." in joined):
+        return None
     with suppress(ValueError):
-        values = np.array([float(cell or "nan") for cell in cells])
-        if not np.isinf(values).any() and "_" not in "".join(cells):
-            return values
+        values = np.array([float(cell or "nan") for cell in joined.replace(mark, ".").split("\0")])
+        return None if np.isinf(values).any() else values
     return None
 
 
@@ -120,13 +122,16 @@ class Interpreter:
     usual_decimal: str | None = None
     usual_day_first: bool | None = None
 
-    def kind(self, column: str) -> Kind:
+    def __post_init__(self) -> None:
+        self.kind = cache(self._kind)
+
+    def _kind(self, column: str) -> Kind:
         """What most of its cells are. Up to 1,000 of them, evenly spread, decide."""
-        cells = self.table.columns[column]
-        cells = list(filter(None, cells))
-        cells = [cell for cell in cells[:: len(cells) // 1000 + 1] if not _lacks_value(cell)]
-        if cells and _plain_numbers(cells) is not None:
+        cells = list(filter(None, self.table.columns[column]))
+        cells = cells[:: len(cells) // 1000 + 1]
+        if cells and (plain := _plain_numbers(cells, ".")) is not None and not np.isnan(plain).any():
             return "number"
+        cells = [cell for cell in cells if not _lacks_value(cell)]
         if 2 * sum(any(parse_number(cell, mark) is not None for mark in ".,") for cell in cells) > len(cells):
             return "number"
         if 2 * sum(any(parse_date(cell, way) is not None for way in (True, False)) for cell in cells) > len(cells):
@@ -143,19 +148,16 @@ class Interpreter:
 
     def _numbers(self, column: str) -> np.ndarray:
         cells = self.table.columns[column]
-        if not _has_marks(cells):
-            mark: str | None = "."
-        else:
-            mark = self.decimal or _decimal_shown(cells) or self.file_decimal or self.usual_decimal
-        if mark is None:
+        mark = self.decimal or _decimal_shown(cells) or self.file_decimal or self.usual_decimal
+        if mark is None and _has_marks(cells):
             # A point in a file with commas or tabs is a decimal point, unless something shows otherwise.
-            doubtful = ".," if self.table.delimiter == ";" else ","
+            doubtful = ".," if self.table.delimiter == ";" or _seems_grouped(cells) else ","
             self._refuse_doubt(
                 column,
                 lambda cell: any(m in cell for m in doubtful) and parse_number(cell, ".") != parse_number(cell, ","),
                 "may have a decimal mark or a thousands separator: set data.decimal to '.' or ','",
             )
-        if mark != "," and (values := _plain_numbers(cells)) is not None:
+        if (values := _plain_numbers(cells, mark or ".")) is not None:
             return values
         return self._parsed(column, lambda cell: parse_number(cell, mark or "."), f"number like 1234{mark or '.'}5")
 
@@ -203,6 +205,12 @@ class Interpreter:
 
 def _has_marks(cells: Sequence[str]) -> bool:
     return "." in (joined := "".join(cells)) or "," in joined or not joined.isascii()
+
+
+def _seems_grouped(cells: Sequence[str]) -> bool:
+    """1.200 beside 987: whatever keeps zeros at the end of a fraction would have written 987.000."""
+    has_zero_at_end = any(cell.endswith("0") and _EITHER_MARK.fullmatch(cell) for cell in cells)
+    return has_zero_at_end and any(cell.lstrip("-0").isdigit() for cell in cells)
 
 
 def _decimal_shown(cells: Sequence[str]) -> str | None:

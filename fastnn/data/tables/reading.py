@@ -25,7 +25,7 @@ _HEADER_WITHIN = 200  # rows
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 _FULL_WIDTH = {point + 0xFEE0: point for point in range(0x21, 0x7F)}
 _LOOKALIKES = _INVISIBLE | _FULL_WIDTH
-_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal|average|mean):?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal|average:|mean:):?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -187,5 +187,6 @@ def _columns(path: Path, header: Row, rows: list[Row]) -> dict[str, Sequence[str
         if name:
             columns[name] = cells
         elif any(cells):
-            logger.info("%s: skipping column %d, which has no name.", path, number)
+            level = logging.WARNING if columns else logging.INFO  # one at the front is an index
+            logger.log(level, "%s: skipping column %d, which has no name.", path, number)
     return columns
