@@ -67,6 +67,10 @@ class IndexingMethods(TensorMethods):
         return [self._constant(each) for each in np.nonzero(part.numpy())]
 
     def _pick(self, picks: dict[int, Any]) -> Self:
+        single = next((axis for axis, numbers in picks.items() if not numbers.ndim), None)
+        if single is not None and len(picks) > 1:  # it acts as a Python integer does, before the others
+            rest = {axis - (axis > single): numbers for axis, numbers in picks.items() if axis != single}
+            return self._pick({single: picks[single]})._pick(rest)
         axes, x, flat = list(picks), self, None
         for axis, numbers in picks.items():
             size = self.shape[axis]

@@ -48,6 +48,7 @@ class InPlaceMethods:
     half_copy: Any
     requires_grad: bool
     viewed: Viewed | None = None
+    read_as_copy = False  # a recorded contiguous() shares its memory, where PyTorch's would have copied it
     _apply: Any
     _as_operand: Any
     _noise: Any
@@ -87,33 +88,38 @@ class InPlaceMethods:
         return self
 
     def _change(self, compute: Callable[[], Any]) -> Self:
-        with using(half=None):  # autocast must not round what is kept in float32
+        with using(half=modes.half if self.dtype in dtypes.HALVES else None):  # float32 must keep its digits
             result = compute()
         if result.shape != self.shape:
             raise ShapeError(f"a result of shape {result.shape} cannot be written to a tensor of shape {self.shape}")
         if dtypes.is_float(result.dtype) and not dtypes.is_float(self.dtype):
             raise ShapeError(f"a {result.dtype} result cannot be written to a tensor of {self.dtype}")
-        if result.requires_grad:
+        if result.requires_grad or _is_recorded_and_unshared(self):
             self._become(result.to(self.dtype))
         else:
             self._write(result)
         return self
 
+    def _bases(self) -> list[Any]:
+        """This tensor, the one that it is a view of, and so on."""
+        return [self, *(self.viewed.base._bases() if self.viewed else ())]
+
     def _write(self, values: Any) -> None:
+        chain = self._bases()
+        if modes.recorder and chain[-1].read_as_copy:
+            raise HostReadError("it writes in place to the source or the result of contiguous(): use clone()")
         with using(grad_enabled=False, half=None):
             self._apply("assign", values)
-            tensor: Any = self
-            while True:
+            for tensor in chain:
                 if tensor.half_copy is not None:
                     tensor._wrap(tensor.half_copy)._apply("assign", tensor)
-                if tensor.viewed is None:
-                    return
-                base, _, shared = tensor.viewed
-                if shared is False:
-                    raise HostReadError("it writes in place to the result of contiguous(): use clone()")
-                if shared and (isinstance(tensor.array, Spec) or not overlaps(tensor.array, base.array)):
+                base, _, shared = tensor.viewed or (None, None, None)
+                if (
+                    base is not None
+                    and shared
+                    and (isinstance(tensor.array, Spec) or not overlaps(tensor.array, base.array))
+                ):
                     base._apply("assign", tensor.reshape(base.shape))
-                tensor = base
 
     def _become(self, result: Any) -> None:
         if self.requires_grad and self.origin is None and not isinstance(self.array, Spec):
@@ -136,10 +142,23 @@ def _in_base(viewed: Viewed, values: Any) -> Any:
     return values.permute(inverse(op.order)) if op.name == "permute" else values.reshape(base.shape)
 
 
+def _is_recorded_and_unshared(tensor: Any) -> bool:
+    """Then nothing can tell a write from a new value, and a new value does not stand in the way of fusion."""
+    if not modes.recorder or tensor.requires_grad or tensor.viewed:
+        return False
+    nodes = modes.recorder.nodes
+    shared = [node.inputs[0] for node in nodes if hasattr(node.op, "view") or node.op.name == "detach"]
+    return _is_made_by(nodes, tensor) and not any(tensor is each for each in shared)
+
+
+def _is_made_by(nodes: Any, tensor: Any) -> bool:
+    return any(tensor is output for node in nodes for output in node.outputs)
+
+
 def _rename(tensor: Any, result: Any) -> None:
     """In the recorded ops, let a stand-in be what `tensor` has been so far, and `tensor` be `result`."""
     nodes = modes.recorder.nodes
-    if not any(tensor is output for node in nodes for output in node.outputs):
+    if not _is_made_by(nodes, tensor):
         raise HostReadError("it writes a value that has a gradient into an input or a buffer: use detach(), or `=`")
     names = {id(tensor): copy.copy(tensor), id(result): tensor}
     for node in nodes:

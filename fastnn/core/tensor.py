@@ -112,10 +112,13 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
 
     def contiguous(self) -> Tensor:
         """No op needs it, so only a transposed, sliced or expanded view is copied, and none in a recorded step."""
-        if self.viewed is None or self.viewed.op is None or self.viewed.op.name == "reshape":
+        chain = self._bases()
+        if self.viewed is None or all(
+            each.viewed.op is None or each.viewed.op.name == "reshape" for each in chain[:-1]
+        ):
             return self
         if isinstance(self.array, Spec):
-            self.viewed = self.viewed._replace(shared=False)
+            self.viewed, chain[-1].read_as_copy = self.viewed._replace(shared=False), True
             return self
         return self if arrays.is_contiguous(self.array) else self._apply("copy")
 

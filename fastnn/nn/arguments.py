@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 
 Size = int | Sequence[int]
@@ -13,6 +14,11 @@ def refuse(owner: str, **used: object) -> None:
     for name, is_used in used.items():
         if is_used:
             raise NotImplementedError(f"{owner} does not support this value of `{name}`")
+
+
+def written_back(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
+    """With `inplace`, `input` takes on the result. That saves no memory: fusion does."""
+    return input._change(lambda: result) if inplace else result
 
 
 def spread(value: Any, count: int) -> tuple[Any, ...]:
@@ -28,7 +34,7 @@ def as_row(value: Size, vertical: int) -> tuple[int, int]:
     return vertical, spread(value, 1)[0]
 
 
-def as_images(owner: str, x: Any) -> Any:
+def as_images(owner: str, x: Tensor) -> Tensor:
     """(N, C, L) as images one pixel high."""
     if x.ndim != 3:
         raise ShapeError(f"{owner} needs three dimensions, (N, C, L), and got shape {x.shape}")

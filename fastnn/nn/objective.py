@@ -23,9 +23,9 @@ class LossSettings(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    type: str = Field("auto", examples=list(LOSSES))
+    type: str = Field(default="auto", examples=list(LOSSES))
     """A loss's name. `auto` is cross_entropy for classes and tokens, and mse for regression."""
-    label_smoothing: float = Field(0.0, ge=0, le=1)
+    label_smoothing: float = Field(default=0.0, ge=0, le=1)
     """For cross_entropy: the share of each target that is spread over all classes."""
     class_weights: list[Annotated[float, Field(ge=0)]] | None = None
     """How much a sample of each class counts."""

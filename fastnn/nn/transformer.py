@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from fastnn.core.tensor import Tensor
 from fastnn.nn import functional as F
 from fastnn.nn import init
+from fastnn.nn.arguments import refuse
 from fastnn.nn.attention import MultiheadAttention
 from fastnn.nn.containers import ModuleList
 from fastnn.nn.linear import Linear
@@ -109,7 +110,10 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
-    def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+    def __init__(
+        self, encoder_layer: Module, num_layers: int, norm: Module | None = None, enable_nested_tensor: bool = False
+    ) -> None:
+        refuse("TransformerEncoder", enable_nested_tensor=enable_nested_tensor)
         super().__init__(encoder_layer, num_layers, norm)
 
     def forward(

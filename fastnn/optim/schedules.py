@@ -13,9 +13,9 @@ from fastnn.optim.curves import half_cosine, straight_line
 class _Schedule(Settings):
     alternatives = (("warmup_steps", "warmup_fraction"),)
 
-    warmup_steps: int | None = Field(None, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
     """Steps over which the rate first climbs in a straight line from zero."""
-    warmup_fraction: float | None = Field(None, ge=0, le=1)
+    warmup_fraction: float | None = Field(default=None, ge=0, le=1)
     """The warm-up's length as a share of the run."""
 
     def multiplier(self, step: int, steps: int, base_lr: float) -> float:
@@ -24,7 +24,7 @@ class _Schedule(Settings):
 
 
 class _Falling(_Schedule):
-    min_lr: float = Field(0.0, ge=0)
+    min_lr: float = Field(default=0.0, ge=0)
     """The rate at the end of the run."""
 
     def floor(self, base_lr: float) -> float:
@@ -65,7 +65,7 @@ class StableDecaySchedule(_Falling):
     """Warm-up, stable, decay: the rate holds, then falls in a straight line at the end."""
 
     type: Literal["wsd"] = "wsd"
-    decay_fraction: float = Field(0.2, gt=0, le=1)
+    decay_fraction: float = Field(default=0.2, gt=0, le=1)
     """The share of the steps after the warm-up over which the rate falls."""
 
     def multiplier(self, step: int, steps: int, base_lr: float) -> float:
@@ -78,7 +78,7 @@ class StepSchedule(_Schedule):
     type: Literal["step"] = "step"
     step_size: int = Field(ge=1)
     """Steps between cuts, counted from the end of the warm-up."""
-    gamma: float = Field(0.1, gt=0, le=1)
+    gamma: float = Field(default=0.1, gt=0, le=1)
     """What each cut multiplies the rate by."""
 
     def multiplier(self, step: int, steps: int, base_lr: float) -> float:
@@ -89,13 +89,13 @@ class OneCycleSchedule(_Schedule):
     """The rate climbs to `optimizer.lr`, then falls to almost nothing. Momentum stays as it is."""
 
     type: Literal["one_cycle"] = "one_cycle"
-    pct_start: float = Field(0.3, ge=0, le=1)
+    pct_start: float = Field(default=0.3, ge=0, le=1)
     """The share of the cycle spent climbing."""
     anneal_strategy: Literal["cos", "linear"] = "cos"
     """The shape of the climb and of the fall."""
-    div_factor: float = Field(25.0, gt=0)
+    div_factor: float = Field(default=25.0, gt=0)
     """The peak rate over the first."""
-    final_div_factor: float = Field(1e4, gt=0)
+    final_div_factor: float = Field(default=1e4, gt=0)
     """The first rate over the last."""
 
     def multiplier(self, step: int, steps: int, base_lr: float) -> float:

@@ -36,29 +36,29 @@ class GroupSettings(Settings):
 
     match: str | list[str]
     """Patterns for parameter or module names, such as `head` or `blocks.*.attn`. The first group to match wins."""
-    lr: float | None = Field(None, ge=0)
+    lr: float | None = Field(default=None, ge=0)
     """Their learning rate, which follows the schedule too."""
-    lr_scale: float = Field(1.0, ge=0)
+    lr_scale: float = Field(default=1.0, ge=0)
     """Multiplies their learning rate."""
-    weight_decay: float | None = Field(None, ge=0)
+    weight_decay: float | None = Field(default=None, ge=0)
     """Their weight decay, norms and biases included."""
 
 
 class LookaheadSettings(Settings):
     """A slow copy of the weights, which follows the optimizer and pulls it back."""
 
-    k: int = Field(5, ge=1)
+    k: int = Field(default=5, ge=1)
     """Updates between pulls."""
-    alpha: float = Field(0.5, gt=0, le=1)
+    alpha: float = Field(default=0.5, gt=0, le=1)
     """The share of the way that the slow weights move."""
 
 
 class _Optimizer(Settings):
     makes: ClassVar[Any]
 
-    lr: float = Field(1e-3, ge=0)
+    lr: float = Field(default=1e-3, ge=0)
     """The learning rate, at the schedule's peak."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """How strongly weights are pulled towards zero."""
     decay_all: bool = False
     """Decay norms, biases and other vectors too."""
@@ -93,7 +93,7 @@ class SGDSettings(_Optimizer):
 class _Moments(_Optimizer):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """How slowly the averages of the gradient and of its square move."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """Added to the divisor."""
 
 
@@ -109,7 +109,7 @@ class AdamWSettings(_Moments):
 
     makes = AdamW
     type: Literal["adamw"] = "adamw"
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """How strongly weights are pulled towards zero."""
 
 
@@ -189,7 +189,7 @@ class MuonSettings(_Optimizer):
     """How slowly the average gradient moves."""
     nesterov: bool = True
     """Use Nesterov's momentum."""
-    ns_steps: int = Field(5, ge=1, le=99)
+    ns_steps: int = Field(default=5, ge=1, le=99)
     """Newton-Schulz steps."""
     adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
     """How a matrix's shape scales its step. With `match_rms_adamw`, a rate that suits AdamW suits both parts."""

@@ -18,7 +18,7 @@ def residual(F, x, y):
     alias = out
     out += y
     out *= x
-    out.relu_()
+    F.leaky_relu(out, inplace=True)
     return out, alias
 
 
@@ -41,6 +41,7 @@ def masked(F, x, y):
 
 def without_gradients(F, x, y):
     held = x.detach().clone()
+    held += 0.5
     row = held[1]
     row -= y.detach()
     held[1:] = held[:-1].clone()
@@ -80,8 +81,9 @@ def test_contiguous_copies_where_pytorch_does():
     x = fastnn.ones(2, 3)
     x.t().contiguous().zero_()
     assert x.sum().item() == 6
-    with pytest.raises(HostReadError, match="clone"):
-        trace(lambda x: x.t().contiguous().zero_(), x)
+    for function in (lambda x: x.t().contiguous().zero_(), lambda x: (x.t().contiguous(), x.zero_())):
+        with pytest.raises(HostReadError, match="clone"):
+            trace(function, x)
 
 
 def test_overlapping_copies_read_the_old_values(device):
@@ -120,15 +122,18 @@ def test_data_can_be_swapped_out_and_back_under_an_optimizer():
     assert weight.tolist() == [4, 4]
 
 
-def test_a_residual_written_with_plus_equals_still_fuses():
-    norm = nn.BatchNorm2d(2)
+@pytest.mark.parametrize("mode", [fastnn.enable_grad, fastnn.no_grad])
+def test_a_residual_written_in_place_still_fuses(device, mode):
+    norm, x = nn.BatchNorm2d(2).to(device), fastnn.tensor(np.zeros((2, 2, 3, 3), np.float32), device=device)
 
     def block(x):
         out = norm(x)
         out += x
-        return F.relu(out)
+        return F.relu(out, inplace=True)
 
-    assert sum(count_fusions(Compiled(block).record(fastnn.randn(2, 2, 3, 3))).values()) == 1
+    with mode(), fastnn.autocast(enabled=device == "cuda"):
+        program = Compiled(block).record(x.bfloat16() if device == "cuda" else x)
+    assert len(program.nodes) == sum(count_fusions(program).values()) == 1
 
 
 def test_a_recorded_function_updates_a_buffer_on_every_call():

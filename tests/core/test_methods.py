@@ -66,8 +66,8 @@ def test_every_function_is_a_method_with_pytorchs_name():
 
 def test_picking_by_tensors():
     def pick(F, x, ids, rows):
-        indexed = x[ids], x[:, ids], x[rows, :, ids], x[1:, ids, rows], x[None, ..., ids, 0], x[rows[0]]
-        masked = x[x > 0], x[:, x[0, :, :, 0] > 0], x[ids[0] > 0, 1] if len(x) == 2 else x
+        indexed = x[ids], x[:, ids], x[rows, :, ids], x[1:, ids, rows], x[None, ..., ids, 0], x[rows[0], :, ids]
+        masked = x[x > 0], x[:, x[0, :, :, 0] > 0], x[x[:, 0, 0, 0] > 0, 1]
         along = (ids % 3).reshape(2, 1, 2, 1).expand(-1, 4, -1, 2)
         return *indexed, *masked, x.gather(1, along), F.index_select(x, -2, rows)
 

@@ -166,7 +166,6 @@ def test_rotary_positions_multiply_pairs_by_complex_numbers():
         lambda: nn.MultiheadAttention(4, 2, add_bias_kv=True),
         lambda: F.interpolate(fastnn.zeros(IMAGES), 3, mode="area"),
         lambda: F.interpolate(fastnn.zeros(IMAGES), 3, mode="bilinear", antialias=True),
-        lambda: F.relu6(fastnn.zeros(2), inplace=True),
     ],
 )
 def test_an_unsupported_argument_is_never_ignored(use):

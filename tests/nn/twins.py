@@ -32,7 +32,7 @@ def outcome(layer, call, values, tensor):
     results |= {f"input {n}": each.grad for n, each in enumerate(inputs) if each.grad is not None}
     results |= {name: each.grad for name, each in layer.named_parameters()}
     results |= {name: each for name, each in layer.named_buffers() if "num_batches" not in name}
-    return {name: each.detach().cpu().double().numpy() for name, each in results.items()}
+    return {name: each.detach().double().cpu().numpy() for name, each in results.items()}
 
 
 def assert_twins_agree(make, *inputs, call=lambda layer, *x: layer(*x), device="cpu", half=False):

@@ -1,26 +1,23 @@
-"""Activations. Where PyTorch takes `inplace`, these refuse it: fusion already spares the memory."""
+"""Activations."""
 
 import math
 
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import refuse
+from fastnn.nn.arguments import written_back
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    refuse("relu", inplace=inplace)
-    return input.relu()
+    return written_back(input, input.relu(), inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    refuse("leaky_relu", inplace=inplace)
-    return apply(OPS["leaky_relu"](), input, negative_slope)
+    return written_back(input, apply(OPS["leaky_relu"](), input, negative_slope), inplace)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    refuse("silu", inplace=inplace)
-    return apply(OPS["silu"](), input)
+    return written_back(input, apply(OPS["silu"](), input), inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -46,8 +43,7 @@ def log_softmax(input: Tensor, dim: int) -> Tensor:
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
-    refuse("hardtanh", inplace=inplace)
-    return apply(OPS["hardtanh"](), input, min_val, max_val)
+    return written_back(input, apply(OPS["hardtanh"](), input, min_val, max_val), inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -55,18 +51,15 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    refuse("hardsigmoid", inplace=inplace)
-    return apply(OPS["hardsigmoid"](), input)
+    return written_back(input, apply(OPS["hardsigmoid"](), input), inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    refuse("hardswish", inplace=inplace)
-    return apply(OPS["hardswish"](), input)
+    return written_back(input, apply(OPS["hardswish"](), input), inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    refuse("elu", inplace=inplace)
-    return apply(OPS["elu"](), input, alpha)
+    return written_back(input, apply(OPS["elu"](), input, alpha), inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -78,8 +71,7 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    refuse("mish", inplace=inplace)
-    return input * softplus(input).tanh()
+    return written_back(input, input * softplus(input).tanh(), inplace)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:

@@ -2,14 +2,13 @@
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import refuse
+from fastnn.nn.arguments import refuse, written_back
 from fastnn.ops.dropout import dropout_op
 
 
 def _dropped(input: Tensor, p: float, training: bool, inplace: bool, leading_axes: int | None) -> Tensor:
-    refuse("dropout", inplace=inplace)
     op = dropout_op(p, training, leading_axes)
-    return apply(op, input) if op else input
+    return written_back(input, apply(op, input), inplace) if op else input
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
