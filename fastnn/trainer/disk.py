@@ -6,6 +6,7 @@ import os
 import queue
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 from fastnn.errors import RunError
 
 SCRATCH = ".partial-"  # starts the name of whatever is half written or half removed
+# A job's Python holds the interpreter's lock. So training first gets to fill the device's queue, which has run dry.
+_HEAD_START_SECONDS = 0.003
 
 
 def sync(path: Path) -> None:
@@ -82,6 +85,7 @@ class Background:
 
     def _work(self) -> None:
         while job := self._jobs.get():
+            time.sleep(_HEAD_START_SECONDS)
             try:
                 if self._error is None and not self.abandoned:
                     job()

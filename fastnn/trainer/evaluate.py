@@ -73,6 +73,10 @@ class Evaluator:
             self._scores.record(*(Tensor(Spec(spec.shape, spec.dtype, backend)) for spec in self.batches.specs))
         replayed = compute.replay and self._scores.recordable and len(self.batches)
         self._launch = backend.replayable(self._work) if replayed else self._work
+        if replayed:  # so that its kernels compile beside the training step's
+            self.batches.prepare(0)
+            with evaluating(model):
+                backend.rehearse(self._work)
 
     @contextmanager
     def _modes(self) -> Iterator[None]:

@@ -122,7 +122,8 @@ class Resumption:
             return False
         length = [change for change in self.changes if change.key in (("train", "steps"), ("train", "epochs"))]
         longer = any(None in (before, after) or after > before for _, before, after in length)
-        return checkpoint.standing.is_stalled(train) or (checkpoint.step >= checkpoint.total_steps and not longer)
+        at_end = checkpoint.step == train.steps or (checkpoint.step >= checkpoint.total_steps and not longer)
+        return at_end or checkpoint.standing.is_stalled(train)
 
     def check_code(self) -> None:
         model = self.loaded.settings.model

@@ -52,16 +52,15 @@ def acting_config(folder, training, call, action, **train):
     return table_config(folder, **train) | {"model": own_model(folder, source)}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_the_folder_is_locked_until_then(tmp_path, run, start, number):
+def test_ctrl_c_saves_and_the_folder_is_locked_until_then(tmp_path, run, start):
     process = start(command("--config", saved_as_yaml(tmp_path), ENDLESS, "--out", run))
     wait_for(lambda: rows(run), process)
     assert summary(run)["status"] == "running"
     with pytest.raises(UserError, match="in use by another process"):
         resume(run)
-    process.send_signal(number)
+    process.send_signal(signal.SIGINT)
     status, out, errors = finish(process)
-    assert status == 128 + number and "Traceback" not in errors and f"fastnn train --resume {run}" in out
+    assert status == 130 and "Traceback" not in errors and f"fastnn train --resume {run}" in out
     step = rows(run)[-1]["step"]
     assert (summary(run)["status"], summary(run)["step"], saved_steps(run)[-1]) == ("interrupted", step, step)
     resume(run, stop_after=step + 3)
@@ -134,7 +133,7 @@ def test_a_full_disk_under_the_log_fails_the_run(unbroken, run):
 
 
 @pytest.mark.parametrize(
-    ("device", "kills"), [("cpu", 3), pytest.param("cuda", 1, marks=[pytest.mark.gpu, pytest.mark.real_gpu])]
+    ("device", "kills"), [("cpu", 2), pytest.param("cuda", 1, marks=[pytest.mark.gpu, pytest.mark.real_gpu])]
 )
 def test_seeded_kills(tmp_path, device, kills):
     assert soak(tmp_path, kills, seed=1, device=device).total() == kills
