@@ -107,7 +107,7 @@ def find(name: str, folder: Path | None = None) -> Path:
     if os.path.exists(path) and not os.path.isdir(path):
         return path
     recipes = shipped.files("configs")
-    if recipe := recipes.get(name.removesuffix(".yaml")):
+    if recipe := recipes.get(name):
         return recipe
     if os.path.isdir(path):
         inside = f"; did you mean {path / 'config.yaml'}?" if os.path.isfile(path / "config.yaml") else ""

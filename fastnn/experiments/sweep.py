@@ -5,6 +5,7 @@ is: running again finds each point by its settings, skips it if it is finished, 
 """
 
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -126,11 +127,12 @@ class _Trainer:
         if (run / "config.yaml").exists():
             what = [f"--resume={run}", *["--trust-code"] * own_code]  # the user's own config has just named that code
         command = [sys.executable, "-P", "-m", "fastnn.experiments.child", str(self.lock), "train", *what, *self.flags]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # the same fastnn, installed or not
         if self.signal:
             return 128 + self.signal
         # In a session of its own, or it would get a terminal's Ctrl-C twice, and take that for "stop at once".
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
         ) as child:
             self.child = child
             if self.signal:  # it came while the process was starting

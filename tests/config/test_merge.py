@@ -128,8 +128,9 @@ def test_faults_of_extends(write, refusal):
 
 
 def test_a_missing_config_suggests_one(write):
-    with pytest.raises(UserError, match=r"did you mean digits-cnn\?"):
-        load("digit-cnn", RunConfig)
+    for name in "digit-cnn", "digits-cnn.yaml":  # the second may be an edited copy, in another folder
+        with pytest.raises(UserError, match=r"did you mean digits-cnn\?"):
+            load(name, RunConfig)
     write("run/config.yaml", BASE)
     with pytest.raises(UserError, match=r"did you mean run.config.yaml\?"):
         load("run", RunConfig)
