@@ -166,29 +166,30 @@ class CudaBackend(Backend):
             work()
 
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
-        # The first call runs for real, so that the libraries finish setting up; the second is captured.
         def joined() -> None:
             try:
                 work()
             finally:
                 self.join()
 
-        def first() -> None:
-            nonlocal current
-            if rehearse:
-                self.rehearse(work)
-            joined()
-            current = second
+        warmed = False
+        launch_graph: Callable[[], None] | None = None
 
-        def second() -> None:
-            nonlocal current
-            self.join()
-            with self._flagged("capturing"):
-                current = self.runtime.capture(joined)
-            current()
+        def replay() -> None:
+            nonlocal warmed, launch_graph
+            if not warmed:  # the first call runs eagerly, so that the libraries finish setting up
+                if rehearse:
+                    self.rehearse(work)
+                joined()
+                warmed = True
+                return
+            if launch_graph is None:
+                self.join()
+                with self._flagged("capturing"):
+                    launch_graph = self.runtime.capture(joined)
+            launch_graph()
 
-        current: Callable[[], None] = first
-        return lambda: current()
+        return replay
 
     @contextmanager
     def _flagged(self, flag: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from fastnn.errors import RunError
 
 KERNELS = Path(__file__).parent / "kernels"
 OVERLAP_FROM = 90  # the compute capability that brought programmatic dependent launch
-NO_TRIGGER = False
+NO_TRIGGER = NO_PREFETCH = False
 _OPTIONS = ("--std=c++17", "-default-device", f"-I{KERNELS}")
 
 
@@ -48,6 +48,8 @@ def overlapping(source: str) -> str:
     since it would let the compiler move a load above the wait.
     """
     wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+    if NO_PREFETCH:
+        source = source.replace("prefetch(", "(void)(")
     if NO_TRIGGER:
         wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
     return re.sub(r"__global__[^{]*\{", lambda head: head[0] + wait, source).replace("__restrict__", "")

@@ -21,9 +21,13 @@ from fastnn.cuda.plan import Plan, Problem
 THREADS = 256
 
 C_TYPES = {
-    **{dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "float", dtypes.float64: "double"},
+    dtypes.bfloat16: "bf16",
+    dtypes.float16: "f16",
+    dtypes.float32: "float",
+    dtypes.float64: "double",
     **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
-    **{dtypes.int32: "int", dtypes.boolean: "bool"},
+    dtypes.int32: "int",
+    dtypes.boolean: "bool",
 }
 _DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
 _NUMBERS: dict[str, Any] = {
@@ -136,7 +140,7 @@ def launch(
     lists the arrays that only a structure points at.
     """
     file, name = kernel.split(".")
-    text = formula and (formula.arguments, formula.cuda)
+    text = (formula.arguments, formula.cuda) if formula else None
     problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes)
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):

@@ -48,9 +48,9 @@ def test_views_and_overlapping_copies():
 
 
 def test_ids_and_labels_out_of_range_are_named():
-    with pytest.raises(IndexError, match="7, at position 2 .* 0 to 4"):
+    with pytest.raises(IndexError, match=r"7, at position 2 .* 0 to 4"):
         F.embedding(on_gpu([0, 4, 7]), on_gpu(np.ones((5, 8), np.float32))).numpy()
-    with pytest.raises(IndexError, match="3, at position 1 .* 0 to 2"):
+    with pytest.raises(IndexError, match=r"3, at position 1 .* 0 to 2"):
         F.cross_entropy(on_gpu(np.ones((2, 3), np.float32)), on_gpu([0, 3])).item()
 
 

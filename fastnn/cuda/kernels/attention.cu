@@ -12,8 +12,9 @@ struct Heads {
     void* data;
     i64 batch_stride, head_stride, row_stride;
 
-    template <typename T> T* of_block(int heads) const {
-        return static_cast<T*>(data) + blockIdx.x / heads * batch_stride + blockIdx.x % heads * head_stride;
+    template <typename T> T* of_block(int heads, u32 later = 0) const {
+        u32 block = blockIdx.x + later;
+        return static_cast<T*>(data) + block / heads * batch_stride + block % heads * head_stride;
     }
 };
 
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
 template <typename T, typename Shape, bool DROPOUT>
 __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) attend_backward(
     Heads q, Heads k, Heads v, Heads out, Heads g, Heads for_q, Heads for_k, Heads for_v, const float* log_totals,
-    Mask mask, int heads, float scale) {
+    Mask mask, int heads, float scale, int resident) {
     constexpr int DOWN = Shape::DOWN, ACROSS = Shape::ACROSS, LENGTH = Shape::LENGTH, THREADS = Shape::THREADS;
     struct Shared {
         SharedTiles<T, DOWN, ACROSS> q, k, v, g;
@@ -171,6 +172,11 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) atte
         else shared.log_total[query] = query < LENGTH ? own_log_total[round] : infinity<float>();
     }
     __syncthreads();
+    // Few blocks fit at once, so nothing else hides the loads of the one that will take this one's place.
+    for (int row = threadIdx.y * 32 + lane(); row < LENGTH && blockIdx.x + resident < gridDim.x; row += THREADS) {
+        auto ahead = [&](const Heads& array) { prefetch(array.of_block<T>(heads, resident) + row * array.row_stride); };
+        ahead(q), ahead(k), ahead(v), ahead(out), ahead(g);
+    }
 
     Shape::for_own_rows([&](int down) {
         Tile keys[ACROSS], values[ACROSS];

@@ -157,6 +157,13 @@ template <typename T, typename R, int V> inline Packed<T, V> store(T* to, const 
     return packed;
 }
 
+// Starts a line on its way into the L2 cache, so that memory stays busy while a kernel computes.
+inline void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 inline i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // An id or label out of range. It lies in host memory, where the next read of any tensor finds it.

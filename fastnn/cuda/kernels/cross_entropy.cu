@@ -6,7 +6,7 @@
 template <typename T, typename Id, typename Shape, bool SMOOTH>
 __global__ void __launch_bounds__(Shape::THREADS) score_rows(
     const T* logits, const Id* targets, T* slopes, Real<T>* scores, void* fault, i64 rows, int width, int classes,
-    i64 ignore_index, double smoothing) {
+    i64 ignore_index, double smoothing, int multiprocessors) {
     using R = Real<T>;
     constexpr int V = Shape::V;
     i64 row = Shape::number();
@@ -32,6 +32,9 @@ __global__ void __launch_bounds__(Shape::THREADS) score_rows(
         UNROLL for (int i = 0; i < V; i++) largest = fmax(largest, values[i]);
         held[item].keep_packed();
     });
+    if (Shape::LANES == 1024 && row + multiprocessors < rows) {  // alone on its multiprocessor: fetch its successor's row
+        Shape::each(extent, [&](int, int column) { prefetch(logits + i64(multiprocessors) * width + column); });
+    }
     R own_largest = largest;
     largest = Shape::template combine<Max>(largest);
 

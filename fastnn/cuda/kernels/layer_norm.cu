@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
     ColumnSums<R, Shape, BIAS> for_bias;
     ColumnSums<R, Shape, BRANCH_BIAS> for_branch_bias;
     u64 stream = DROPOUT ? stream_of(mask.key, mask.site) : 0;
-    for (i64 row = Shape::number(); row - threadIdx.y < rows; row += i64(gridDim.x) * Shape::PER_BLOCK) {
+    i64 stride = i64(gridDim.x) * Shape::PER_BLOCK;
+    for (i64 row = Shape::number(); row - threadIdx.y < rows; row += stride) {
         i64 start = row * width;
         int extent = row < rows ? width : 0;
         Packed<T, V> gradient[Shape::ITEMS], input[Shape::ITEMS], bypass[Shape::ITEMS];
@@ -98,6 +99,12 @@ __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
             gradient[item] = fetch<V>(g + start + column);
             input[item] = fetch<V>(x + start + column);
             if constexpr (TOTAL) bypass[item] = fetch<V>(g_total + start + column);
+        });
+        Shape::each(row + stride < rows ? width : 0, [&](int, int column) {
+            i64 next = start + stride * width + column;
+            prefetch(g + next);
+            prefetch(x + next);
+            if constexpr (TOTAL) prefetch(g_total + next);
         });
         Vec<R, 2> own = load<2>(statistics + (extent ? 2 * row : 0));
         R mean = own[0], inverse = own[1], along = 0, offset = 0;

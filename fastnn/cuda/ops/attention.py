@@ -50,13 +50,13 @@ class ShortForm(ExplicitForm):
         tiles = down * (down + 1) // 2 if self.op.causal else down * down
         return 4 * matrix + 512 * tiles + 128 * down if backward else 3 * matrix
 
-    def _launch(self, kernel: str, operands: list[DeviceArray], log_totals: DeviceArray, mask: Any) -> None:
+    def _launch(self, kernel: str, operands: list[DeviceArray], log_totals: DeviceArray, mask: Any, *more: int) -> None:
         q = operands[0]
         batch, heads, length, width = q.shape
         warps = min(blocks_for(length, 16), 8)
         template = [q.dtype, f"Head<{length}, {width}, {warps}, {int(self.op.causal)}>", mask is not None]
         views = [Heads(each.pointer, *each.element_strides[:3]) for each in operands]
-        arguments = (*views, log_totals, in_kernel(mask), heads, self.op.scale_for(q))  # type: ignore[arg-type]
+        arguments = (*views, log_totals, in_kernel(mask), heads, self.op.scale_for(q), *more)  # type: ignore[arg-type]
         shared = self.shared_bytes(q, kernel.endswith("backward"))
         launch(kernel, template, batch * heads, (32, warps), *arguments, touched=operands, shared_bytes=shared)
 
@@ -69,7 +69,10 @@ class ShortForm(ExplicitForm):
 
     def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
         operands, log_totals, dropout = kept
-        self._launch("attention.attend_backward", [*operands, _readable(g), for_q, for_k, for_v], log_totals, dropout)
+        runtime = g.backend.runtime
+        resident = runtime.multiprocessors * min(runtime.shared_bytes // self.shared_bytes(g), 3)
+        operands = [*operands, _readable(g), for_q, for_k, for_v]
+        self._launch("attention.attend_backward", operands, log_totals, dropout, resident)
 
 
 @dataclass(frozen=True)

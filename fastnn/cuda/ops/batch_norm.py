@@ -9,7 +9,6 @@ from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm
 from fastnn.ops.pool import winner_dtype
 from fastnn.ops.window import Window
 
-
 GRADIENT_BLOCKS = 3
 
 
@@ -65,7 +64,7 @@ def normalize_channels(x: Any, coefficients: Any, residual: Any, relu: bool, poo
         pixels = out.size // channels
         template = [x.dtype, vector, relu, sliding(pool), kept.winners.dtype]
         tiles = mapping_columns(x, pixels, channels // vector, depth=1)
-        arguments = (x, coefficients, out, kept.winners, kept.winning_x, sizes, pixels, channels)
+        arguments: tuple[Any, ...] = (x, coefficients, out, kept.winners, kept.winning_x, sizes, pixels, channels)
         launch("batch_norm.normalize_and_pool", template, *tiles, *arguments)
         return out, kept
     added = residual is not None
