@@ -47,7 +47,9 @@ class ModelSettings(Settings):
             validate(ContextOption, self.options)
             if self.file is None:
                 parse_layers(self.layers, ("layers",))
-        if given == ["name"] and not self.is_resolved:
+        if self.is_resolved:
+            validate(ARCHITECTURES[str(self.name)], self.options)
+        elif given == ["name"]:
             card = read_card(str(self.name))
             validate(ARCHITECTURES[card.architecture], card.settings | self.options)
         return self

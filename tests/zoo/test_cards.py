@@ -18,7 +18,7 @@ HEAD = {"linear_cross_entropy": 1}
 
 
 def transformer(depth, norms):
-    return {"packed_attention": depth, "linear_activation": depth, "residual_layer_norm": norms, **HEAD}
+    return {"packed_attention": depth, "feed_forward": depth, "residual_layer_norm": norms, **HEAD}
 
 
 # The counts of ResNet, ViT and GPT-2 are those of timm's and transformers' models.
@@ -64,6 +64,12 @@ def test_a_resolved_block_needs_no_card(monkeypatch):
     monkeypatch.setattr("fastnn.zoo.settings.read_card", None)
     assert resolve_model(stored, images()) == resolved
     assert count(build_model(stored, images())) == expected
+
+
+@pytest.mark.parametrize("keys", [{}, {"depth": 1, "width": 2, "context": 3, "dropout": 0}])
+def test_an_unknown_key_is_named_before_any_data_is_read(keys):
+    with pytest.raises(UserError, match="heads"):
+        validate(ModelSettings, {"name": "lstm", "heads": 2, **keys})
 
 
 def test_gpt_is_tied_causal_and_starts_near_a_uniform_guess():

@@ -25,7 +25,7 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-_ONE_LINERS: dict[str, Translation] = {
+_ONE_LINERS: dict[str, Any] = {
     "reshape": lambda g, op, out, x: g.add("Reshape", x, g.ints(*op.shape), allowzero=1),
     "permute": lambda g, op, out, x: g.add("Transpose", x, perm=op.order),
     "expand": lambda g, op, out, x: g.add("Expand", x, g.ints(*op.shape)),
