@@ -59,7 +59,7 @@ def test_every_command_has_help():
     listing = run("--help").stdout
     for name in cli.list_commands(None):
         assert f"\n  {name} " in listing
-        assert run(name, "-h").exit_code == 0
+        assert run(name, "--help").exit_code == 0
 
 
 def test_version():

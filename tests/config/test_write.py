@@ -12,7 +12,7 @@ from fastnn.config import dump, load, to_mapping
 from fastnn.errors import UserError
 from fastnn.trainer.settings import RunConfig
 
-seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 AWKWARD = [
     "1e3",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from filelock import FileLock
 
 import fastnn
 from fastnn.cli import cli
@@ -134,3 +135,18 @@ def test_a_sweep_that_is_killed_or_stopped_goes_on_to_the_same_weights():
     for seed in 0, 1:
         unbroken = fastnn.train("tiny.yaml", {"seed": seed, "train.steps": 600}, out=Path(f"unbroken{seed}"))
         assert weights(FOLDER / f"seed={seed}") == weights(unbroken.folder)
+
+
+def test_a_run_of_the_users_own_code_is_resumed():
+    Path("own.py").write_text("")
+    fastnn.train("tiny.yaml", ["model.file=own.py"], out=FOLDER / "seed=0", stop_after=5)
+    assert sweep("--grid", "seed=0", "model.file=own.py").exit_code == 0
+    assert summary("seed=0")["step"] == 12
+
+
+def test_two_sweeps_cannot_share_a_folder():
+    FOLDER.mkdir(parents=True)
+    with FileLock(FOLDER / ".sweep.lock"):
+        result = sweep("--grid", "seed=0")
+    assert result.exit_code == 2
+    assert "another sweep is running" in result.stderr
