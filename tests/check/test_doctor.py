@@ -4,12 +4,10 @@ from click.testing import CliRunner
 from fastnn.check import doctor
 from fastnn.cli import cli
 
+# The oldest release of each package that the `cuda` extra allows.
 CUDA_13 = {
-    "cupy-cuda13x": "14.2.0",
-    "cuda-toolkit": "13.0.3",
-    "nvidia-cudnn-cu13": "9.19.1",
-    "nvidia-cudnn-frontend": "1.28.0",
-    "nvmath-python": "1.1.0",
+    each.name: next((bound.version.removesuffix(".*") for bound in each.specifier if bound.operator != "<"), "1")
+    for each in doctor._requirements("cuda")
 }
 
 
@@ -46,8 +44,8 @@ def test_a_laptop_is_healthy(machine):
     [
         ({"card": True}, ["NVIDIA card, but no driver", "--gpus all"]),
         ({"driver": (11, 8)}, ["too old: it runs CUDA 11.8"]),
-        ({"driver": (13, 0)}, ["problem cupy-cuda13x not installed", "install 'cupy-cuda13x"]),
-        ({"driver": (12, 8)}, ["install 'cupy-cuda12x", "nvidia-cudnn-cu12"]),
+        ({"driver": (13, 0)}, ["problem cupy-cuda13x not installed", "'cupy-cuda13x"]),
+        ({"driver": (12, 8)}, ["-m pip install", "'cupy-cuda12x", "nvidia-cudnn-cu12"]),
         ({"driver": (12, 8), "packages": CUDA_13}, ["wrong build", "uninstall -y cupy-cuda13x", "'cupy-cuda12x"]),
         ({"driver": (13, 0), "packages": CUDA_13 | {"cupy-cuda12x": "14.2.0"}}, ["overwrite one another"]),
         ({"driver": (13, 0), "packages": CUDA_13 | {"nvidia-cudnn-cu13": None}}, ["install 'nvidia-cudnn-cu13>="]),
