@@ -26,7 +26,9 @@ _NEEDED_FOR = {
     "huggingface_hub": "hf: models and tokenizers",
     "mpi4py": "training on several GPUs",
     "onnx": "export to ONNX",
+    "pillow_heif": "HEIC photos",
     "tensorboard": "train.tensorboard",
+    "threadpoolctl": "training under mpiexec or srun",
     "tokenizers": "bpe and published tokenizers",
 }
 
