@@ -28,8 +28,8 @@ for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
 
 # Work set aside keeps its inputs alive. The main stream waits for the oldest once there is more than this.
-ASIDE_BLOCKS = 16
-ASIDE_BYTES = 256 << 20
+_ASIDE_BLOCKS = 16
+_ASIDE_BYTES = 256 << 20
 _HEAD_START_CYCLES = 500_000
 _FAULT = np.dtype([("value", np.int64), ("position", np.int32), ("limit", np.int32)])
 
@@ -139,12 +139,12 @@ class CudaBackend(Backend):
 
     @contextmanager
     def aside(self, *reads: Array) -> Iterator[None]:
-        if self._held is not None or self._timings is not None or self.rehearsing or not ASIDE_BLOCKS:
+        if self._held is not None or self._timings is not None or self.rehearsing:
             if self._held is not None:
                 self._held.extend(reads)
             yield
             return
-        while len(self._unjoined) >= ASIDE_BLOCKS or sum(size for *_, size in self._unjoined) > ASIDE_BYTES:
+        while len(self._unjoined) >= _ASIDE_BLOCKS or sum(size for *_, size in self._unjoined) > _ASIDE_BYTES:
             self.runtime.main.wait_event(self._unjoined.popleft()[0])
         self.runtime.side.wait_event(self.runtime.mark(self.runtime.main))
         held = self._held = list(reads)

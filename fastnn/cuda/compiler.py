@@ -15,7 +15,6 @@ from fastnn.errors import RunError
 
 KERNELS = Path(__file__).parent / "kernels"
 OVERLAP_FROM = 90  # the compute capability that brought programmatic dependent launch
-NO_TRIGGER = NO_PREFETCH = False
 _OPTIONS = ("--std=c++17", "-default-device", f"-I{KERNELS}")
 
 
@@ -42,16 +41,11 @@ def headers_digest() -> str:
 
 
 def overlapping(source: str) -> str:
-    """Make each kernel safe to launch while the one before it is still running, which hides the launch.
+    """Make each kernel safe to launch while the one before it is finishing, which hides the launch.
 
-    Its first act is to wait for that one to finish, and its second to let the next one in. `__restrict__` goes,
-    since it would let the compiler move a load above the wait.
+    Its first act is to wait for that one. `__restrict__` goes, since it would let a load move above the wait.
     """
-    wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
-    if NO_PREFETCH:
-        source = source.replace("prefetch(", "(void)(")
-    if NO_TRIGGER:
-        wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
     return re.sub(r"__global__[^{]*\{", lambda head: head[0] + wait, source).replace("__restrict__", "")
 
 
@@ -71,7 +65,7 @@ def compile_kernels(source: str, instances: Sequence[str], capability: int) -> t
 
 
 def cached_kernel(source: str, instance: str, capability: int) -> tuple[bytes, str]:
-    key = repr((OVERLAP_FROM, overlapping(source), instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
+    key = repr((overlapping(source), instance, capability, headers_digest(), version(), _OPTIONS[:-1]))
     path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     if (entry := read_entry(path)) is None:
         binary, (name,) = compile_kernels(source, [instance], capability)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import ctypes
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,26 +34,6 @@ def _checked(status: Any, result: Any = None) -> Any:
     return result
 
 
-PRIORITY = True
-
-
-class _Graph:
-    """A captured graph, and the memory that it works in. CuPy's own class would ignore the streams' priorities."""
-
-    def __init__(self, runtime: Runtime, recorded: int, memory: list[Any]) -> None:
-        self.runtime, self.memory = runtime, memory
-        flags = driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY if PRIORITY else 0
-        try:
-            self.executable = int(_checked(*driver.cuGraphInstantiate(recorded, int(flags))))
-        finally:
-            cudart.graphDestroy(recorded)
-        weakref.finalize(self, cudart.graphExecDestroy, self.executable).atexit = False
-
-    def launch(self) -> None:
-        self.runtime.activate()
-        cudart.graphLaunch(self.executable, self.runtime.main.ptr)
-
-
 class Runtime:
     def __init__(self, index: int) -> None:
         self.index = index
@@ -64,8 +43,7 @@ class Runtime:
         self.capability = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
         self.shared_bytes = properties["sharedMemPerBlockOptin"]
-        # What the second stream does can wait, so it only fills the gaps that the first one leaves.
-        self.main, self.side = (cupy.cuda.Stream(non_blocking=True, priority=priority) for priority in (-1, 0))
+        self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
         self._staged: collections.deque[tuple[Any, Any]] = collections.deque()
@@ -113,8 +91,6 @@ class Runtime:
 
     def write(self, pointer: int, data: np.ndarray, stream: Any) -> None:
         self.activate()
-        while self._staged and self._staged[0][0].done:
-            self._staged.popleft()
         if data.nbytes > _LARGEST_STAGED:
             cudart.memcpyAsync(pointer, data.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
             stream.synchronize()
@@ -122,21 +98,25 @@ class Runtime:
         staged = self.host_buffer(data.nbytes)
         ctypes.memmove(staged.ctypes.data, data.ctypes.data, data.nbytes)
         cudart.memcpyAsync(pointer, staged.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
-        self._staged.append((self.mark(stream), staged))
+        self._hold_until_done(staged, stream)
 
     def read_later(self, pointer: int, size: int, stream: Any) -> Callable[[], np.ndarray]:
         staged = self.host_buffer(size)
         cudart.memcpyAsync(staged.ctypes.data, pointer, size, cudart.memcpyDeviceToHost, stream.ptr)
-        done = self.mark(stream)
-        while self._staged and self._staged[0][0].done:
-            self._staged.popleft()
-        self._staged.append((done, staged))  # the copy may outlast a reader that is dropped
+        done = self._hold_until_done(staged, stream)
 
         def read() -> np.ndarray:
             done.synchronize()
             return staged.copy()
 
         return read
+
+    def _hold_until_done(self, staged: np.ndarray, stream: Any) -> Any:
+        """Keep a pinned buffer out of the pool until the copy just queued is over. Returns that event."""
+        while self._staged and self._staged[0][0].done:
+            self._staged.popleft()
+        self._staged.append((done := self.mark(stream), staged))
+        return done
 
     def mark(self, stream: Any, timed: bool = False) -> Any:
         """An event at the end of what `stream` has queued."""
@@ -159,16 +139,21 @@ class Runtime:
             return cupy.cuda.MemoryPointer(blocks[-1], 0)
 
         shared, self._pool = self._pool, cupy.cuda.MemoryPool(allocate_for_good)
-        cudart.streamBeginCapture(self.main.ptr, cudart.streamCaptureModeRelaxed)
+        self.main.begin_capture()
         try:
             work()
         finally:
             private, self._pool = self._pool, shared
-            recorded = cudart.streamEndCapture(self.main.ptr)
-            graph = _Graph(self, recorded, blocks.copy())
-            blocks.clear()
-            private.free_all_blocks()
-        return graph.launch
+            graph = self.main.end_capture()
+        owned = blocks.copy()
+        blocks.clear()  # CuPy keeps the pool's allocator alive, and so would keep these
+        private.free_all_blocks()
+
+        def launch(memory: object = owned) -> None:
+            self.activate()
+            graph.launch(self.main)
+
+        return launch
 
     def load_kernel(self, binary: bytes, name: str, shared_bytes: int) -> Callable[..., None]:
         """Returns `launch(grid, block, parameters, stream)`, where `parameters` is a C array of pointers."""

@@ -6,6 +6,8 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for
 
 SUM_BLOCKS = 4  # a multiprocessor, for kernels that leave a row of partial sums for each block
+PARTIAL_ROWS = 1024  # the most that `tile_partial_sums` is good for
+MAP_ROWS = 8  # the most for each thread of a pointwise pass
 ROW_ITEMS = 3  # runs that a thread holds of a row, while there are threads to spare
 
 
@@ -31,12 +33,9 @@ def tile_columns(rows: int, runs: int, most_blocks: int, least_rows: int, thread
     return Columns((tiles, max(parts, 1)), (across, down))
 
 
-def summing_columns(like: DeviceArray, rows: int, runs: int, resident: int | None = None) -> Columns:
+def summing_columns(like: DeviceArray, rows: int, runs: int, resident: int = SUM_BLOCKS) -> Columns:
     """One wave, of as many blocks as a multiprocessor's registers hold: a second, partial wave would idle most."""
-    return tile_columns(rows, runs, (resident or SUM_BLOCKS) * like.backend.runtime.multiprocessors, least_rows=8)
-
-
-PARTIAL_ROWS = 1024  # the most that `tile_partial_sums` is good for
+    return tile_columns(rows, runs, resident * like.backend.runtime.multiprocessors, least_rows=8)
 
 
 def tile_partial_sums(rows: int, columns: int) -> Columns:
@@ -44,9 +43,6 @@ def tile_partial_sums(rows: int, columns: int) -> Columns:
     down = min(_power_of_two_from(blocks_for(rows, 8)), 128)
     across = max(8, 128 // down)
     return Columns((blocks_for(columns, across), 1), (across, down))
-
-
-MAP_ROWS = 16
 
 
 def mapping_columns(like: DeviceArray, rows: int, runs: int, depth: int = 4) -> Columns:
@@ -71,8 +67,8 @@ class Rows(NamedTuple):
         return blocks_for(rows, self.block[1])
 
 
-def tile_rows(width: int, vector: int, most_lanes: int = 1024, items: int | None = None) -> Rows:
+def tile_rows(width: int, vector: int, most_lanes: int = 1024) -> Rows:
     runs = width // vector
-    wanted = blocks_for(runs, items or ROW_ITEMS)
+    wanted = blocks_for(runs, ROW_ITEMS)
     lanes = min(most_lanes, _power_of_two_from(wanted) if wanted <= 32 else blocks_for(wanted, 32) * 32)
     return Rows(vector, lanes, blocks_for(runs, lanes))

@@ -1,7 +1,7 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -48,6 +48,11 @@ class Window:
                 f"{image[0]}×{image[1]} image: use a smaller kernel, more padding or fewer pooling layers"
             )
         return height, width
+
+    def mirrored(self) -> "Window | None":
+        """With stride 1, the window that takes a result's gradient, through reversed filters, to the input's."""
+        top, left = ((self.size[axis] - 1) * self.dilation[axis] - self.padding[axis] for axis in (0, 1))
+        return replace(self, padding=(top, left)) if self.stride == (1, 1) and min(top, left) >= 0 else None
 
     def pad(self, images: np.ndarray, value: float = 0) -> np.ndarray:
         """Channels-last images with the padding around them."""

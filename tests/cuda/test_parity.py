@@ -19,6 +19,7 @@ from fastnn.ops.feed_forward import FeedForward
 from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
 from fastnn.ops.matmul import LinearActivation
 from fastnn.ops.pointwise import GeluTanh
+from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.reduce import Amax, Sum
 from fastnn.ops.softmax import Softmax
 from fastnn.ops.window import Window
@@ -53,6 +54,8 @@ LARGER = {
     "batch_norm_residual": batch_norm_case(image(3, 512, 9, 9), relu=True, residual=True),
     "batch_norm_pool": batch_norm_case(image(3, 64, 22, 21), relu=True, pool=Window((3, 3), (2, 2), (1, 1))),
     **{f"layer_norm_{width}": residual_norm_case(120, width) for width in (192, 384, 768, 1600)},
+    "wide_pool": Case(MaxPool2d(Window((5, 4), (3, 2), (2, 1), (1, 2))), image(2, 8, 13, 14)),
+    "huge_window": Case(MaxPool2d(Window((17, 16), (1, 9))), image(1, 3, 19, 30)),
     "softmax": Case(Softmax(), (5, 4104)),
     "head": Case(
         LinearCrossEntropy(CrossEntropy()), (9, 16), Floats((50257, 16), scale=0.2), None, Integers((9,), 50257)

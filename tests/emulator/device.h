@@ -35,7 +35,6 @@ template <typename R> bool isnan(R x) { return x != x; }
 template <typename R> bool isfinite(R x) { return __builtin_isfinite(x); }
 template <typename R> R min(R x, R y) { return x < y ? x : y; }
 template <typename R> R max(R x, R y) { return x > y ? x : y; }
-inline float __expf(float x) { return exp(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline long long clock64() { static long long now; return now += 1 << 20; }

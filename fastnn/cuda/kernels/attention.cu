@@ -5,8 +5,6 @@
 #include "random.cuh"
 #include "tiles.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
-
 // A (batch, heads, length, width) array whose last axis is contiguous.
 struct Heads {
     void* data;

@@ -112,16 +112,15 @@ __global__ void __launch_bounds__(256) normalize_and_pool(
     if (column >= channels) return;
     Coefficients<R, V> own(coefficients + column, channels);
     auto normalize = [&](R value, int i) { return own.normalize(value, i); };
-    for_rows<1>(
-        pixels, [&](i64 pixel) { return window_maximum<Sliding, V>(x + column, channels, pixel, sizes, normalize); },
-        [&](i64 pixel, Best<R, V> best) {
-            UNROLL for (int i = 0; i < V; i++) {
-                if (RELU && best.value[i] <= 0) best.value[i] = 0, best.tap[i] = Sliding::TAPS;
-            }
-            store(out + pixel * channels + column, best.value);
-            store(winners + pixel * channels + column, best.tap);
-            store(winning_x + pixel * channels + column, best.input);
-        });
+    for_each_row(pixels, [&](i64 pixel) {
+        Best<R, V> best = window_maximum<Sliding, V>(x + column, channels, pixel, sizes, normalize);
+        UNROLL for (int i = 0; i < V; i++) {
+            if (RELU && best.value[i] <= 0) best.value[i] = 0, best.tap[i] = Sliding::TAPS;
+        }
+        store(out + pixel * channels + column, best.value);
+        store(winners + pixel * channels + column, best.tap);
+        store(winning_x + pixel * channels + column, best.input);
+    });
 }
 
 enum Gate { OPEN, RECOMPUTED, STORED };  // how backward knows where the ReLU let values through
@@ -198,18 +197,25 @@ __global__ void __launch_bounds__(256) channel_input_gradient(
 }
 
 template <typename T, int V, typename Sliding, typename Winner>
-__global__ void __launch_bounds__(256) pooled_input_gradient(
+__global__ void __launch_bounds__(256, 2) pooled_input_gradient(
     const T* __restrict__ x, const T* __restrict__ g, const Winner* __restrict__ winners, const Real<T>* coefficients,
-    const Real<T>* sums, T* __restrict__ out, Sizes sizes, i64 rows, int channels, double share) {
+    const Real<T>* sums, T* __restrict__ out, Sizes sizes, i64 cells, int channels, double share) {
     using R = Real<T>;
     i64 column = first_column<V>();
     if (column >= channels) return;
     InputGradient<R, V> own(coefficients + column, sums + column, channels, share);
-    for_rows<4>(
-        rows, [&](i64 row) { return fetch<V>(x + row * channels + column); },
-        [&](i64 row, Packed<T, V> input) {
-            Vec<R, V> result = won_gradient<Sliding, V>(g + column, winners + column, channels, row, sizes);
-            UNROLL for (int i = 0; i < V; i++) result[i] = own.of(result[i], input[i], i);
-            store(out + row * channels + column, result);
-        });
+    using Cell = Unpooled<Sliding, R, V>;
+    for_each_row(cells, [&](i64 number) {
+        Cell cell(number, sizes);
+        Packed<T, V> inputs[Cell::COUNT];
+        UNROLL for (int at = 0; at < Cell::COUNT; at++) {
+            inputs[at] = fetch<V>(x + i64(maximum(cell.pixels[at], 0)) * channels + column);
+        }
+        cell.gather(g + column, winners + column, channels, sizes);
+        UNROLL for (int at = 0; at < Cell::COUNT; at++) {
+            Vec<R, V>& result = cell.gradients[at];
+            UNROLL for (int i = 0; i < V; i++) result[i] = own.of(result[i], inputs[at][i], i);
+            if (cell.pixels[at] >= 0) store(out + i64(cell.pixels[at]) * channels + column, result);
+        }
+    });
 }

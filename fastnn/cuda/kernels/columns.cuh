@@ -30,6 +30,11 @@ inline void for_rows(i64 rows, Read read, Use use) {
     }
 }
 
+// For work that has enough loads of its own in flight.
+template <typename Visit> inline void for_each_row(i64 rows, Visit visit) {
+    for (i64 row = i64(blockIdx.y) * blockDim.y + threadIdx.y; row < rows; row += i64(gridDim.y) * blockDim.y) visit(row);
+}
+
 // Combine over threadIdx.y, whose extent is a power of two, in a fixed order. Row 0 gets the result.
 template <typename How, typename R, int V> inline Vec<R, V> down_the_block(Vec<R, V> values) {
     __shared__ R tile[V][V <= 2 ? 1024 : 256];

@@ -51,7 +51,14 @@ struct Min {
     template <typename R> static R of(R a, R b) { return minimum(a, b); }
 };
 
-#ifdef __CUDA_ARCH__
+constexpr float LOG2_E = 1.4426950408889634f;
+
+#ifdef __CUDA_ARCH__  // the tests' emulator has its own
+// One instruction: it flushes subnormal results to zero, where __expf spends three more to keep them.
+inline float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 inline float f16_to_float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

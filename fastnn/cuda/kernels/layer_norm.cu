@@ -100,12 +100,6 @@ __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
             input[item] = fetch<V>(x + start + column);
             if constexpr (TOTAL) bypass[item] = fetch<V>(g_total + start + column);
         });
-        Shape::each(row + stride < rows ? width : 0, [&](int, int column) {
-            i64 next = start + stride * width + column;
-            prefetch(g + next);
-            prefetch(x + next);
-            if constexpr (TOTAL) prefetch(g_total + next);
-        });
         Vec<R, 2> own = load<2>(statistics + (extent ? 2 * row : 0));
         R mean = own[0], inverse = own[1], along = 0, offset = 0;
         Shape::each(extent, [&](int item, int column) {

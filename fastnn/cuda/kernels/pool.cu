@@ -24,12 +24,15 @@ __global__ void max_pool(
 
 template <typename T, int V, typename Sliding, typename Winner>
 __global__ void max_unpool(
-    const T* __restrict__ g, const Winner* __restrict__ winners, T* __restrict__ out, Sizes sizes, i64 pixels,
+    const T* __restrict__ g, const Winner* __restrict__ winners, T* __restrict__ out, Sizes sizes, i64 cells,
     int channels) {
     Place at = place_of_thread<V>(channels);
-    if (at.pixel >= pixels) return;
-    store(out + at.pixel * channels + at.channel,
-          won_gradient<Sliding, V>(g + at.channel, winners + at.channel, channels, at.pixel, sizes));
+    if (at.pixel >= cells) return;
+    Unpooled<Sliding, Real<T>, V> cell(at.pixel, sizes);
+    cell.gather(g + at.channel, winners + at.channel, channels, sizes);
+    UNROLL for (int i = 0; i < cell.COUNT; i++) {
+        if (cell.pixels[i] >= 0) store(out + i64(cell.pixels[i]) * channels + at.channel, cell.gradients[i]);
+    }
 }
 
 // Along one axis, the inputs that each output averages. With no window `size`, they are even shares.

@@ -34,14 +34,55 @@ inline Best<Real<T>, V> window_maximum(const T* images, int channels, i64 number
     return best;
 }
 
-// An input pixel's gradient: that of every window which it won.
-template <typename Sliding, int V, typename T, typename Winner>
-inline Vec<Real<T>, V> won_gradient(const T* g, const Winner* winners, int channels, i64 number, Sizes sizes) {
-    Vec<Real<T>, V> total = filled<V>(Real<T>(0));
-    Sliding::template over<true>(Pixel(number, sizes.height, sizes.width), sizes, [&](i64 out, int tap) {
-        Packed<Winner, V> won = fetch<V>(winners + out * channels);
-        Packed<T, V> gradient = fetch<V>(g + out * channels);
-        UNROLL for (int i = 0; i < V; i++) total[i] += int(won.elements[i]) == tap ? gradient[i] : 0;
-    });
-    return total;
-}
+// Along one axis, inputs that lie under the same windows: a stride's worth of them, if the stride is small.
+template <typename Along> struct Cells {
+    static constexpr int SIZE = Along::STRIDE <= 2 ? Along::STRIDE : 1;
+    static int count(int inputs) { return (inputs + Along::PADDING + SIZE - 1) / SIZE; }
+    static int input(int cell, int i) { return cell * SIZE + i - Along::PADDING; }
+    static int output(int cell, int nth) { return cell / (Along::STRIDE / SIZE) - nth; }
+    // The tap of the nth window that is over the cell's ith input, or -1. For a whole stride it is a constant.
+    static int tap(int cell, int i, int nth) {
+        int offset = cell % (Along::STRIDE / SIZE) * SIZE + i + nth * Along::STRIDE;
+        return offset < Along::SPAN && offset % Along::DILATION == 0 ? offset / Along::DILATION : -1;
+    }
+};
+
+// A cell's input pixels (-1 outside the image), and their gradients: those of every window that each won.
+template <typename Sliding, typename R, int V> struct Unpooled {
+    using Down = Cells<typename Sliding::Down>;
+    using Across = Cells<typename Sliding::Across>;
+    static constexpr int COUNT = Down::SIZE * Across::SIZE;
+    Pixel cell;
+    int pixels[COUNT];
+    Vec<R, V> gradients[COUNT] = {};
+
+    Unpooled(u32 number, Sizes sizes) : cell(number, Down::count(sizes.height), Across::count(sizes.width)) {
+        UNROLL for (int at = 0; at < COUNT; at++) {
+            int y = Down::input(cell.y, at / Across::SIZE), x = Across::input(cell.x, at % Across::SIZE);
+            bool inside = y >= 0 && y < sizes.height && x >= 0 && x < sizes.width;
+            pixels[at] = inside ? (cell.image * sizes.height + y) * sizes.width + x : -1;
+        }
+    }
+
+    // The arrays point at the thread's first channel.
+    template <typename T, typename Winner> void gather(const T* g, const Winner* winners, int channels, Sizes sizes) {
+        constexpr int WIDE = Sliding::Across::OVERLAP, WINDOWS = Sliding::Down::OVERLAP * WIDE;
+        _Pragma("unroll (WINDOWS <= 9 ? WINDOWS : 1)") for (int nth = 0; nth < WINDOWS; nth++) {
+            int y = Down::output(cell.y, nth / WIDE), x = Across::output(cell.x, nth % WIDE);
+            bool exists = y >= 0 && y < sizes.out_height && x >= 0 && x < sizes.out_width;
+            // Loads with no branch around them overlap.
+            i64 out = exists ? (cell.image * sizes.out_height + y) * sizes.out_width + x : 0;
+            Packed<Winner, V> won = fetch<V>(winners + out * channels);
+            Vec<R, V> gradient = load<V>(g + out * channels);
+            UNROLL for (int at = 0; at < COUNT; at++) {
+                int row = Down::tap(cell.y, at / Across::SIZE, nth / WIDE);
+                int column = Across::tap(cell.x, at % Across::SIZE, nth % WIDE);
+                if (row < 0 || column < 0) continue;
+                int tap = exists ? row * Sliding::Across::SIZE + column : -1;
+                UNROLL for (int i = 0; i < V; i++) {
+                    if (int(won.elements[i]) == tap) gradients[at][i] += gradient[i];
+                }
+            }
+        }
+    }
+};

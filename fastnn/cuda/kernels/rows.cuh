@@ -38,6 +38,6 @@ template <int V_, int LANES_, int ITEMS_> struct Row {
 
 // For values of type T: 16-bit results cannot tell the hardware's exponential from the exact one.
 template <typename T, typename R> inline R exponential(R x) {
-    if constexpr (is_half<T>) return __expf(x);
+    if constexpr (is_half<T>) return quick_exp2(x * LOG2_E);
     else return exp(x);
 }

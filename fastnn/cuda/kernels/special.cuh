@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // The hardware's exponential and division are good to a few float32 roundings, and several times cheaper.
-inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + quick_exp2(-LOG2_E * x)); }
 inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <typename R> inline R power(R x, R y) {

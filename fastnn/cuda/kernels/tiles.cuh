@@ -42,11 +42,6 @@ inline void start_copy(void* to, const void* from, bool real) {
 }
 inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-inline float quick_exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 inline void* dynamic_shared() {
     extern __shared__ __align__(16) u8 bytes[];
     return bytes;

@@ -26,7 +26,9 @@ template <int SIZE_, int STRIDE_, int PADDING_, int DILATION_> struct Axis {
     }
 };
 
-template <typename Down, typename Across> struct Window {
+template <typename Down_, typename Across_> struct Window {
+    using Down = Down_;
+    using Across = Across_;
     static constexpr int TAPS = Down::SIZE * Across::SIZE;
 
     // The input pixel under one tap of an output pixel's window, or -1 in the padding.
@@ -37,16 +39,15 @@ template <typename Down, typename Across> struct Window {
     }
 
     // Call visit(output pixel, tap) for each window over an input pixel. Gathering so needs no atomics.
-    // With BLANKS, some calls are for no window, with pixel 0 and tap -1: loads with no branch around them overlap.
-    template <bool BLANKS = false, typename Visit> static void over(Pixel in, Sizes sizes, Visit visit) {
+    template <typename Visit> static void over(Pixel in, Sizes sizes, Visit visit) {
         constexpr int COUNT = Down::OVERLAP * Across::OVERLAP;
         _Pragma("unroll (COUNT <= 16 ? COUNT : 1)") for (int nth = 0; nth < COUNT; nth++) {
             int y, x;
             int row = Down::covering(in.y, nth / Across::OVERLAP, sizes.out_height, y);
             int column = Across::covering(in.x, nth % Across::OVERLAP, sizes.out_width, x);
-            bool covers = row >= 0 && column >= 0;
-            int out = (in.image * sizes.out_height + y) * sizes.out_width + x;
-            if (covers || BLANKS) visit(i64(covers ? out : 0), covers ? row * Across::SIZE + column : -1);
+            if (row >= 0 && column >= 0) {
+                visit(i64((in.image * sizes.out_height + y) * sizes.out_width + x), row * Across::SIZE + column);
+            }
         }
     }
 };

@@ -36,9 +36,6 @@ class Heads(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), *((f"{axis}_stride", ctypes.c_int64) for axis in ("batch", "head", "row")))
 
 
-SHORT = True
-
-
 @dataclass(frozen=True)
 class ShortForm(ExplicitForm):
     """Our own kernels, for a sequence whose whole head fits in one block's shared memory."""
@@ -121,5 +118,5 @@ def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitFo
     if not fusable:
         return ExplicitForm(op)
     short = ShortForm(op)
-    tiled = SHORT and q.shape == k.shape and q.shape[3] % 16 == 0 and q.shape[3] <= 64 and op.scale_for(q) > 0
+    tiled = q.shape == k.shape and q.shape[3] % 16 == 0 and q.shape[3] <= 64 and op.scale_for(q) > 0
     return short if tiled and short.shared_bytes(q) <= q.backend.runtime.shared_bytes else FusedForm(op)

@@ -2,14 +2,14 @@ from typing import Any, NamedTuple
 
 from fastnn.core import arrays, dtypes
 from fastnn.cuda.launch import aligned, launch, real_vector, vector_width
-from fastnn.cuda.ops.window import sizes_for, sliding
+from fastnn.cuda.ops.window import count_cells, sizes_for, sliding
 from fastnn.cuda.tiling import mapping_columns, summing_columns, tile_partial_sums
 from fastnn.ops import batch_norm
 from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm
 from fastnn.ops.pool import winner_dtype
 from fastnn.ops.window import Window
 
-GRADIENT_BLOCKS = 3
+_GRADIENT_BLOCKS = 3  # as in the launch bounds of `channel_gradient_sums`
 
 
 class _Kept(NamedTuple):
@@ -78,7 +78,7 @@ def normalize_channels(x: Any, coefficients: Any, residual: Any, relu: bool, poo
 
 def _gradient_sums(x: Any, terms: list[Any], coefficients: Any, active: Any, gate: str, gated: Any) -> Any:
     rows, channels, vector = _matrix(x)
-    tiles = summing_columns(x, rows, channels // vector, GRADIENT_BLOCKS)
+    tiles = summing_columns(x, rows, channels // vector, _GRADIENT_BLOCKS)
     parts = arrays.empty(coefficients, (tiles.parts, 2, channels))
     template = [x.dtype, vector, gate, len(terms), gated is not None]
     arguments = (x, *(*terms, None)[:2], active, coefficients, gated, parts, rows, channels)
@@ -97,8 +97,9 @@ def normalize_channels_backward(
     sums = _gradient_sums(kept.winning_x if op.pool else x, gradients, coefficients, kept.active, gate, gated)
 
     g, gate = (gradients[0], gate) if gated is None else (gated, "OPEN")
-    out, tiles = arrays.empty(x, x.shape), mapping_columns(x, rows, channels // vector)
-    extent = (rows, channels, 1 / rows if op.training else 0.0)
+    count, depth = (count_cells(op.pool, x.shape), 1) if op.pool else (rows, 4)
+    out, tiles = arrays.empty(x, x.shape), mapping_columns(x, count, channels // vector, depth)
+    extent = (count, channels, 1 / rows if op.training else 0.0)
     if op.pool:
         template = [x.dtype, vector, sliding(op.pool), kept.winners.dtype]
         arguments = (x, g, kept.winners, coefficients, sums, out, sizes_for(op.pool, x.shape))

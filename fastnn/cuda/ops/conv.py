@@ -15,7 +15,7 @@ from fastnn.ops.window import Window
 
 _ONE_PIXEL = Window((1, 1))
 _SMALL_PATCH = 64  # values, up to which writing the patches out costs less than cuDNN's padding of the channels
-POINTWISE_AS_GEMM = 2
+_NARROW = 64  # channels
 
 
 @conv.im2col.cuda
@@ -63,6 +63,10 @@ class ImplicitForm(ExplicitForm):
         return self._convolve("forward", images, filters, shape), images
 
     def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
+        mirrored = self.window.mirrored()
+        if mirrored and self.groups == 1 and shape[3] <= _NARROW and shape[3] % 8 == 0:
+            # It is a convolution too, and for these cuDNN's forward kernels are a fifth faster.
+            return ImplicitForm(mirrored, 1).forward(g, filters[:, ::-1, ::-1].transpose(3, 1, 2, 0))[0]
         return self._convolve("images", g, filters, shape)
 
     def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
@@ -144,7 +148,7 @@ def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
         or (stem and (window.taps * channels <= _SMALL_PATCH or window.size == window.stride))
     ):
         return ExplicitForm(window, groups)
-    if groups == 1 and window.taps == 1 and max(window.stride) <= POINTWISE_AS_GEMM:
+    if groups == 1 and window.taps == 1:
         return OnePixelForm(window, groups)
     if stem and half and channels <= 4 and window.stride == (2, 2) and window.dilation == (1, 1):
         return StemForm(window, groups)

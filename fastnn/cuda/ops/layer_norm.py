@@ -7,8 +7,7 @@ from fastnn.cuda.tiling import tile_rows
 from fastnn.ops import dropout, layer_norm
 from fastnn.ops.layer_norm import Branch, LayerNorm, RowGradients
 
-BACKWARD_BLOCKS = 3  # a multiprocessor: as many as its registers hold
-BACKWARD_ITEMS = 3
+_BACKWARD_BLOCKS = 3  # a multiprocessor: as many as its registers hold
 
 
 @layer_norm.normalize_rows.cuda
@@ -30,8 +29,8 @@ def normalize_rows_backward(
     g: Any, g_total: Any, weight: Any, kept: Any, mask: dropout.Mask | None, op: LayerNorm, summed: list[bool]
 ) -> RowGradients:
     (x, statistics), (rows, width) = kept, g.shape
-    tiles = tile_rows(width, vector_width(width, g, g_total, x), most_lanes=256, items=BACKWARD_ITEMS)
-    blocks = min(tiles.blocks(rows), BACKWARD_BLOCKS * g.backend.runtime.multiprocessors)
+    tiles = tile_rows(width, vector_width(width, g, g_total, x), most_lanes=256)
+    blocks = min(tiles.blocks(rows), _BACKWARD_BLOCKS * g.backend.runtime.multiprocessors)
     for_x, for_branch = arrays.empty_like(g), arrays.empty_like(g) if mask else None
     parts = [arrays.empty(statistics, (blocks, width)) if wanted else None for wanted in summed]
     template = [g.dtype, tiles, op.centered, g_total is not None, mask is not None, *summed]

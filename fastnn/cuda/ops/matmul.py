@@ -69,11 +69,10 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
 
 
 _EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
-OWN_GELU = (True, True)
 
 
 def has_gelu_product(a: DeviceArray, b: DeviceArray, activation: Pointwise) -> bool:
-    hopper = a.backend.runtime.capability == 90 and OWN_GELU[a.shape[1] != b.shape[1]]
+    hopper = a.backend.runtime.capability == 90
     tidy = a.size > 0 and a.dtype in dtypes.HALVES and not (b.shape[0] % 8 or b.shape[1] % 8)
     return hopper and tidy and type(activation) is GeluTanh
 

@@ -4,7 +4,7 @@ from typing import Any
 from fastnn.core import arrays
 from fastnn.core.backend import Shape
 from fastnn.cuda.launch import launch_flat, vector_width
-from fastnn.cuda.ops.window import count_pixels, sizes_for, sliding
+from fastnn.cuda.ops.window import count_cells, count_pixels, sizes_for, sliding
 from fastnn.ops import pool
 from fastnn.ops.window import Pair, Window
 
@@ -33,7 +33,10 @@ def max_pool(images: Any, window: Window) -> tuple[Any, Any]:
 @pool.max_unpool.cuda
 def max_unpool(g: Any, winners: Any, window: Window, shape: Shape) -> Any:
     out = arrays.empty(g, shape)
-    _for_each_pixel("max_unpool", [sliding(window), winners.dtype], g, out, g, winners, out, sizes_for(window, shape))
+    cells, vector = count_cells(window, shape), vector_width(shape[3], g)
+    template = [g.dtype, vector, sliding(window), winners.dtype]
+    arguments = (g, winners, out, sizes_for(window, shape), cells, shape[3])
+    launch_flat("pool.max_unpool", template, cells * shape[3] // vector, *arguments)
     return out
 
 

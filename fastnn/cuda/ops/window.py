@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 
+from fastnn.cuda.launch import blocks_for
 from fastnn.errors import ShapeError
 from fastnn.ops.window import Window
 
@@ -28,3 +29,10 @@ def count_pixels(count: int, height: int, width: int) -> int:
     if count * height * width >= 2**31:
         raise ShapeError(f"{count} images of {height}×{width} are over 2³¹ pixels at once: use a smaller batch")
     return count * height * width
+
+
+def count_cells(window: Window, images: Sequence[int]) -> int:
+    """Of channels-last images, as `Cells` in `kernels/pool.cuh` cuts them."""
+    sides = [stride if stride <= 2 else 1 for stride in window.stride]
+    down, across = (blocks_for(images[1 + axis] + window.padding[axis], sides[axis]) for axis in (0, 1))
+    return count_pixels(images[0], down, across)
