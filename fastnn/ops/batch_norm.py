@@ -25,7 +25,7 @@ from fastnn.ops.window import Window
 
 def _parts(x: np.ndarray) -> Iterator[slice]:
     """Runs of samples that stay in the cache from one NumPy call to the next."""
-    return blocks(len(x), math.prod(x.shape[1:]), 2 * BLOCK)
+    return blocks(len(x), math.prod(x.shape[1:]), 8 * BLOCK)
 
 
 def _spread(x: np.ndarray, *per_channel: np.ndarray) -> list[np.ndarray]:

@@ -19,7 +19,7 @@ from fastnn.ops.window import Pair, Window
 
 _LONG_RUN = 16  # elements that NumPy must copy at a time to be quick
 _BLOCK_PATCHES = 1 << 18  # elements
-_BLOCK_PIXELS = 768  # with fewer rows, BLAS spends its time packing the filters
+_BLOCK_PIXELS = 1536  # with fewer, the time goes to packing the filters, and to Python
 
 
 @Kernel

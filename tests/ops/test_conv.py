@@ -23,8 +23,9 @@ def test_conv2d(geometry, channels, groups, kernel):
     assert_like_torch(lambda F, *inputs: F.conv2d(*inputs, **geometry, groups=groups), *inputs)
 
 
-def test_a_batch_larger_than_any_cache():
-    assert_like_torch(lambda F, x, w: F.conv2d(x, w, padding=1), image(37, 16, 20, 20), (24, 16, 3, 3))
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_batch_of_several_uneven_blocks(stride):
+    assert_like_torch(lambda F, x, w: F.conv2d(x, w, None, stride, 1), image(37, 16, 20, 20), (24, 16, 3, 3))
 
 
 def test_a_weight_used_twice_gets_both_gradients():
