@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -101,12 +101,10 @@ class BlockedForm(ExplicitForm):
         return result, images
 
     def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
-        window = self.window
-        top, left = ((window.size[axis] - 1) * window.dilation[axis] - window.padding[axis] for axis in (0, 1))
-        if window.stride == (1, 1) and min(top, left) >= 0:
+        if mirrored := self.window.mirrored():
             # It is a convolution too, with the filters turned round. Gathering is much faster than `col2im`.
             turned = filters.reshape(self.groups, -1, *filters.shape[1:])[:, :, ::-1, ::-1].transpose(0, 4, 2, 3, 1)
-            form = BlockedForm(replace(window, padding=(top, left)), self.groups)
+            form = BlockedForm(mirrored, self.groups)
             return form.forward(g, turned.reshape(shape[3], *turned.shape[2:]))[0]
         result = np.empty(shape, g.dtype)
         for part in self._parts(g, shape[3]):
