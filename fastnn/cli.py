@@ -1,12 +1,10 @@
 """The command line: finds the command, and turns however it ends into a message and an exit status."""
 
 import contextlib
-import errno
 import importlib
 import logging
 import os
 import pkgutil
-import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -16,13 +14,12 @@ import click
 
 import fastnn
 from fastnn import commands
-from fastnn.errors import RunError, ShapeError, UserError
+from fastnn.errors import INTERRUPTED, diagnose
 
-FAILED, WRONG_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 128 + signal.SIGINT, 141
+BROKEN_PIPE = 141
 
 # The order of `--help`, which is the order of use. Any other command follows these.
 _FIRST = ("train", "check", "eval", "predict", "generate", "export", "sweep", "compare", "report", "models")
-_WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError, PermissionError)
 
 log = logging.getLogger("fastnn")
 
@@ -60,30 +57,6 @@ def _debug_option() -> click.Option:
     return click.Option(
         ["--debug"], is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks and more notices."
     )
-
-
-def _diagnose(error: BaseException) -> tuple[int, str]:
-    """The exit status and the message."""
-    if isinstance(error, KeyboardInterrupt):
-        return INTERRUPTED, "interrupted"
-    if isinstance(error, UserError | ShapeError | NotImplementedError):
-        return WRONG_INPUT, str(error)
-    if isinstance(error, RunError):
-        return FAILED, str(error)
-    if isinstance(error, MemoryError):
-        asked = f" ({error})" if str(error) else ""
-        return (
-            FAILED,
-            f"out of memory{asked}: raise train.accumulate to run each batch in pieces, or use a smaller model",
-        )
-    if isinstance(error, OSError):
-        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message += "; free some space, or choose another disk with --out"
-        wrong_path = isinstance(error, _WRONG_PATH) or error.errno == errno.ENAMETOOLONG
-        return WRONG_INPUT if wrong_path else FAILED, message
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    return FAILED, f"{type(error).__name__}: {error}\n  at {last.filename}:{last.lineno}; --debug shows the traceback"
 
 
 class _Commands(click.Group):
@@ -126,7 +99,7 @@ class _Commands(click.Group):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 ctx.exit(BROKEN_PIPE)
             except (Exception, KeyboardInterrupt) as error:
-                status, message = _diagnose(error)
+                status, message = diagnose(error)
                 if ctx.meta.get("debug"):
                     traceback.print_exception(error)
                 click.echo(message if status == INTERRUPTED else f"error: {message}", err=True)

@@ -1,5 +1,12 @@
 """The errors that the command line reports without a traceback."""
 
+import errno
+import signal
+import traceback
+
+FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+_WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError, PermissionError)
+
 Key = tuple[str | int, ...]
 
 
@@ -32,3 +39,27 @@ class OutOfMemoryError(RunError, MemoryError):
 
 class HostReadError(RuntimeError):
     """Python asked for a tensor's value while a step was being recorded."""
+
+
+def diagnose(error: BaseException) -> tuple[int, str]:
+    """The exit status and the message."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, "interrupted"
+    if isinstance(error, UserError | ShapeError | NotImplementedError):
+        return WRONG_INPUT, str(error)
+    if isinstance(error, RunError):
+        return FAILED, str(error)
+    if isinstance(error, MemoryError):
+        asked = f" ({error})" if str(error) else ""
+        return (
+            FAILED,
+            f"out of memory{asked}: raise train.accumulate to run each batch in pieces, or use a smaller model",
+        )
+    if isinstance(error, OSError):
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message += "; free some space, or choose another disk with --out"
+        wrong_path = isinstance(error, _WRONG_PATH) or error.errno == errno.ENAMETOOLONG
+        return WRONG_INPUT if wrong_path else FAILED, message
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return FAILED, f"{type(error).__name__}: {error}\n  at {last.filename}:{last.lineno}; --debug shows the traceback"

@@ -15,7 +15,7 @@ import numpy as np
 from fastnn.core.backend import Array, Backend
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
-from fastnn.errors import RunError, ShapeError, UserError
+from fastnn.errors import RunError, UserError, diagnose
 from fastnn.optional import require
 from fastnn.step.train import TrainStep
 from fastnn.trainer.parallel.step import ParallelStep, Reducer
@@ -167,14 +167,10 @@ class MpiWorld(World):
 
 
 def _diagnose(error: BaseException) -> tuple[int, str]:
-    if isinstance(error, KeyboardInterrupt):
-        return 130, "interrupted; earlier checkpoints are intact"
     if isinstance(error, RankFailedError):
         return error.status, str(error)
-    status = 2 if isinstance(error, UserError | ShapeError | NotImplementedError) else 1
-    if logger.isEnabledFor(logging.DEBUG) or not (status == 2 or isinstance(error, RunError | OSError)):
-        return status, "".join(traceback.format_exception(error)).strip()
-    return status, str(error)
+    status, message = diagnose(error)
+    return status, "".join(traceback.format_exception(error)).strip() if logger.isEnabledFor(logging.DEBUG) else message
 
 
 class HostReducer:
