@@ -19,10 +19,18 @@ from fastnn.errors import UserError
 @click.option("--out", type=click.Path(path_type=Path), metavar="FILE.csv", help="Write a table instead of printing.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each input.")
 @click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True, help="Inputs run at once.")
+@click.option("--skip-unreadable", is_flag=True, help="Leave out damaged images with a warning.")
 @device_options
 @trust_code
 def command(
-    source: str, inputs: tuple[str, ...], top: int, out: Path | None, as_json: bool, batch_size: int, **loading: Any
+    source: str,
+    inputs: tuple[str, ...],
+    top: int,
+    out: Path | None,
+    as_json: bool,
+    batch_size: int,
+    skip_unreadable: bool,
+    **loading: Any,
 ) -> None:
     """Label images, folders, tables or texts.
 
@@ -38,7 +46,7 @@ def command(
     if top > 1 and trained.info.task == "regression":
         raise UserError("--top ranks labels, and this model predicts a number: leave it out")
     kept = []
-    for each in prediction.predict(trained, inputs, top, batch_size):
+    for each in prediction.predict(trained, inputs, top, batch_size, skip_unreadable):
         if out:
             kept.append(each)
         if as_json:

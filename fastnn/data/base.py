@@ -98,6 +98,7 @@ class Dataset(ABC):
     source: Path | None = None
     train_samples: int  # in one epoch
     val_samples: int
+    val_names: Sequence[str] = ()  # where each validation sample is in the user's files, if it has such a place
 
     @abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...

@@ -194,8 +194,8 @@ class TokensSettings(Settings):
     """Tokens in a sample. Default: the model's context."""
     dtype: Literal["uint16", "uint32"] | None = None
     """Of shards without a header. Default: uint16, or uint32 for more than 65,536 ids."""
-    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.01
-    """The share of the tokens, at their end, that is held out if no shard is named `val`."""
+    val_fraction: Fraction = 0.01
+    """The share of the tokens, at their end, that is held out if no shard is named `val`. For `eval`, 1 is all."""
     val_tokens: PositiveInt | None = None
     """Evaluate on only the first so many validation tokens."""
 

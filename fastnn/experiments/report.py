@@ -150,7 +150,8 @@ def _classes(evaluation: Record) -> Iterator[Html]:
         yield section(f"Classes, at step {evaluation.get('step')}", tag("div", matrix, scores, class_="pair"))
     if mistakes := evaluation.get("mistakes"):
         rows = [
-            [str(each["sample"]), name(each["label"]), name(each["guess"]), f"{each['loss']:.2f}"] for each in mistakes
+            [each.get("name") or str(each["sample"]), name(each["label"]), name(each["guess"]), f"{each['loss']:.2f}"]
+            for each in mistakes
         ]
         listing = table([["validation sample", "label", "guess", "loss"], *rows])
         if all(each.get("png") for each in mistakes):
@@ -162,7 +163,8 @@ def _classes(evaluation: Record) -> Iterator[Html]:
 def _mistake(png: str, sample: str, label: str, guess: str, loss: str) -> Html:
     image = tag("img", src=f"data:image/png;base64,{png}", alt=f"validation sample {sample}")
     verdict = tag("div", tag("b", label), " taken for ", tag("b", guess))
-    return tag("figure", image, verdict, tag("div", f"loss {loss}", class_="note"))
+    notes = [f"loss {loss}"] if sample.isdigit() else [f"loss {loss}", sample]
+    return tag("figure", image, verdict, *(tag("div", note, class_="note") for note in notes))
 
 
 def _samples(samples: list[Record]) -> Iterator[Html]:

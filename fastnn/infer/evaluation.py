@@ -1,11 +1,13 @@
 """A trained model's metrics, on its run's validation data or on other data."""
 
+import logging
 import os
 from collections.abc import Iterable
 
 from fastnn import config as configs
 from fastnn.data import open_dataset
 from fastnn.data.base import DataInfo, ModelNeeds
+from fastnn.data.settings import DataSettings
 from fastnn.errors import UserError
 from fastnn.infer.source import load
 from fastnn.nn.objective import build_objective
@@ -13,6 +15,7 @@ from fastnn.trainer.assemble import choose_compute, choose_device
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.settings import RunConfig
 
+logger = logging.getLogger("fastnn")
 _TOKENS_AT_ONCE = 4096  # for a published model, which has no batch size of its own
 
 
@@ -37,6 +40,8 @@ def evaluate(
         needs = ModelNeeds(trained.info.input_shape[0] if trained.info.input_kind == "tokens" else None)
         dataset = open_dataset(config.data, needs, config.seed, fitted=trained.preprocessor)
         _require_fit(trained.info, dataset.info)
+        if dataset.train_samples > 0 and any(override.startswith("data") for override in overrides):
+            _say_which_part(config.data)
         batch_size = config.train.eval_batch_size or max(1, config.train.batch_size // config.train.accumulate)
         if (
             not is_run
@@ -46,6 +51,13 @@ def evaluate(
             batch_size = max(1, _TOKENS_AT_ONCE // dataset.info.input_shape[0])
         objective = build_objective(config.loss, dataset.info.task)
         return Evaluator(trained.model, objective, dataset, backend, trained.compute, batch_size).run().metrics
+
+
+def _say_which_part(data: DataSettings) -> None:
+    """Someone who names a test set may not expect it to be split."""
+    if getattr(data, "val_fraction", 1) < 1:
+        part = getattr(data, "val_path", None) or "only the validation part"
+        logger.info("Evaluating %s. For a data.path that is all test data, add data.val_fraction=1.", part)
 
 
 def _require_fit(model: DataInfo, data: DataInfo) -> None:

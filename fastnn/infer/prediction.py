@@ -2,6 +2,8 @@
 
 import csv
 import io
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,22 +13,33 @@ import numpy as np
 from fastnn.core import dtypes
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import tensor
-from fastnn.errors import RunError
+from fastnn.data.images.preprocessor import ImagePreprocessor
+from fastnn.errors import RunError, UserError
 from fastnn.infer.source import Trained
 from fastnn.step.compile import Compiled
 from fastnn.zoo.decoding import Decoder
 
 Prediction = dict[str, Any]
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")  # to a spreadsheet; a signed number is not one
 
 
-def predict(trained: Trained, inputs: Sequence[str], top: int = 1, batch_size: int = 64) -> Iterator[Prediction]:
+def predict(
+    trained: Trained, inputs: Sequence[str], top: int = 1, batch_size: int = 64, skip_unreadable: bool = False
+) -> Iterator[Prediction]:
     """For each input, `input` and either `value`, or `label` and `probability`. With `top` over 1, `top` lists that
     many labels. A language model's labels are the next token.
     """
     if top < 1 or batch_size < 1:
         raise ValueError("top and batch_size must be 1 or more")
+    inputs = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if isinstance(trained.preprocessor, ImagePreprocessor):
+        batches = trained.preprocessor.read(inputs, batch_size, skip_unreadable)
+    elif skip_unreadable:
+        raise UserError("--skip-unreadable is for images, and this model takes none: leave it out")
+    else:
+        batches = trained.preprocessor.read(inputs, batch_size)
     forward = Compiled(trained.model)
-    for names, batch in trained.preprocessor.read([inputs] if isinstance(inputs, str) else inputs, batch_size):
+    for names, batch in batches:
         if trained.info.task == "language_model":
             outputs = np.concatenate([_next_token_logits(trained, ids.tolist()) for ids in batch])
         else:
@@ -75,7 +88,13 @@ def cells(prediction: Prediction) -> Prediction:
 
 def as_csv(predictions: Iterable[Prediction]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text)  # its lines end in CR LF, and so it quotes a cell that holds either
     for number, row in enumerate(map(cells, predictions)):
-        writer.writerows([row.values()] if number else [row.keys(), row.values()])
+        if not number:
+            writer.writerow(row)
+        writer.writerow(map(_inert, row.values()))
     return text.getvalue()
+
+
+def _inert(cell: str | float) -> str | float:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

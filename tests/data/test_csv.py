@@ -204,3 +204,10 @@ def test_counts_can_reach_the_loss_as_they_are(table):
         written([["x", "y"], *([str(n * n), str(n % 3)] for n in range(20))]), "y", standardize_targets=False
     )
     assert (dataset.info.task, set(dataset.train.targets[:, 0])) == ("regression", {0, 1, 2})
+
+
+def test_validation_rows_are_named_by_their_lines(table):
+    dataset = table("A title\n" + CLEAN, target="area")
+    areas = dataset.preprocessor.target_values(validation(dataset)[1])[:, 0]
+    assert dataset.val_names == [f"a.csv:{round((area - 900) / 37.25) + 3}" for area in areas]
+    assert len(areas) == 2

@@ -9,6 +9,8 @@ from click.testing import CliRunner
 from fastnn.commands.prepare import command
 from fastnn.data.base import IGNORED, Shard
 from fastnn.data.text import prepare, shards
+from fastnn.data.text.preprocessor import TextPreprocessor
+from fastnn.data.text.tokenizers import ByteTokenizer
 from fastnn.errors import UserError
 from tests.data.helpers import opened, stored_and_loaded, training, validation
 
@@ -116,3 +118,13 @@ def test_prepared_shards_hold_the_text_and_their_tokenizer(tmp_path, monkeypatch
     end = "<|endoftext|>" * (tokenizer == "bpe")
     assert tokens(tmp_path / "out").preprocessor.tokenizer.decode(ids) == end.join([*texts, ""])
     assert "already exists" in str(CliRunner().invoke(command, arguments).exception)
+
+
+@pytest.mark.parametrize(("name", "fraction"), [("val.bin", 0.01), ("test.bin", 0.01), ("other.bin", 1)])
+def test_a_shard_that_cannot_be_trained_on_is_evaluated_whole(tmp_path, name, fraction):
+    np.arange(33, dtype=np.uint16).tofile(tmp_path / name)
+    settings = {"type": "tokens", "path": tmp_path / name, "context": 8, "val_fraction": fraction}
+    with pytest.raises(UserError, match="to train on"):
+        opened(**settings)
+    fitted = TextPreprocessor(ByteTokenizer(), 8)
+    assert validation(opened(fitted=fitted, **settings))[1].ravel().tolist() == list(range(1, 33))

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from PIL import Image
 import fastnn
 from fastnn import infer, shipped
 from fastnn.cli import cli
+from fastnn.infer.prediction import as_csv
 from tests.zoo.originals import save_original
 
 QUIET = {"report": False, "batch_size": 8}
@@ -105,6 +107,34 @@ def test_a_failed_predict_leaves_the_old_table(photos, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+def test_a_damaged_photo_stops_predict_unless_it_is_to_be_skipped(photos, tmp_path):
+    (tmp_path / "a.png").write_bytes((photos / "data/red/0.png").read_bytes()[:100])
+    assert "none of the images" in run("predict", photos / "run", tmp_path, "--skip-unreadable", status=2)
+    shutil.copy(photos / "data/blue/0.png", tmp_path / "b.png")
+    assert "--skip-unreadable" in run("predict", photos / "run", tmp_path, status=2)
+    found = rows("predict", photos / "run", tmp_path, "--skip-unreadable")
+    assert [(row["input"], row["label"]) for row in found] == [(str(tmp_path / "b.png"), "blue")]
+
+
+def test_labels_stay_text_in_a_spreadsheet():
+    plain = ["cat", "-1", "+2.5", "a-b", "one\rtwo", 'a,"b"\nc']
+    formulas = ["=1+1", "+ve", "-1+2", "@home", "\t=A1"]
+    table = as_csv({"input": label, "label": label, "value": -0.5} for label in plain + formulas)
+    expected = [[cell, cell, "-0.5"] for cell in plain + [f"'{label}" for label in formulas]]
+    assert list(csv.reader(io.StringIO(table, newline="")))[1:] == expected
+
+
+def test_eval_says_which_part_it_takes_and_can_take_all_in_place_of_a_second_table(tmp_path, caplog):
+    for name, offset in ("train", 0), ("val", 0), ("test", 100):
+        (tmp_path / f"{name}.csv").write_text("x,y\n" + "".join(f"{x},{x + offset}.5\n" for x in range(30)))
+    data = {"type": "csv", "path": str(tmp_path / "train.csv"), "val_path": str(tmp_path / "val.csv"), "target": "y"}
+    arguments = "eval", train(tmp_path / "run", {"name": "mlp", "hidden": []}, data, 100, 0.1), "device=cpu"
+    assert rows(*arguments, f"data.path={tmp_path / 'test.csv'}")[0]["mae"] < 1
+    assert f"Evaluating {tmp_path / 'val.csv'}" in caplog.text
+    whole = rows(*arguments, f"data.path={tmp_path / 'test.csv'}", "data.val_fraction=1")
+    assert whole[0]["mae"] == pytest.approx(100, abs=1)
+
+
 def test_an_exported_classifier_gives_the_same_probabilities(photos, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     run("export", photos / "run", "--format", "onnx", "--out", tmp_path / "model.onnx")
@@ -140,6 +170,11 @@ def test_a_text_classifier_labels_texts(tmp_path):
     data = {"type": "csv", "path": str(tmp_path / "a.csv"), "target": "label", "text": "text", "tokenizer": "byte"}
     train(tmp_path / "run", {"name": "text-classifier", "depth": 1, "width": 16, "context": 12}, data)
     assert [row["label"] for row in rows("predict", tmp_path / "run", "xx bad", "x good")] == ["no", "yes"]
+    (folder := tmp_path / "texts").mkdir()
+    (folder / "1.txt").write_text("x good\n")
+    (folder / "2.txt").write_text("xx bad\n")
+    assert [row["label"] for row in rows("predict", tmp_path / "run", folder)] == ["yes", "no"]
+    assert "absent.txt" in run("predict", tmp_path / "run", "absent.txt", status=2)
 
 
 def test_a_checkpoint_moved_away_generates_without_its_data(tmp_path):

@@ -73,9 +73,10 @@ def open_image_folder(
     fingerprint = cache.fingerprint(found.digests[usable], targets[usable], usable.searchsorted(val), *class_names)
     everything = Samples(np.array(files, object) if stream else found.pixels, targets)
     parts = everything.take(train), everything.take(val)
-    if stream:
-        return StreamedImages(*parts, images, settings.augment, fingerprint, settings.path, workers)
-    return ImageDataset(*parts, images, settings.augment, fingerprint, settings.path)
+    arguments = *parts, images, settings.augment, fingerprint, settings.path
+    dataset = StreamedImages(*arguments, workers) if stream else ImageDataset(*arguments)
+    dataset.val_names = [os.path.relpath(files[row], settings.path) for row in val]
+    return dataset
 
 
 def _cores() -> int:

@@ -81,12 +81,14 @@ class ImagePreprocessor(Preprocessor):
     def target_values(self, outputs: np.ndarray) -> np.ndarray:
         return outputs * np.array(self.target_std) + np.array(self.target_mean) if self.target_mean else outputs
 
-    def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
+    def read(
+        self, inputs: Sequence[str], batch_size: int, skip_unreadable: bool = False
+    ) -> Iterator[tuple[list[str], np.ndarray]]:
         from fastnn.data.images.reading import named_pixels
 
         with ThreadPoolExecutor() as pool:
             for are_arrays, group in itertools.groupby(inputs, lambda name: name.lower().endswith((".npy", ".npz"))):
-                for names, pixels in named_pixels(list(group), are_arrays, self, batch_size, pool):
+                for names, pixels in named_pixels(list(group), are_arrays, self, batch_size, pool, skip_unreadable):
                     yield names, self.normalise(pixels)
 
 

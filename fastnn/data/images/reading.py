@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from fastnn.errors import UserError
 if TYPE_CHECKING:
     from fastnn.data.images.preprocessor import ImagePreprocessor
 
+logger = logging.getLogger("fastnn")
 MAX_PIXELS = 300_000_000
 _FORMATS = {
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
@@ -123,7 +125,12 @@ def _fitted(image: Image.Image, how: ImagePreprocessor) -> np.ndarray:
 
 
 def named_pixels(
-    inputs: Sequence[str], are_arrays: bool, how: ImagePreprocessor, batch_size: int, pool: Executor
+    inputs: Sequence[str],
+    are_arrays: bool,
+    how: ImagePreprocessor,
+    batch_size: int,
+    pool: Executor,
+    skip_unreadable: bool,
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """For `predict`: batches of kept pixels, from image files, folders and globs, or from NumPy files."""
     if are_arrays:
@@ -140,9 +147,22 @@ def named_pixels(
         if not found:
             raise UserError(f"{name} holds no images ({' '.join(SUFFIXES)})")
         files += found
+    any_read = False
     for start in range(0, len(files), batch_size):
-        names = files[start : start + batch_size]
-        yield names, np.stack(list(pool.map(functools.partial(read_image, how=how), names)))
+        names, pixels = [], []
+        for name, job in [(name, pool.submit(read_image, name, how)) for name in files[start : start + batch_size]]:
+            try:
+                pixels.append(job.result())
+                names.append(name)
+            except UserError as error:
+                if not skip_unreadable:
+                    raise UserError(f"{error}\nMend or remove it, or pass --skip-unreadable") from error
+                logger.warning("%s", error)
+        if names:
+            any_read = True
+            yield names, np.stack(pixels)
+    if not any_read:
+        raise UserError("none of the images can be read")
 
 
 def _as_kept(x: np.ndarray, how: ImagePreprocessor, name: str) -> np.ndarray:

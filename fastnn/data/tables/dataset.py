@@ -32,7 +32,8 @@ def open_csv(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prepro
     cells, name, values = _labelled_rows(settings.path, settings, known)
     class_names = known.target.categories if known else _class_names(values, name) if isinstance(values, list) else ()
     train, val = np.arange(len(values)), np.arange(0)
-    if settings.val_path is None:
+    val_path = None if settings.val_fraction == 1 else settings.val_path  # `eval` of all of `path`
+    if val_path is None:
         strata = _class_numbers(cells, name, values, class_names) if class_names else np.zeros(len(values))
         split_seed = seed if settings.split_seed is None else settings.split_seed
         train, val = order.split(strata, settings.val_fraction, split_seed)
@@ -52,14 +53,17 @@ def open_csv(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prepro
             inputs = _fit_text(preprocessor, cells, train, settings, needs)
     samples = Samples(inputs, _targets(cells, name, values, preprocessor.target))
     held = samples.take(val)
-    if settings.val_path:
-        cells, name, values = _labelled_rows(settings.val_path, settings, preprocessor)
+    if val_path:
+        cells, name, values = _labelled_rows(val_path, settings, preprocessor)
+        val = np.arange(len(values))
         held = Samples(preprocessor.encode(cells), _targets(cells, name, values, preprocessor.target))
     scales = [
         (column.mean, column.std, list(column.categories)) for column in (preprocessor.target, *preprocessor.columns)
     ]
     fingerprint = cache.fingerprint(*samples, *held, repr(scales))
-    return ArrayDataset(preprocessor.info(), samples.take(train), held, preprocessor, fingerprint, settings.path)
+    dataset = ArrayDataset(preprocessor.info(), samples.take(train), held, preprocessor, fingerprint, settings.path)
+    dataset.val_names = [f"{cells.table.path.name}:{cells.table.lines[row]}" for row in val.tolist()]
+    return dataset
 
 
 def _class_numbers(cells: Interpreter, name: str, values: list[str], class_names: Sequence[str]) -> np.ndarray:

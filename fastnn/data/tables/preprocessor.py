@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.data import stored
+from fastnn.data import paths, stored
 from fastnn.data.base import DataInfo, Preprocessor, Task
 from fastnn.data.decoding import read_text
 from fastnn.data.labels import listed
@@ -23,6 +23,7 @@ from fastnn.errors import UserError
 logger = logging.getLogger("fastnn")
 MAX_VALUES = 1 << 31  # rows times inputs
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_FILE_SUFFIXES = (".txt", ".md", ".xlsx", ".xls")  # one word that ends so is a file's name, even if it is mistyped
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,12 @@ class TablePreprocessor(Preprocessor):
         return self.features(values)
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
-        """Rows are named FILE:LINE. A model of texts also takes a text, or a file that holds one."""
+        """Rows are named FILE:LINE. A model of texts also takes a text, a file that holds one, or a folder of them."""
         names, parts = [], []
-        for name in inputs:
+        for name in (each for given in inputs for each in self._files_in(given)):
             if self.text is not None and not name.lower().endswith(_TABLE_SUFFIXES):
-                text = read_text(Path(name)) if os.path.isfile(name) else name
+                is_file = os.path.isfile(name) or (name.lower().endswith(_FILE_SUFFIXES) and " " not in name)
+                text = read_text(Path(name)) if is_file else name
                 names.append(name)
                 parts.append(self.padded(self.tokenizer.encode_each([text.strip()])))
             else:
@@ -153,6 +155,9 @@ class TablePreprocessor(Preprocessor):
         rows = np.concatenate(parts, dtype=np.float32 if self.text is None else np.int64)
         for start in range(0, len(rows), batch_size):
             yield names[start : start + batch_size], rows[start : start + batch_size]
+
+    def _files_in(self, name: str) -> list[str]:
+        return list(map(str, paths.matching(Path(name)))) if self.text is not None and os.path.isdir(name) else [name]
 
     def _interpreter(self, path: Path) -> Interpreter:
         wanted, dialect = [self.text] if self.text else [column.name for column in self.columns], self.dialect

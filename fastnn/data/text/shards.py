@@ -94,13 +94,13 @@ class ShardedTokens(TokenDataset):
     ) -> None:
         targets = sum(max(0, span.length - 1) for span in val)
         longest = max((span.length for span in train), default=0)
-        require_one_window(longest, info.input_shape[0])
         super().__init__(info, longest, targets, text, fingerprint)
         self._train, self._val, self.source = train, val, source
         self.train_samples = sum(max(0, span.length - 1) // self.context for span in train)
         self.val_samples = sum(_samples_in(span, self.context, self.context, True) for span in val)
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
+        _require_training(self._train, self.context)
         starts = sum(_samples_in(span, self.context, 1, False) for span in self._train)
         return ShardBatches(backend, self._train, self.info, 1, Drawn(starts, batch_size, seed, shard))
 
@@ -127,6 +127,8 @@ def open_tokens(settings: TokensSettings, needs: ModelNeeds, seed: int, fitted: 
     if settings.val_tokens:
         val = _first_targets(val, settings.val_tokens)
     context = chosen_context(settings.context, needs)
+    if not known:
+        _require_training(train, context)
     info = DataInfo("language_model", "tokens", (context,), vocabulary, vocabulary)
     text = TextPreprocessor(tokenizer or tokenizers.NumberTokenizer(vocabulary), context)
     fingerprint = cache.fingerprint(str(len(train)), *_checked_digests([*train, *val], vocabulary))
@@ -157,8 +159,8 @@ def _split(spans: list[Span], val_fraction: float) -> tuple[list[Span], list[Spa
     words = [set(re.split("[^a-z]+", span.path.stem.lower())) for span in spans]
     train = [span for span, own in zip(spans, words, strict=True) if not own & {"val", "valid", "validation", "test"}]
     val = [span for span, own in zip(spans, words, strict=True) if own & {"val", "valid", "validation"}]
-    if not train:
-        raise UserError("every shard is named as validation or test data, so none is left for training", _PATH)
+    if not train or val_fraction == 1:  # for `eval`
+        return [], val or spans
     held = 0 if val else max(1, round(sum(span.length for span in train) * val_fraction))
     while held and train:
         last = train.pop()
@@ -168,6 +170,12 @@ def _split(spans: list[Span], val_fraction: float) -> tuple[list[Span], list[Spa
         val.insert(0, last)
         held -= min(held, last.length)
     return train, val
+
+
+def _require_training(spans: list[Span], context: int) -> None:
+    if not spans:
+        raise UserError("every shard is held out or named as validation or test data: none is left to train on", _PATH)
+    require_one_window(max(span.length for span in spans), context)
 
 
 def _first_targets(spans: list[Span], count: int) -> list[Span]:
