@@ -62,4 +62,4 @@ def command(
 def _shown(cell: str | float) -> str:
     if isinstance(cell, str):
         return cell if cell.isprintable() and cell and cell == cell.strip() else repr(cell)
-    return f"{cell:.6g}"
+    return f"{cell:.0f}" if 1e5 <= abs(cell) < 1e15 else f"{cell:.6g}"

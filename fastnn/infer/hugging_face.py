@@ -10,11 +10,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from fastnn.data.text.tokenizers import FILE, ByteTokenizer, CharTokenizer, SubwordTokenizer
+from fastnn.data.text.tokenizers import FILE, ByteTokenizer, CharTokenizer, SubwordTokenizer, tokenizers_library
 from fastnn.errors import RunError, UserError
 from fastnn.infer.output import staged
 from fastnn.infer.source import Trained
-from fastnn.optional import require
 from fastnn.zoo.build import architecture_of
 from fastnn.zoo.published import gpt2, llama
 
@@ -80,7 +79,7 @@ def _tokenizer_files(tokenizer: Any, context: int) -> dict[str, bytes]:
 
 def _without_merges(tokenizer: CharTokenizer | ByteTokenizer) -> bytes:
     """Characters or bytes, as a BPE that never joins two."""
-    library = require("tokenizers", "export --format hf")
+    library = tokenizers_library("export --format hf")
     symbols = tokenizer.characters if isinstance(tokenizer, CharTokenizer) else _byte_symbols()
     # An unknown token that is not in the vocabulary makes a strange character an error; with none it is dropped.
     inner = library.Tokenizer(library.models.BPE({each: n for n, each in enumerate(symbols)}, [], unk_token="<unk>"))

@@ -69,11 +69,20 @@ def _ranked(trained: Trained, logits: np.ndarray, top: int) -> Prediction:
             return trained.preprocessor.tokenizer.decode([index])
         return str(trained.preprocessor.class_names[index] if trained.preprocessor.class_names else index)
 
-    weights = np.exp(logits - logits.max())
-    weights /= weights.sum()
+    weights = _probabilities(logits, trained.config.get("loss", {}).get("type"))
     order = np.argsort(-logits, kind="stable")[:top].tolist()
     best = [{"label": label(index), "probability": float(weights[index])} for index in order]
     return best[0] | ({"top": best} if top > 1 else {})
+
+
+def _probabilities(outputs: np.ndarray, loss: str | None) -> np.ndarray:
+    """What the outputs mean depends on the loss that they were trained for."""
+    if loss in ("bce", "mse", "l1", "huber", "smooth_l1", "gaussian_nll"):
+        return outputs.clip(0, 1)
+    if loss in ("bce_with_logits", "dice"):
+        return np.exp(-np.logaddexp(0, -outputs))
+    weights = np.exp(outputs - outputs.max())
+    return weights / weights.sum()
 
 
 def cells(prediction: Prediction) -> Prediction:

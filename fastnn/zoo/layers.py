@@ -91,11 +91,12 @@ def _parse(item: Any, key: Key, depth: int) -> Entry:
 
 
 def build_layers(layers: list[Any], info: DataInfo) -> nn.Module:
-    *body, head = parse_layers(layers, ("model", "layers"))
-    if head.name == "linear":
-        head = head._replace(arguments={"out_features": info.outputs} | head.arguments)
+    entries = parse_layers(layers, ("model", "layers"))
+    at = -2 if len(entries) > 1 and entries[-1].name in ("softmax", "log_softmax", "sigmoid") else -1
+    if (head := entries[at]).name == "linear":
+        entries[at] = head._replace(arguments={"out_features": info.outputs} | head.arguments)
     model = nn.Sequential()
-    _extend(model, [*body, head], symbolic_input(info), info)
+    _extend(model, entries, symbolic_input(info), info)
     if info.task == "language_model" and any(map(_looks_ahead, model.modules())):
         logger.warning(
             "A layer of this language model sees later tokens, which are its targets, so the loss will mislead. "

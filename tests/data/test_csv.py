@@ -144,7 +144,7 @@ def column(*cells, delimiter=";"):
         (CLEAN, {"ignore": ["area", "city", "sold"]}, "no column to predict from"),
         (CLEAN, {"task": "regression"}, "line 2, column 'kind': 'flat' is not a number"),
         (CLEAN.replace("flat", "house"), {}, "nothing to learn"),
-        (written(ROWS[1:]), {}, "needs a row of column names"),
+        (written(ROWS[1:]), {}, "put a row of column names"),
         (written(ROWS[:1]), {}, "no rows below its header"),
         ("", {}, "is empty"),
         (b"PK\3\4...", {}, "save it as CSV"),
@@ -211,3 +211,10 @@ def test_validation_rows_are_named_by_their_lines(table):
     areas = dataset.preprocessor.target_values(validation(dataset)[1])[:, 0]
     assert dataset.val_names == [f"a.csv:{round((area - 900) / 37.25) + 3}" for area in areas]
     assert len(areas) == 2
+
+
+def test_a_value_far_from_those_of_training_is_pointed_out(table, tmp_path, caplog):
+    (tmp_path / "b.csv").write_text(written([ROWS[0], ROWS[1], ["90000", *ROWS[2][1:]], ["", *ROWS[3][1:]]]))
+    read_all(table().preprocessor, tmp_path / "b.csv")
+    (message,) = [each for each in caplog.messages if "far from" in each]
+    assert "line 3, column 'area': '90000'" in message and "more rows" not in message

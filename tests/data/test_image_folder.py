@@ -183,7 +183,7 @@ def test_a_published_models_image_is_resized_and_cropped_as_published(tmp_path, 
     np.testing.assert_allclose(inputs[0].transpose(1, 2, 0) * 255, wanted, atol=1.01)
 
 
-@pytest.mark.parametrize(("classes", "message"), [("", "two or more classes"), ("a", "two or more classes")])
+@pytest.mark.parametrize(("classes", "message"), [("", "has none"), ("a", "two or more classes")])
 def test_a_folder_without_classes_is_refused(tmp_path, classes, message):
     with pytest.raises(UserError, match=message):
         photos(fill(tmp_path, classes))

@@ -160,3 +160,10 @@ def test_gpt2s_tokenizer_on_tiny_shakespeare_gives_nanogpts_counts(shakespeare):
 def test_a_whole_text_can_be_evaluated(text):
     targets = validation(text(DISTINCT[:5], fitted=text(DISTINCT).preprocessor, val_fraction=1))[1]
     assert targets.tolist() == [[1, 2, 3, 4, *[IGNORED] * 4]]
+
+
+def test_a_tokenizers_library_of_another_interface_is_named_with_the_mend(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("tokenizers"), "__version__", "1.0.0")
+    (tmp_path / "a.txt").write_text("some words " * 50)
+    with pytest.raises(UserError, match="tokenizers<1"):
+        opened(type="text", path=tmp_path / "a.txt", tokenizer="bpe")

@@ -116,6 +116,18 @@ def test_a_damaged_photo_stops_predict_unless_it_is_to_be_skipped(photos, tmp_pa
     assert [(row["input"], row["label"]) for row in found] == [(str(tmp_path / "b.png"), "blue")]
 
 
+@pytest.mark.parametrize(("loss", "last"), [("bce", ["sigmoid"]), ("bce_with_logits", []), ("mse", [])])
+def test_probabilities_are_read_as_the_loss_means_them(tmp_path, loss, last):
+    rows = "".join(f"{x},{'yes' if x == 'a' and n % 4 else 'no'}\n" for n in range(16) for x in "ab")
+    (table := tmp_path / "a.csv").write_text("x,y\n" + rows)
+    config = {"device": "cpu", "model": {"layers": ["linear", *last]}, "loss": {"type": loss}}
+    config |= {"data": {"type": "csv", "path": str(table), "val_path": str(table), "target": "y"}}
+    config |= {"optimizer": {"lr": 0.1}, "train": {"report": False, "batch_size": 32, "steps": 150}}
+    fastnn.train(config, out=tmp_path / "run")
+    first = next(infer.predict(infer.load(tmp_path / "run", "cpu"), table))
+    assert (first["label"], first["probability"]) == ("yes", pytest.approx(0.75, abs=0.02))
+
+
 def test_labels_stay_text_in_a_spreadsheet():
     plain = ["cat", "-1", "+2.5", "a-b", "one\rtwo", 'a,"b"\nc']
     formulas = ["=1+1", "+ve", "-1+2", "@home", "\t=A1"]

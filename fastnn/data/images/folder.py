@@ -29,6 +29,8 @@ def open_image_folder(
 ) -> Dataset:
     train_root, val_root = _roots(settings.path)
     listing = _classes(train_root)
+    if not listing:
+        raise UserError(f"{train_root} must hold a folder of images for each class, and has none", _PATH)
     first_val = len(listing)
     listing += _classes(val_root) if val_root else []
     files, names = [file for file, _ in listing], [name for _, name in listing]

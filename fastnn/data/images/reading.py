@@ -156,7 +156,10 @@ def named_pixels(
                 names.append(name)
             except UserError as error:
                 if not skip_unreadable:
-                    raise UserError(f"{error}\nMend or remove it, or pass --skip-unreadable") from error
+                    mend = (
+                        "Mend or remove it, or pass --skip-unreadable" if is_image(name) else "This model takes images"
+                    )
+                    raise UserError(f"{error}\n{mend}") from error
                 logger.warning("%s", error)
         if names:
             any_read = True

@@ -22,6 +22,7 @@ from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
 MAX_VALUES = 1 << 31  # rows times inputs
+_FAR = 20  # standard deviations, as when an id is an input, or the unit has changed
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _FILE_SUFFIXES = (".txt", ".md", ".xlsx", ".xls")  # one word that ends so is a file's name, even if it is mistyped
 
@@ -137,6 +138,15 @@ class TablePreprocessor(Preprocessor):
         for column, each in zip(self.columns, values, strict=True):
             if column.kind == "category" and (unknown := sorted(set(each) - {"", *column.categories})):
                 logger.warning("The model knows no %s called %s, and goes without.", column.name, listed(unknown, 5))
+            elif (
+                column.kind != "category" and (far := np.flatnonzero(abs(each - column.mean) > _FAR * column.std)).size
+            ):
+                logger.warning(
+                    "%s: %r is far from the values of training, so the answer may be far off%s.",
+                    cells.table.place(column.name, far[0]),
+                    cells.table.columns[cells.table.find(column.name, PATH)][far[0]],
+                    f" (and likewise in {len(far) - 1:,} more rows)" if len(far) > 1 else "",
+                )
         return self.features(values)
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:

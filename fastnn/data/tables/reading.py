@@ -133,7 +133,7 @@ def _find_header(path: Path, text: str, names: Sequence[str], key: Key, delimite
         raise UserError(f"{path} is empty", PATH)
     if not found:
         problem = _no_column(path, names[0], [tidy(cell)[:40] for cell in max(guesses, key=lambda g: g[0])[1]])
-        raise UserError(f"{problem}\nThe table needs a row of column names above its values", key)
+        raise UserError(f"{problem}\nIf those are values, put a row of column names above them", key)
     return max(found, key=lambda each: (each[0], len(each[2].cells)))[1:]
 
 

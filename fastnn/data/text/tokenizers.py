@@ -117,11 +117,18 @@ class NumberTokenizer(Tokenizer):
         return {"type": "numbers", "size": self.size}
 
 
+def tokenizers_library(feature: str) -> Any:
+    library = require("tokenizers", feature)
+    if not library.__version__.startswith("0."):  # 1.0 has another interface, and cannot train
+        raise UserError(f'{feature} cannot use tokenizers {library.__version__}: run `pip install "tokenizers<1"`')
+    return library
+
+
 class SubwordTokenizer(Tokenizer):
     """One of the `tokenizers` library, trained here or published."""
 
     def __init__(self, definition: bytes, end_of_text: int | None, origin: Path | str) -> None:
-        library = require("tokenizers", "a `bpe` or published tokenizer")
+        library = tokenizers_library("a `bpe` or published tokenizer")
         try:
             self.inner = library.Tokenizer.from_buffer(definition)
         except Exception as error:  # the library raises nothing narrower
@@ -133,7 +140,7 @@ class SubwordTokenizer(Tokenizer):
 
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> SubwordTokenizer:
-        library = require("tokenizers", "the `bpe` tokenizer")
+        library = tokenizers_library("the `bpe` tokenizer")
         inner = library.Tokenizer(library.models.BPE())
         inner.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = library.decoders.ByteLevel()
