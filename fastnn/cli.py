@@ -20,6 +20,7 @@ BROKEN_PIPE = 141
 
 # The order of `--help`, which is the order of use. Any other command follows these.
 _FIRST = ("train", "check", "eval", "predict", "generate", "export", "sweep", "compare", "report", "models")
+_ALONE = ("sweep", "bench", "prepare")  # copies of these would spoil one another's files or timings
 
 log = logging.getLogger("fastnn")
 
@@ -80,6 +81,10 @@ class _Commands(click.Group):
 
             guess = likely(args[0], self.list_commands(ctx), cutoff=0.6)
             ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {guess!r}?" if guess else ""))
+        if args[0] in _ALONE and not ctx.resilient_parsing:
+            from fastnn.trainer.parallel.launch import refuse_launcher
+
+            refuse_launcher(args[0])
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:

@@ -78,6 +78,34 @@ def test_a_setting_written_as_an_option():
     assert "KEY=VALUE, as in optimizer.lr=3e-4" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["digits-cnn", "seed=1"], "`--config digits-cnn`"),
+        (["."], "`--resume .`"),
+        (["--config", "digits-cnn", "--out", ""], "--out is empty"),
+        (["--config", "configs/digits-cnn.yaml"], "did you mean digits-cnn?"),
+        (["--config", "digits-cnn", "train.early_stopping=3"], "its keys are patience, min_delta"),
+    ],
+)
+def test_a_slip_in_the_train_command_gets_its_mend(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = run("train", *arguments)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("name", ["sweep", "bench", "prepare"])
+def test_a_command_that_cannot_share_its_work_refuses_several_ranks(name, monkeypatch):
+    monkeypatch.setenv("PMI_RANK", "0")
+    monkeypatch.setenv("PMI_SIZE", "1")
+    assert run(name, "--help").exit_code == 0
+    monkeypatch.setenv("PMI_SIZE", "2")
+    result = run(name)
+    assert result.exit_code == 2
+    assert f"run `{name}` with no launcher" in result.stderr
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX pipes")
 def test_a_closed_pipe_ends_quietly():
     read_end, write_end = os.pipe()

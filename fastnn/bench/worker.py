@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastnn.errors import RunError, UserError
+from fastnn.trainer.children import python_module
 
 Result = dict[str, Any]
 
@@ -19,9 +20,9 @@ def in_new_process(task: str, **arguments: Any) -> Result:
     with tempfile.TemporaryDirectory(prefix="fastnn-bench-") as folder:
         answer = Path(folder, "answer.json")
         job = json.dumps({"task": task, "arguments": arguments, "started": time.time()})
-        command = [sys.executable, "-m", "fastnn.bench.worker", str(answer)]
+        command = python_module("fastnn.bench.worker", answer)
         # Standard output is for results alone, so whatever a library prints there goes to standard error.
-        status = subprocess.run(command, input=job.encode(), stdout=2, check=False).returncode
+        status = subprocess.run(**command, input=job.encode(), stdout=2, check=False).returncode
         if not answer.exists():
             raise RunError(f"its process ended with status {status}; -9 means that memory ran out")
         result = json.loads(answer.read_text())

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnn import shipped
 from fastnn.core import dtypes
 from fastnn.core.backend import Backend, memory_order
 from fastnn.core.cases import Case, Floats
@@ -109,6 +110,8 @@ def choose_ops(names: Sequence[str]) -> list[str]:
         if name not in OPS:
             guess = likely(name, list(OPS))
             mend = f"did you mean {guess}?" if guess else f"choose from {', '.join(sorted(OPS))}"
+            if name in shipped.files("configs") or name.endswith((".yaml", ".yml")):
+                mend = f"to check a config's model, write --config {name}"
             raise UserError(f"there is no op {name!r}: {mend}")
     return list(dict.fromkeys(names)) or sorted(OPS)
 

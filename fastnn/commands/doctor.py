@@ -5,7 +5,7 @@ from fastnn.errors import RunError
 
 @click.command()
 def command() -> None:
-    """Say what is installed, what is missing, and the command that mends it."""
+    """Say what is installed, what is missing, and how to mend it."""
     from fastnn.check.doctor import examine
 
     problems = 0

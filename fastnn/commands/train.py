@@ -4,15 +4,16 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from fastnn.errors import UserError
+
 if TYPE_CHECKING:
     from fastnn.trainer.folder import Result
 
-_FOLDER = click.Path(path_type=Path)
+_FOLDER = click.Path()
 
 
 @click.command()
@@ -33,6 +34,8 @@ def command(**options: Any) -> None:
     from fastnn.trainer.run import train
     from fastnn.trainer.signals import Interrupted
 
+    if options["config"] is None and options["resume"] is None:
+        _refuse_bare_name(options["overrides"])
     status = None
     try:
         result = train(**options)
@@ -46,6 +49,13 @@ def command(**options: Any) -> None:
         click.echo("\n".join(_closing_lines(result)))
     if status:
         sys.exit(status)
+
+
+def _refuse_bare_name(arguments: tuple[str, ...]) -> None:
+    for argument in arguments:
+        if "=" not in argument:
+            option = "--resume" if os.path.isdir(argument) else "--config"
+            raise UserError(f"{argument} is not KEY=VALUE: did you mean `{option} {shlex.quote(argument)}`?")
 
 
 def _closing_lines(result: "Result") -> Iterator[str]:

@@ -187,6 +187,8 @@ def _wrong_value(key: Key, value: Any, wordings: list[str], converter: Converter
     if wanted and wanted.choices and len(wordings) == 1:
         return _not_a_choice(value, wanted.choices)
     message = f"must be {' or '.join(dict.fromkeys(wordings))}, but is {_shown(value)}"
+    if wanted and len(wanted.blocks) == 1 and "block" in message and not re.match(r"\w+\s*[:=]", str(value)):
+        return f"{message}; its keys are {', '.join(fields(wanted.blocks[0]))}"
     if isinstance(value, str):
         if "number" in message and re.fullmatch(r"[-+]?\d[\d.]*[,'’ ][\d,.'’ eE-]+", value):
             return f"{message}; write numbers as 0.5 and 10_000"

@@ -113,7 +113,7 @@ def find(name: str, folder: Path | None = None) -> Path:
         inside = f"; did you mean {path / 'config.yaml'}?" if os.path.isfile(path / "config.yaml") else ""
         raise UserError(f"{path} is a folder, not a config file{inside}")
     nearby = [str(other) for other in path.parent.glob("*.y*ml*")] if os.path.isdir(path.parent) else []
-    guess = likely(str(path), nearby) or likely(name, recipes)
+    guess = likely(str(path), nearby) or likely(name, recipes) or likely(path.stem, recipes, cutoff=0.9)
     mend = f"did you mean {guess}?" if guess else "`fastnn models` lists the recipes"
     raise UserError(f"there is no config file or recipe {str(path)!r}; {mend}")
 

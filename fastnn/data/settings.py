@@ -13,6 +13,13 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+def _one_character(delimiter: str) -> str:
+    delimiter = "\t" if delimiter.lower() in ("\\t", "tab") else delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("give one character, such as `;`, or the word `tab`")
+    return delimiter
+
+
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]  # 1 is for `eval`
 AreaBounds = Annotated[tuple[float, float], AfterValidator(_rising)]
@@ -132,8 +139,8 @@ class CsvSettings(TokenizedSettings, SplitSettings):
     """Columns to leave out, such as ids."""
     categorical: tuple[str, ...] = ()
     """Columns whose cells are names, even where they look like numbers."""
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """What separates the cells. Default: found from the file."""
+    delimiter: Annotated[str, AfterValidator(_one_character)] | None = None
+    """What separates the cells: a character, or `tab`. Default: found from the file."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: found from the file."""
     encoding: str | None = None

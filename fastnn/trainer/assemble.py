@@ -135,6 +135,10 @@ def assemble(
     ema = EMA(model.state_dict(), config.train.ema_decay, optimizer) if config.train.ema_decay else None
     total_steps = count_steps(config, dataset)
     rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
+    if (warmup := config.schedule.warmup_steps or 0) > total_steps:
+        logger.warning(
+            "The run's %d steps end inside its warm-up of %d: lower schedule.warmup_steps.", total_steps, warmup
+        )
 
     def loss(*batch: Tensor) -> Any:
         return objective(model(*batch[:-1]), batch[-1])

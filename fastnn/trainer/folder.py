@@ -75,6 +75,10 @@ def make_folder(name: str, out: Path | None) -> Path:
                 break
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
         raise UserError(f"cannot make {error.filename}: {error.strerror}. Choose another place with --out") from None
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"file names here are in {error.encoding}: set PYTHONUTF8=1, or give --out", ("name",)
+        ) from None
     return path
 
 

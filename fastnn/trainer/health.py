@@ -15,7 +15,7 @@ from fastnn.nn import Module
 from fastnn.step.train import Record
 
 _SMALLEST_LOSS_SCALE = 2.0**-14  # fp16's smallest normal number
-_MEND = "Try a lower optimizer.lr, schedule.warmup_steps or train.clip_norm"
+_MEND = "Try a lower optimizer.lr, more schedule.warmup_steps, or train.clip_norm=1"
 
 
 class DivergenceError(RunError):

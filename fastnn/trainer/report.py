@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.data.base import Dataset
+from fastnn.trainer.children import python_module
 from fastnn.trainer.evaluate import Evaluation
 
 logger = logging.getLogger("fastnn")
@@ -68,7 +68,7 @@ class Reporter:
         self.folder, self._due = folder, time.monotonic() + _FIRST_SECONDS
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `close` does it
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-m", "fastnn", "report", "--follow", str(folder.absolute())],
+            **python_module("fastnn", "report", "--follow", folder.absolute()),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,

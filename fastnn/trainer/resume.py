@@ -1,5 +1,6 @@
 """Going on from a checkpoint: which one, with what config, and which changes can apply."""
 
+import glob
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -54,9 +55,24 @@ def differences(before: Any, after: Any, key: Key = ()) -> Iterator[Change]:
 
 
 def check_source(source: Path) -> None:
-    if not (is_checkpoint(source) or (source / CONFIG).is_file()):
-        problem = f"holds no run: it has no {CONFIG}" if source.exists() else "does not exist"
-        raise UserError(f"{source} {problem}. Start a run with `fastnn train --config FILE`")
+    if _is_resumable(source):
+        return
+    problem = f"holds no run: it has no {CONFIG}" if source.is_dir() else "is a file, and --resume takes a folder"
+    if not source.exists():
+        problem, near = "does not exist", _newest_run(source.parent, f"{glob.escape(source.name)}-*")
+    else:
+        near = _newest_run(source, "*") or (source.parent if _is_resumable(source.parent) else None)
+    mend = f"Did you mean {near}?" if near else "Start a run with `fastnn train --config FILE`"
+    raise UserError(f"{source} {problem}. {mend}")
+
+
+def _is_resumable(folder: Path) -> bool:
+    return is_checkpoint(folder) or (folder / CONFIG).is_file()
+
+
+def _newest_run(folder: Path, pattern: str) -> Path | None:
+    newest = max(folder.glob(f"{pattern}/{ENV}"), key=lambda path: path.stat().st_mtime, default=None)
+    return newest and newest.parent
 
 
 def latest_checkpoint(source: Path) -> Checkpoint | None:

@@ -66,6 +66,8 @@ def train(
         raise UserError("give either --config, to start a run, or --resume, to go on with one")
     if stop_after is not None and stop_after < 1:
         raise UserError(f"--stop-after needs a step of 1 or more, not {stop_after}")
+    if out == "":  # as from a shell variable that is not set; as a path it would be the working folder
+        raise UserError("--out is empty: name a folder, or leave it out")
     if overrides is not None and not isinstance(overrides, Mapping):
         overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     world = join_world()
@@ -119,6 +121,11 @@ class _Run:
         resumption = Resumption.open(source, self.world.gather(checkpoint)[0], overrides, trust_code)
         if in_place and resumption.is_finished():
             return self.world.gather(self.folder and self._leave_finished(resumption))[0]  # type: ignore[return-value]
+        if self.stop_after and (done := resumption.checkpoint.step if resumption.checkpoint else 0) >= self.stop_after:
+            problem = f"the run is at step {done} already, and --stop-after counts from its first step"
+            if done > self.stop_after:
+                raise UserError(f"{problem}: for {self.stop_after} more, give {done + self.stop_after}")
+            logger.warning("%s, so it trains no further", problem)
         return self.start(resumption.loaded, resumption)
 
     def _leave_finished(self, resumption: Resumption) -> Result:

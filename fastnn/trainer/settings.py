@@ -118,8 +118,8 @@ class RunConfig(Settings):
     def _one_folder_name(cls, name: str) -> str:
         if not is_folder_name(name):
             raise ValueError(
-                f"a name is part of one folder's name: up to {_MAX_NAME_BYTES} bytes, with no leading dot and none of "
-                '/ \\ : * ? " < > |. To put the run elsewhere, use --out'
+                f"a name is part of one folder's name: up to {_MAX_NAME_BYTES} bytes, with no leading dot, no "
+                'invisible character and none of / \\ : * ? " < > |. To put the run elsewhere, use --out'
             )
         return name
 

@@ -4,7 +4,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ import click
 from fastnn.errors import RunError
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import list_checkpoints, read_checkpoint
+from fastnn.trainer.children import python_module
 from fastnn.trainer.folder import CONFIG, METRICS, SAMPLES, SUMMARY
 
 # Small, with every kind of state that a resume could lose, and saving so often that many kills land in a save.
@@ -54,8 +54,8 @@ def run_differences(one: Path, other: Path) -> list[str]:
 
 
 def _start(*arguments: object) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "fastnn", "train", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    command = python_module("fastnn", "train", *arguments)
+    return subprocess.Popen(**command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 def _expect(process: subprocess.Popen[bytes], *statuses: int) -> int:

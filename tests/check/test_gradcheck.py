@@ -119,7 +119,10 @@ def test_a_whole_model_is_checked_as_it_is_fused(text, parameter, fused, config,
     assert gradcheck("--config", config(text), "compute.fusion=false")[0] == (1 if fused == "fused_batch_norm" else 0)
 
 
-@pytest.mark.parametrize(("arguments", "message"), [(["rellu"], "did you mean relu"), (["seed=1"], "--config")])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["rellu"], "did you mean relu"), (["seed=1"], "--config"), (["digits-cnn"], "--config digits-cnn")],
+)
 def test_a_wrong_command_line_says_what_is_right(arguments, message):
     status, _, errors = gradcheck(*arguments)
     assert status == 2

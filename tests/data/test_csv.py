@@ -218,3 +218,8 @@ def test_a_value_far_from_those_of_training_is_pointed_out(table, tmp_path, capl
     read_all(table().preprocessor, tmp_path / "b.csv")
     (message,) = [each for each in caplog.messages if "far from" in each]
     assert "line 3, column 'area': '90000'" in message and "more rows" not in message
+
+
+@pytest.mark.parametrize("spelling", ["\t", "\\t", "tab"])
+def test_a_tab_can_be_typed_on_the_command_line(table, spelling):
+    assert table(written(delimiter="\t"), delimiter=spelling).fingerprint == table().fingerprint

@@ -196,6 +196,8 @@ def test_a_checkpoint_moved_away_generates_without_its_data(tmp_path):
     (tmp_path / "verse.txt").unlink()
     assert run("generate", moved, "--prompt", "that is", "--temperature", 0, "--max-tokens", 36) == f"{VERSE[21:64]}\n"
     assert rows("predict", moved, "the questio")[0]["label"] == "n"
+    (tmp_path / "prompt.txt").write_text("the questio")
+    assert rows("predict", moved, tmp_path / "prompt.txt")[0]["label"] == "n"
     assert "'é'" in run("generate", moved, "--prompt", "é", status=2)
     assert "empty" in run("generate", moved, "--prompt", "", status=2)
 

@@ -205,6 +205,22 @@ def test_what_is_not_a_run_is_named(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("given", ["", "cnn", "cnn-1/checkpoints", "cnn-1/config.yaml"])
+def test_a_path_near_a_run_names_the_run(given, unbroken, tmp_path):
+    shutil.copytree(unbroken, tmp_path / "cnn-1")
+    with pytest.raises(UserError, match=r"Did you mean .*cnn-1\?$"):
+        resume(tmp_path / given)
+
+
+def test_a_stop_that_lies_behind_is_not_passed_over(run, caplog):
+    train(run, stop_after=3)
+    before = every_file(run)
+    with pytest.raises(UserError, match=r"at step 3 already.*for 2 more, give 5"):
+        resume(run, {"train.steps": 20}, stop_after=2)
+    assert every_file(run) == before
+    assert resume(run, stop_after=3).step == 3 and "trains no further" in caplog.text
+
+
 @pytest.mark.gpu
 def test_a_run_moves_between_the_gpu_and_the_cpu(unbroken, run):
     train(run, {"device": "cuda"}, stop_after=2)

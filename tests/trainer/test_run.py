@@ -195,6 +195,21 @@ def test_it_takes_a_config_or_a_run(arguments):
         fastnn.train(**arguments)
 
 
+def test_a_run_that_ends_inside_its_warm_up_says_so(tmp_path, caplog):
+    train(tmp_path / "whole", {"train.steps": 2})
+    assert "warm-up" not in caplog.text
+    train(tmp_path / "cut", {"train.steps": 1})
+    assert "end inside its warm-up of 2" in caplog.text
+
+
+def test_the_report_runs_no_file_of_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as for the `fastnn` script
+    (tmp_path / "click.py").write_text("open('ran', 'w')")
+    assert (train("run", {"train.steps": 1, "train.report": True}).folder / "report.html").exists()
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_the_first_recipe_reaches_98_percent(run, seed):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from fastnn.data import stored
 from fastnn.data.base import ModelNeeds, Preprocessor
+from fastnn.data.decoding import read_text
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 
@@ -36,9 +38,9 @@ class TextPreprocessor(Preprocessor):
         return stored.files("text", **values) | self.tokenizer.files()
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
-        """One text at a time, since nothing pads them. A long one keeps its end."""
+        """One text, or file of text, at a time, since nothing pads them. A long one keeps its end."""
         for text in inputs:
-            ids = self.tokenizer.encode_array(text)
+            ids = self.tokenizer.encode_array(read_text(Path(text)) if os.path.isfile(text) else text)
             if not len(ids):
                 raise UserError("an empty text has no tokens to go on")
             yield [text], ids[None, -(self.context or len(ids)) :].astype(np.int64)

@@ -24,6 +24,12 @@ def is_leader() -> bool:
     return (found := launched()) is None or found[1] == 0
 
 
+def refuse_launcher(command: str) -> None:
+    """For a command of which each rank would start a copy, all on the same GPU and files."""
+    if (found := launched()) and found[2] > 1:
+        raise UserError(f"only `train` shares its work among ranks: run `{command}` with no launcher, or as one task")
+
+
 def join_world() -> World:
     found = launched()
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":

@@ -20,7 +20,7 @@ _STEMS = ("conv1.weight", "patch_embed.proj.weight")
 def weights_folder(source: str) -> Path:
     from fastnn.data import hub
 
-    return hub.resolve(source, ["config.json", _SINGLE, _INDEX, "model-*-of-*.safetensors"])
+    return hub.resolve(source, ["config.json", _SINGLE, _INDEX, "model-*-of-*.safetensors"], KEY)
 
 
 def read_weights(source: str) -> Weights:
