@@ -19,6 +19,8 @@ __all__ = [
     "synchronize",
 ]
 
+_OLDEST_CAPABILITY = 75  # NVRTC 13 compiles for nothing older
+
 _selected = 0
 
 
@@ -45,7 +47,14 @@ def open_backend(index: int) -> Backend:
     from fastnn.cuda.backend import CudaBackend
     from fastnn.cuda.runtime import Runtime
 
-    return CudaBackend(Runtime(index))
+    runtime = Runtime(index)
+    if runtime.capability < _OLDEST_CAPABILITY:
+        raise DeviceUnavailableError(
+            f"cannot use cuda:{index}: the {runtime.name} has compute capability {runtime.capability / 10}, and "
+            f"fastnn needs {_OLDEST_CAPABILITY / 10} (Turing) or newer; set device=cpu",
+            ("device",),
+        )
+    return CudaBackend(runtime)
 
 
 def device_count() -> int:

@@ -20,10 +20,11 @@ from fastnn.zoo import build_model, resolve_model
 
 # The published counts of ResNet-50 and GPT-2, and CIFAR's usual ResNet-18.
 KNOWN_COUNTS = {"resnet18-32": 11_173_962, "resnet50-224": 25_557_032, "gpt2-124m": 124_439_808}
+# No ResNet is narrower than 8: on AVX2, PyTorch 2.13 corrupts memory in a strided 1×1 convolution of 4 channels.
 SHRUNK = {
     "cnn-small": ["model.channels=[4, 8]"],
-    "resnet18-32": ["model.width=4", "optimizer.lr=1e-3"],
-    "resnet50-224": ["model.width=4", "model.depths=[1, 2]"],
+    "resnet18-32": ["model.width=8", "optimizer.lr=1e-3"],
+    "resnet50-224": ["model.width=8", "model.depths=[1, 2]"],
     "vit-tiny-32": ["model.width=12", "model.depth=2"],
     "gpt-char": ["model.width=12", "model.depth=2", "model.context=8"],
     "gpt-mini": ["model.width=16", "model.depth=2", "model.context=8", "loss.label_smoothing=0.1"],

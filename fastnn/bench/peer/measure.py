@@ -44,6 +44,9 @@ def measure(spec: Mapping[str, Any], mode: str, seconds: float, started: float) 
 
 def precompile(spec: Mapping[str, Any]) -> dict[str, Any]:
     """Fill torch.compile's caches on disk, with one step."""
+    from torch._inductor import config as inductor
+
+    inductor.autotune_local_cache = False  # what is timed on a crowded GPU must not choose the kernels of a later run
     step, batch = _prepare(spec, "compile")
     torch.backends.cudnn.benchmark = False  # its choices die with the process, and would only crowd the GPU
     return {"loss": step(*batch).item()}

@@ -119,4 +119,8 @@ def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitFo
         return ExplicitForm(op)
     short = ShortForm(op)
     tiled = q.shape == k.shape and q.shape[3] % 16 == 0 and q.shape[3] <= 64 and op.scale_for(q) > 0
-    return short if tiled and short.shared_bytes(q) <= q.backend.runtime.shared_bytes else FusedForm(op)
+    if tiled and short.shared_bytes(q) <= q.backend.runtime.shared_bytes:
+        return short
+    # On Blackwell, cuDNN has no repeatable backward pass with dropout.
+    refused = op.dropout and modes.deterministic and q.backend.runtime.capability // 10 == 10
+    return ExplicitForm(op) if refused else FusedForm(op)
