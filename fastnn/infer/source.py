@@ -73,7 +73,15 @@ def _checkpoint(source: str, trust_code: bool) -> Trained:
         if not trust_code:
             raise UserError(f"this model is Python code, in {block['file']}. Read it, then pass --trust-code to run it")
     settings = validate(ModelSettings, block, ("model",))
-    model = build_model(settings, checkpoint.info, load_pretrained=False)
+    try:
+        model = build_model(settings, checkpoint.info, load_pretrained=False)
+    except UserError as error:
+        if not isinstance(error.__cause__, ModuleNotFoundError):
+            raise
+        raise UserError(
+            f"{error}\nA checkpoint holds only {Path(checkpoint.config['model']['file']).name}, not what that imports. "
+            f"Install the package, or copy your other files into {checkpoint.folder}, or put their folder in PYTHONPATH"
+        ) from error
     try:
         model.load_state_dict(checkpoint.weights())
     except ValueError as error:

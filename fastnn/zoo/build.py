@@ -9,7 +9,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.errors import HostReadError, UserError
 from fastnn.optim.patterns import matching
-from fastnn.zoo import own
+from fastnn.zoo import own, recording
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.cards import read_card
@@ -84,9 +84,12 @@ def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool =
         own.load_file(settings.file)
     if settings.layers is not None:
         model = build_layers(settings.layers, info)
+        if settings.file is not None:
+            recording.watch(model)
         _check_outputs(model, settings, info)
     elif settings.file is not None and settings.own_class is not None:
         model = own.build_own(settings.file, settings.options, info)
+        recording.watch(model)
         _check_outputs(model, settings, info)
     else:
         name, architecture = architecture_of(settings)
@@ -117,7 +120,7 @@ def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) ->
     except HostReadError:
         return  # it branches on values, so only a real batch can tell
     except Exception as error:
-        if settings.file is None:
+        if settings.file is None or isinstance(error, UserError):
             raise
         raise UserError(
             f"on samples of shape {info.input_shape}, {own.failure_in(settings.file, error)}", key

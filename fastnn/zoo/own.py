@@ -65,6 +65,11 @@ def build_own(path: Path, options: dict[str, Any], info: DataInfo) -> nn.Module:
     classes = {
         key: each for key, each in vars(module).items() if isinstance(each, type) and issubclass(each, nn.Module)
     }
+    if isinstance(name, str) and name not in classes and isinstance(vars(module).get(name), type):
+        raise UserError(
+            f"`{name}` is no subclass of fastnn.nn.Module. To port it from PyTorch, import fastnn in place of torch",
+            ("model", "class"),
+        )
     if not isinstance(name, str) or name not in classes:
         known = f"{path.name} has these subclasses of fastnn.nn.Module: {', '.join(classes) or 'none'}"
         raise UserError(f"there is no class `{name}`.{did_you_mean(str(name), classes)} {known}", ("model", "class"))

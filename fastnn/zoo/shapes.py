@@ -13,6 +13,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
 from fastnn.errors import HostReadError
 from fastnn.step.trace import Recorder
+from fastnn.zoo.recording import attributes_restored
 
 SAMPLES = 2  # with 1, a batch axis could not be told from a broadcast
 
@@ -41,7 +42,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def dry_run(model: nn.Module, x: Tensor) -> Any:
-    with evaluating(model), using(recorder=Recorder(), grad_enabled=False):
+    with attributes_restored(model), evaluating(model), using(recorder=Recorder(), grad_enabled=False):
         return model(x)
 
 

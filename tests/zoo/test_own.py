@@ -1,6 +1,8 @@
+import importlib
 import json
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,22 @@ def test_a_checkpoint_holds_its_code_and_runs_it_only_when_trusted(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+def test_a_neighbour_that_the_checkpoint_lacks_is_named_with_a_mend_that_works(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(EXAMPLES, tmp_path / "mine")
+    (tmp_path / "mine/own_model.py").rename(tmp_path / "mine/my_blocks.py")
+    (tmp_path / "mine/own_model.py").write_text("from my_blocks import ResidualMLP")
+    result = fastnn.train(tmp_path / "mine/own_model.yaml", BRIEFLY, out=tmp_path / "run")
+    del sys.modules["my_blocks"]
+    sys.path.remove(str(tmp_path / "mine"))
+    with pytest.raises(UserError, match=r"'my_blocks'\n.*only own_model\.py.*copy your other files into"):
+        infer.load(tmp_path / "run", trust_code=True)
+    shutil.copy(tmp_path / "mine/my_blocks.py", result.best_checkpoint)
+    importlib.invalidate_caches()
+    assert infer.evaluate(tmp_path / "run", trust_code=True)["accuracy"] == result.val_accuracy
+    del sys.modules["my_blocks"]
+
+
 NET = """from fastnn import nn
 class Net(nn.Module):
     def __init__(self, width: int = 10):
@@ -91,3 +109,9 @@ def test_a_fault_in_the_file_is_named(source, keys, message, tmp_path):
     (tmp_path / "net.py").write_text(source)
     with pytest.raises(UserError, match=message):
         build(images(), **{"file": str(tmp_path / "net.py"), "class": "Net", **keys})
+
+
+def test_a_class_of_another_library_is_named_as_such(tmp_path):
+    (tmp_path / "net.py").write_text("class Net: ...")
+    with pytest.raises(UserError, match=r"`Net` is no subclass of fastnn\.nn\.Module"):
+        build(images(), **{"file": str(tmp_path / "net.py"), "class": "Net"})
