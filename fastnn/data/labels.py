@@ -1,5 +1,7 @@
 """Checks on class labels, made once on the host so that no device meets a bad one."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -33,6 +35,16 @@ def numbered(names: Sequence[str], class_names: Sequence[str], place: Callable[[
             ("data", "path"),
         )
     return labels
+
+
+def warn_of_twins(names: Sequence[str], place: object) -> None:
+    counts = Counter(name.casefold().strip(". ") for name in names)
+    if twins := [name for name in names if counts[name.casefold().strip(". ")] > 1]:
+        logging.getLogger("fastnn").warning(
+            "In %s, these differ only in case, a full stop or a space, and count as different: %s.",
+            place,
+            listed(twins, 6),
+        )
 
 
 def listed(names: Sequence[object], most: int = 12) -> str:

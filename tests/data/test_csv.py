@@ -223,3 +223,10 @@ def test_a_value_far_from_those_of_training_is_pointed_out(table, tmp_path, capl
 @pytest.mark.parametrize("spelling", ["\t", "\\t", "tab"])
 def test_a_tab_can_be_typed_on_the_command_line(table, spelling):
     assert table(written(delimiter="\t"), delimiter=spelling).fingerprint == table().fingerprint
+
+
+def test_a_short_row_is_pointed_out_unless_it_is_a_skipped_total(table, caplog):
+    table(CLEAN + "Total,20\n", target="area")
+    assert "absent" not in caplog.text
+    table(CLEAN + "950.5,Oslo\nTotal,20\n", target="area")
+    assert "the last cells of lines 22 are absent" in caplog.text

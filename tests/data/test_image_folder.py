@@ -203,3 +203,8 @@ def test_a_loader_that_holds_up_training_says_so_once(monkeypatch, caplog, is_sl
             assert loader.get(step) == step
             spend(0.5)
     assert caplog.text.count("Add workers.") == is_slow
+
+
+def test_class_folders_that_look_alike_are_pointed_out(tmp_path, caplog):
+    photos(fill(tmp_path, ["cats", "cats ", "dogs"]))
+    assert "count as different: cats, cats ." in caplog.text

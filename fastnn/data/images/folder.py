@@ -45,6 +45,7 @@ def open_image_folder(
 
     usable = np.flatnonzero(found.digests)
     class_names = images.class_names or sorted({names[row] for row in usable if row < first_val})
+    labels.warn_of_twins(class_names, train_root)
     if len(class_names) < 2:
         raise UserError(
             f"{train_root} must hold a folder of images for each of two or more classes, and has {list(class_names)}",

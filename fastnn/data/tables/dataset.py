@@ -125,21 +125,11 @@ def _class_names(values: list[str], column: str) -> list[str]:
             "too many to be classes. If they are amounts, write them as plain numbers",
             _TARGET,
         )
-    _warn_of_twins(names, column)
+    labels.warn_of_twins(names, column)
     try:
         return sorted(names, key=float)
     except ValueError:
         return names
-
-
-def _warn_of_twins(names: Sequence[str], column: str) -> None:
-    counts = Counter(name.casefold().rstrip(".") for name in names)
-    if twins := [name for name in names if counts[name.casefold().rstrip(".")] > 1]:
-        logger.warning(
-            "In %s, these differ only in case or a full stop, and count as different: %s.",
-            column,
-            labels.listed(twins, 6),
-        )
 
 
 def _scaled(name: str, kind: Kind, values: np.ndarray) -> Column:
@@ -159,7 +149,7 @@ def _one_hot(name: str, values: Sequence[str]) -> Column:
     if len(ranked) > _FEW_CATEGORIES:
         ranked = [value for value in ranked[:MAX_CATEGORIES] if counts[value] > 1]
     kept = sorted(ranked) if any(ranked) else []
-    _warn_of_twins(kept, name)
+    labels.warn_of_twins(kept, name)
     if kept and len(kept) < len(counts):
         logger.info("%s has %d different values, of which the commonest %d are used.", name, len(counts), len(kept))
     return Column(name, "category", categories=kept)

@@ -88,9 +88,12 @@ def read_table(path: Path, names: Sequence[str], key: Key, delimiters: str, enco
     delimiter, header = _find_header(path, text, names, key, delimiters)
     if len(header.cells) > MAX_COLUMNS:
         raise UserError(f"{path} has {len(header.cells):,} columns, past the limit of {MAX_COLUMNS:,}", PATH)
-    rows = _without_footer(path, _body(path, text, delimiter, header), header)
+    records = _body(path, text, delimiter, header)
+    rows = [row for row in _trimmed(records) if row.line > header.line and row.cells != header.cells]
+    rows = _without_footer(path, rows, header)
     if not rows:
         raise UserError(f"{path} has no rows below its header, which is on line {header.line}", PATH)
+    _warn_of_short_rows(path, [row for row in records if row.line <= rows[-1].line], header)
     return Table(path, delimiter, _columns(path, header, rows), [row.line for row in rows])
 
 
@@ -148,9 +151,12 @@ def _body(path: Path, text: str, delimiter: str, header: Row) -> list[Row]:
     # Many TSV files use no quoting. Then every line has as many tabs, and a quote in a cell is only a quote.
     if len(tabs) == 1 and len(records) < text.rstrip("\n").count("\n") + 1:
         records = list(_records(path, text, delimiter, True, csv.QUOTE_NONE))
+    return records
+
+
+def _warn_of_short_rows(path: Path, records: list[Row], header: Row) -> None:
     if short := [row.line for row in records if 1 < len(row.cells) < len(header.cells) and row.filled > 1]:
         logger.warning("%s: the last cells of lines %s are absent, and count as missing.", path, listed(short, 5))
-    return [row for row in _trimmed(records) if row.line > header.line and row.cells != header.cells]
 
 
 def _without_footer(path: Path, rows: list[Row], header: Row) -> list[Row]:
