@@ -65,9 +65,12 @@ def differences(values: Sequence[Any], key: str = "") -> Iterator[tuple[str, lis
     if all(value == values[0] for value in values):
         return
     prefix = f"{key}." if key else ""
-    if all(isinstance(value, dict) for value in values):
-        for name in dict.fromkeys(name for value in values for name in value):
-            yield from differences([value.get(name) for value in values], prefix + name)
+    blocks = [value for value in values if value is not None]
+    # Where some lack a block and the others agree, the block itself is the difference.
+    if all(isinstance(block, dict) for block in blocks) and any(block != blocks[0] for block in blocks):
+        for name in dict.fromkeys(name for block in blocks for name in block):
+            if any(block.get(name) != blocks[0].get(name) for block in blocks):
+                yield from differences([(value or {}).get(name) for value in values], prefix + name)
     elif all(isinstance(value, list) and len(value) == len(values[0]) and _is_nested(value) for value in values):
         for index, items in enumerate(zip(*values, strict=True)):
             yield from differences(items, f"{prefix}{index}")
@@ -81,12 +84,11 @@ def _is_nested(items: list[Any]) -> bool:
 
 def compare(runs: Sequence[Run]) -> list[Group]:
     """Finished groups first, from the best validation result down."""
-    configs = [{name: value for name, value in run.config.items() if name not in _NOT_SETTINGS} for run in runs]
-    differing = dict(differences(configs))
+    differing = dict(differences([_settings(run) for run in runs]))
     groups: list[Group] = []
     for index, run in enumerate(runs):
         settings = {key: values[index] for key, values in differing.items()}
-        group = next((group for group in groups if group.settings == settings and _joins(run, group)), None)
+        group = next((group for group in groups if _joins(run, group)), None)
         if group:
             group.runs.append(run)
         else:
@@ -101,10 +103,14 @@ def compare(runs: Sequence[Run]) -> list[Group]:
     return sorted(groups, key=rank)
 
 
+def _settings(run: Run) -> Record:
+    return {name: value for name, value in run.config.items() if name not in _NOT_SETTINGS}
+
+
 def _joins(run: Run, group: Group) -> bool:
     # A seed that is run again gives the same result, and counting it twice would shrink the spread.
     new_seed = all(run.config.get("seed") != other.config.get("seed") for other in group.runs)
-    return new_seed and run.status == group.status == "finished"
+    return new_seed and run.status == group.status == "finished" and _settings(run) == _settings(group.runs[0])
 
 
 def _warn_of_changed_data(runs: Sequence[Run]) -> None:

@@ -88,3 +88,15 @@ def test_a_folder_without_runs_is_refused(make_run, tmp_path):
         result = compare(folder)
         assert result.exit_code == 2
         assert message in result.stderr
+
+
+def test_a_block_that_one_run_lacks_is_still_compared_key_by_key(make_run):
+    make_run("table", 1.0, seed=0, data={})
+    make_run("plain", 2.0, seed=1, data={"augment": {"crop": None, "mixup": 0.0}})
+    make_run("cropped", 3.0, seed=2, data={"augment": {"crop": 4, "mixup": 0.0}})
+    assert [(row[0], row[1], row[-1]) for row in cells(compare("runs"))] == [
+        ("data.augment.crop", "seeds", "run"),
+        ("–", "1", "table"),
+        ("–", "1", "plain"),
+        ("4", "1", "cropped"),
+    ]
