@@ -46,10 +46,12 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def load(f: str | os.PathLike[str], map_location: str = "cpu") -> Any:
+def load(f: str | os.PathLike[str], map_location: str = "cpu", *, weights_only: bool = True) -> Any:
     """What `save` wrote, or the tensors of any safetensors file by name. On the CPU, 16-bit floats are widened."""
     from safetensors import SafetensorError, safe_open
 
+    if not weights_only:
+        raise NotImplementedError("load never runs a file's code: leave out `weights_only=False`")
     try:
         with safe_open(f, "numpy") as file:
             names, layout = file.keys(), (file.metadata() or {}).get(_LAYOUT_KEY)
