@@ -29,7 +29,7 @@ for _module in pkgutil.iter_modules(ops.__path__):
 
 # Work set aside keeps its inputs alive. The main stream waits for the oldest once there is more than this.
 _ASIDE_BLOCKS = 16
-_ASIDE_BYTES = 256 << 20
+_ASIDE_BYTES = 128 << 20
 _HEAD_START_CYCLES = 500_000
 _FAULT = np.dtype([("value", np.int64), ("position", np.int32), ("limit", np.int32)])
 

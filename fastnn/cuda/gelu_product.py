@@ -47,11 +47,15 @@ class GeluProductProblem(Problem):
     def build(self, runtime: Any) -> Plan:
         plan = self.kernel.build(runtime)
         blocks = min(blocks_for(self.rows, SIDE) * blocks_for(self.columns, SIDE), runtime.multiprocessors)
-        b = (self.depth, self.columns, 64) if self.backward else (self.columns, self.depth, SIDE)
-        matrices = [(self.rows, self.depth, SIDE), b, *[(self.rows, self.columns, SIDE)] * 2]
+        box = (SIDE, 64)
+        b = ((self.depth, self.columns), (64, 64)) if self.backward else ((self.columns, self.depth), box)
+        matrices = [((self.rows, self.depth), box), b, *[((self.rows, self.columns), box)] * 2]
 
         def run(given: GeluArguments, workspace: int, stream: Any) -> None:
-            maps = [runtime.tensor_map(pointer, *matrix) for pointer, matrix in zip(given, matrices, strict=False)]
+            maps = [
+                runtime.tensor_map(pointer, shape, [2 * shape[1]], box)
+                for pointer, (shape, box) in zip(given, matrices, strict=False)
+            ]
             sizes = map(ctypes.c_int32, (self.rows, self.columns, self.depth))
             values = [*maps, *map(ctypes.c_void_p, given[4:]), *sizes]
             plan.run(((blocks, 1, 1), (384, 1, 1), parameter_block(values)), workspace, stream)

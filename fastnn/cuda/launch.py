@@ -7,7 +7,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,10 +53,15 @@ class KernelProblem(Problem):
     template: tuple[str, ...]
     formula: tuple[tuple[str, ...], str] | None = None
     shared_bytes: int = 0  # allocated at launch
+    work: int = field(default=0, compare=False)  # in FLOPs, for profiles
 
     @property
     def label(self) -> str:
         return self.name
+
+    @property
+    def flops(self) -> int:
+        return self.work
 
     @property
     def instance(self) -> str:
@@ -86,7 +91,7 @@ def _parameters(problem: KernelProblem) -> list[tuple[str, str, bool]]:
     template = dict(zip(names, problem.template, strict=False))
     parameters = []
     for declaration in match[2].split(","):
-        kind, name = re.sub(r"\bconst\b|__restrict__|\*", " ", declaration).split()
+        kind, name = re.sub(r"\bconst\b|__restrict__|__grid_constant__|\*", " ", declaration).split()
         if real := re.fullmatch(r"Real<(\w+)>", kind):
             kind = C_TYPES[dtypes.accumulator(_DTYPES[template[real[1]]])]
         parameters.append((name, template.get(kind, kind), "*" in declaration))
@@ -133,6 +138,7 @@ def launch(
     formula: Formula | None = None,
     touched: Sequence[DeviceArray] = (),
     shared_bytes: int = 0,
+    flops: int = 0,
 ) -> None:
     """Queue `kernel`, given as `FILE.NAME`, on the device of its arrays.
 
@@ -141,7 +147,7 @@ def launch(
     """
     file, name = kernel.split(".")
     text = (formula.arguments, formula.cuda) if formula else None
-    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes)
+    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes, flops)
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -12,6 +12,7 @@ import numpy as np
 from cuda.bindings import driver
 from cupy.cuda import runtime as cudart
 
+from fastnn.core.backend import Shape
 from fastnn.cuda import blas, compiler, dnn
 from fastnn.cuda.plan import Plan, Problem
 from fastnn.errors import OutOfMemoryError, RunError
@@ -179,17 +180,18 @@ class Runtime:
 
         return launch
 
-    def tensor_map(self, pointer: int, rows: int, columns: int, box_rows: int) -> Any:
-        """A row-major matrix of 16-bit values, as the copy engine takes it: see `kernels/hopper.cuh`."""
+    def tensor_map(self, pointer: int, shape: Shape, strides: Sequence[int], box: Shape) -> Any:
+        """The 128 bytes of a `TensorMap`. `strides` are in bytes, for all axes but the last."""
+        self.activate()
         description = _checked(
             *driver.cuTensorMapEncodeTiled(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                2,
+                len(shape),
                 pointer,
-                [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
-                [driver.cuuint64_t(2 * columns)],
-                [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
-                [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+                [driver.cuuint64_t(size) for size in reversed(shape)],
+                [driver.cuuint64_t(stride) for stride in reversed(strides)],
+                [driver.cuuint32_t(size) for size in reversed(box)],
+                [driver.cuuint32_t(1)] * len(shape),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -24,4 +24,5 @@ from fastnn.ops import (  # noqa: F401
     rotary,
     shape,
     softmax,
+    twin_batch_norm,
 )

@@ -1,4 +1,4 @@
-"""Batch normalisation, alone or fused with the residual sum, ReLU and max-pool that follow it."""
+"""Batch normalisation, alone or fused with the residual sum, ReLU or ReLU6, and max-pool that follow it."""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +15,12 @@ from fastnn.core.blocks import BLOCK, blocks, column_sums
 from fastnn.core.cases import Case, Floats, image
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
+from fastnn.ops.elementwise import Hardtanh
 from fastnn.ops.matmul import require_same_floats
 from fastnn.ops.pool import MaxPool2d, max_pool, max_unpool, pooled_spec, winner_dtype
 from fastnn.ops.window import Window
+
+CAP = 6.0  # of ReLU6
 
 # The kernels take channels-last arrays. `coefficients` is (4, C): mean, 1 / deviation, scale and bias, so
 # that the result is (x - mean) × scale + bias. `kept` is whatever a device's forward leaves its backward.
@@ -28,10 +31,10 @@ def _parts(x: np.ndarray) -> Iterator[slice]:
     return blocks(len(x), math.prod(x.shape[1:]), 8 * BLOCK)
 
 
-def _spread(x: np.ndarray, *per_channel: np.ndarray) -> list[np.ndarray]:
+def _spread(x: np.ndarray, *vectors: np.ndarray) -> list[np.ndarray]:
     """Repeated over a sample, or over a row of a large one: NumPy is slow over a few channels at a time."""
     shape = x.shape[1:] if math.prod(x.shape[1:]) <= BLOCK or x.ndim == 2 else x.shape[-2:]
-    return [np.broadcast_to(each, shape).copy() for each in per_channel]
+    return [np.broadcast_to(each, shape).copy() for each in vectors]
 
 
 def _channel_sums(values: np.ndarray) -> np.ndarray:
@@ -67,10 +70,8 @@ def channel_coefficients(
 
 
 @Kernel
-def normalize_channels(
-    x: Array, coefficients: Array, residual: Array, relu: bool, pool: Window | None
-) -> tuple[Array, Any]:
-    x, winners = _pool_first(x, coefficients[2], pool) if pool else (x, None)
+def normalize_channels(x: Array, coefficients: Array, residual: Array, op: "FusedBatchNorm") -> tuple[Array, Any]:
+    x, winners = _pool_first(x, coefficients[2], op.pool) if op.pool else (x, None)
     result = np.empty(x.shape, x.dtype)
     mean, _, scale, bias, zero = _spread(x, *coefficients, np.zeros_like(coefficients[0]))
     for part in _parts(x):
@@ -79,9 +80,11 @@ def normalize_channels(
         values += bias
         if residual is not None:
             values += residual[part]
-        if relu:
+        if op.relu:
             np.maximum(values, zero, out=values)
-    return result, (x, result if relu else None, winners)
+        if op.capped:
+            np.minimum(values, zero + CAP, out=values)
+    return result, (x, result if op.relu else None, winners)
 
 
 def _pool_first(x: np.ndarray, scale: np.ndarray, pool: Window) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +104,8 @@ def normalize_channels_backward(
     """From the `terms` of the result's gradient: those of x, of the residual, and of (weight, bias)."""
     (normalized, result, winners), (mean, inverse, scale, _) = kept, coefficients
     g = terms[0] + terms[1] if len(terms) > 1 else terms[0]
-    g = g * (result > 0) if op.relu else g
+    if op.relu:
+        g = g * ((result > 0) & (result < CAP) if op.capped else result > 0)
     sums = np.stack([_products_with_centered(g, normalized, mean) * inverse, _channel_sums(g)]).astype(x.dtype)
 
     # In training, the batch's statistics depend on x too.
@@ -132,14 +136,14 @@ class BatchNorm(Op):
     momentum: float = 0.1
     eps: float = 1e-5
 
-    def infer(self, x: Spec, *per_channel: Spec | None) -> Spec:
+    def infer(self, x: Spec, *vectors: Spec | None) -> Spec:
         require_same_floats(self, x)
         self.require(x.ndim >= 2, f"it needs shape (N, C, ...), and got {x.shape}")
-        for each in filter(lambda each: each is not None, per_channel):
+        for each in filter(lambda each: each is not None, vectors):
             assert each is not None
             self.require(each.shape == x.shape[1:2], f"it has {each.size} channels, and got shape {x.shape}")
             self.require(dtypes.is_float(each.dtype), "its weights and statistics must be floats")
-        self.require(self.training or per_channel[2] is not None, "evaluation needs running statistics")
+        self.require(self.training or vectors[2] is not None, "evaluation needs running statistics")
         self.require(
             not self.training or x.size > x.shape[1],
             f"training needs more than one value a channel, and got shape {x.shape}: use a larger batch",
@@ -157,20 +161,21 @@ class BatchNorm(Op):
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
-        yield Case(cls(), image(3, 8, 2, 3), *_per_channel(8))
+        yield Case(cls(), image(3, 8, 2, 3), *per_channel(8))
         yield Case(cls(), (4, 3, 5), None, None, None, None)
-        yield Case(cls(training=False), (5, 3), *_per_channel(3))
+        yield Case(cls(training=False), (5, 3), *per_channel(3))
 
 
 @register
 @dataclass(frozen=True)
 class FusedBatchNorm(BatchNorm, FusedOp):
-    """With `residual`, that is a sixth input. A residual and a pool do not go together."""
+    """A `residual` is a sixth input, and a `capped` ReLU is ReLU6. No two of residual, cap and pool go together."""
 
     name = "fused_batch_norm"
     residual: bool = False
     relu: bool = False
     pool: Window | None = None
+    capped: bool = False
 
     @property
     def gradient_terms(self) -> int:
@@ -183,14 +188,15 @@ class FusedBatchNorm(BatchNorm, FusedOp):
     def plain(self, *inputs: Tensor) -> Tensor:
         result = apply(BatchNorm(self.training, self.momentum, self.eps), *inputs[:5])
         result = result + inputs[5] if self.residual else result
-        result = result.relu() if self.relu else result
+        if self.relu:
+            result = apply(Hardtanh(), result, 0.0, CAP) if self.capped else result.relu()
         return apply(MaxPool2d(self.pool), result) if self.pool else result
 
     def forward(self, ctx: Context, *inputs: Array) -> Array:
         x, weight, bias, running_mean, running_var = channels_last(inputs[0]), *inputs[1:5]
         residual = channels_last(inputs[5]) if self.residual else None
         coefficients = channel_coefficients(x, weight, bias, running_mean, running_var, self)
-        result, kept = normalize_channels(x, coefficients, residual, self.relu, self.pool)
+        result, kept = normalize_channels(x, coefficients, residual, self)
         ctx.save(x, coefficients, kept)
         return channels_first(result)
 
@@ -205,8 +211,9 @@ class FusedBatchNorm(BatchNorm, FusedOp):
     @classmethod
     def cases(cls) -> Iterator[Case]:
         for x in (image(3, 8, 5, 4), image(2, 3, 4, 5)):
-            inputs = (x, *_per_channel(x.shape[1]))
+            inputs = (x, *per_channel(x.shape[1]))
             yield Case(cls(relu=True), *inputs)
+            yield Case(cls(relu=True, capped=True), x, Floats(x.shape[1:2], (3, 6)), *inputs[2:])
             yield Case(cls(residual=True), *inputs, x)
             yield Case(cls(residual=True, relu=True), *inputs, x)
             yield Case(cls(relu=True, pool=Window((2, 2), (2, 2))), *inputs)
@@ -217,11 +224,11 @@ class FusedBatchNorm(BatchNorm, FusedOp):
     @classmethod
     def bench_cases(cls) -> Iterator[Case]:
         x = image(128, 256, 56, 56)
-        yield Case(cls(relu=True), x, *_per_channel(256))
-        yield Case(cls(residual=True, relu=True), x, *_per_channel(256), x)
-        yield Case(cls(relu=True, pool=Window((3, 3), (2, 2), (1, 1))), image(128, 64, 112, 112), *_per_channel(64))
+        yield Case(cls(relu=True), x, *per_channel(256))
+        yield Case(cls(residual=True, relu=True), x, *per_channel(256), x)
+        yield Case(cls(relu=True, pool=Window((3, 3), (2, 2), (1, 1))), image(128, 64, 112, 112), *per_channel(64))
 
 
-def _per_channel(channels: int) -> list[Floats]:
+def per_channel(channels: int) -> list[Floats]:
     shape = (channels,)
     return [Floats(shape), Floats(shape), Floats(shape, grad=False), Floats(shape, (0.5, 2), grad=False)]

@@ -110,7 +110,7 @@ define(
     samples=[[(3, 8)]],
 )
 
-define(
+Hardtanh = define(
     "hardtanh",
     Formula(lambda x, low, high: np.clip(x, low, high), "minimum(maximum(x, low), high)"),
     Formula(lambda g, out, low, high: g * ((out > low) & (out < high)), "out > low && out < high ? g : 0"),

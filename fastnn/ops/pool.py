@@ -158,6 +158,10 @@ class AvgPool2d(_AveragePool):
         yield Case(cls(Window((3, 3), (2, 1), (1, 1))), (2, 3, 5, 4))
         yield Case(cls(Window((3, 2), (2, 1), (1, 1)), count_include_pad=False), image(2, 8, 4, 3))
 
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(Window((2, 2), (2, 2))), image(128, 256, 56, 56))
+
 
 @register
 @dataclass(frozen=True)
@@ -177,3 +181,7 @@ class AdaptiveAvgPool2d(_AveragePool):
         yield Case(cls((1, 1)), image(2, 8, 3, 4))
         yield Case(cls((3, 2)), (2, 3, 7, 5))
         yield Case(cls((5, 3)), image(1, 8, 2, 2))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls((1, 1)), image(1024, 2048, 7, 7))

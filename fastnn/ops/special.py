@@ -38,13 +38,13 @@ def gelu_slope(x: np.ndarray) -> np.ndarray:
 
 
 def _gelu_gate(x: np.ndarray, square: np.ndarray) -> np.ndarray:
-    gate = np.asarray(square * (_ROOT_2_OVER_PI * _CUBIC))
-    gate += _ROOT_2_OVER_PI
+    """(1 + tanh(u)) / 2, as the sigmoid of 2u: without AVX-512, NumPy's exp is twice as fast as its tanh."""
+    gate = np.asarray(square * (-2 * _ROOT_2_OVER_PI * _CUBIC))
+    gate -= 2 * _ROOT_2_OVER_PI
     gate *= x
-    np.tanh(gate, out=gate)
-    gate *= 0.5
-    gate += 0.5
-    return gate
+    np.exp(gate, out=gate)
+    gate += 1
+    return np.divide(1, gate, out=gate)
 
 
 @blockwise

@@ -13,16 +13,18 @@ import numpy as np
 from fastnn.core.op import FusedOp, Op
 from fastnn.core.tensor import Tensor
 from fastnn.ops.attention import Attention, PackedAttention
-from fastnn.ops.batch_norm import BatchNorm
+from fastnn.ops.batch_norm import CAP, BatchNorm
 from fastnn.ops.convert import Assign
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.dropout import Dropout
+from fastnn.ops.elementwise import Hardtanh
 from fastnn.ops.feed_forward import FeedForward
 from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
 from fastnn.ops.matmul import Linear, LinearActivation
 from fastnn.ops.pointwise import Add, Gelu, GeluTanh, Relu, Silu
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.shape import Reshape, View
+from fastnn.ops.twin_batch_norm import TwinBatchNorm
 from fastnn.step.trace import Node, Program
 
 
@@ -88,8 +90,16 @@ def _adds_equals(node: Node) -> bool:
     return all(isinstance(x, Tensor) and (x.shape, x.dtype) == (total.shape, total.dtype) for x in node.inputs)
 
 
+def _is_relu6(clip: Node) -> bool:
+    return [bound for bound in clip.inputs if not isinstance(bound, Tensor)] == [0, CAP]
+
+
 def _batch_norm(graph: _Graph, norm: Any) -> None:
-    """BatchNorm, then a residual sum and ReLU, or ReLU and max-pool in either order."""
+    """BatchNorm, then ReLU6, or a residual sum and ReLU, or ReLU and max-pool in either order."""
+    if (clip := graph.after(norm, Hardtanh)) and _is_relu6(clip):
+        op = replace(norm.op.fused(relu=True), capped=True)
+        graph.merge([norm, clip], clip, replace(clip, op=op, inputs=norm.inputs))
+        return
     chain, residual = [norm], []
     if (add := graph.after(norm, Add)) and _adds_equals(add):
         chain.append(add)
@@ -101,6 +111,9 @@ def _batch_norm(graph: _Graph, norm: Any) -> None:
     if len(chain) > 1:
         pool = followers.get(MaxPool2d)
         op = norm.op.fused(bool(residual), bool(followers[Relu]), pool and pool.op.window)
+        twin = graph.before(residual[0], BatchNorm) if residual else None
+        if twin and graph.place[twin] > graph.place[norm]:  # in their order, since they may share statistics
+            chain, op, residual = [twin, *chain], TwinBatchNorm(op, twin.op), twin.inputs
         graph.merge(chain, chain[-1], replace(chain[-1], op=op, inputs=[*norm.inputs, *residual]))
 
 

@@ -111,7 +111,7 @@ def test_residual_layer_norm_against_plain(shape, centered, dropped, present):
 # Every layer keeps the channels, so that any may follow any.
 IMAGE_LAYERS = [
     ("Conv2d", 3, 3, 3, 1, 1), ("Conv2d", 3, 3, 1), ("BatchNorm2d", 3), ("BatchNorm2d", 3), ("ReLU",), ("ReLU",),
-    ("MaxPool2d", 2, 2, 1), ("MaxPool2d", 3, 1, 1), ("AvgPool2d", 3, 1, 1), ("SiLU",),
+    ("MaxPool2d", 2, 2, 1), ("MaxPool2d", 3, 1, 1), ("AvgPool2d", 3, 1, 1), ("SiLU",), ("ReLU6",), ("Hardtanh",),
 ]  # fmt: skip
 TOKEN_LAYERS = [("Linear", 6, 6), ("Linear", 6, 6, False), ("LayerNorm", 6), ("LayerNorm", 6), ("ReLU",), ("GELU",)]
 

@@ -10,9 +10,10 @@ from fastnn.core.modes import using
 from fastnn.core.op import OPS
 from fastnn.core.tensor import apply
 from fastnn.ops.attention import Attention, PackedAttention
-from fastnn.ops.batch_norm import FusedBatchNorm
+from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm, per_channel
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
+from fastnn.ops.depthwise import DepthwiseConv2d
 from fastnn.ops.dropout import Dropout
 from fastnn.ops.embedding import Embedding
 from fastnn.ops.feed_forward import FeedForward
@@ -22,6 +23,7 @@ from fastnn.ops.pointwise import GeluTanh
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.reduce import Amax, Sum
 from fastnn.ops.softmax import Softmax
+from fastnn.ops.twin_batch_norm import TwinBatchNorm
 from fastnn.ops.window import Window
 
 pytestmark = pytest.mark.gpu
@@ -31,9 +33,13 @@ TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2.
 
 
 def batch_norm_case(x, **settings):
-    shape = x.shape[1:2]
-    vectors = [Floats(shape), Floats(shape), Floats(shape, grad=False), Floats(shape, (0.5, 2), grad=False)]
-    return Case(FusedBatchNorm(**settings), x, *vectors, *[x] * settings.get("residual", 0))
+    return Case(FusedBatchNorm(**settings), x, *per_channel(x.shape[1]), *[x] * settings.get("residual", 0))
+
+
+def twin_case(x):
+    return Case(
+        TwinBatchNorm(FusedBatchNorm(residual=True, relu=True), BatchNorm()), *[x, *per_channel(x.shape[1])] * 2
+    )
 
 
 def residual_norm_case(rows, width):
@@ -46,6 +52,20 @@ def feed_forward_case(rows, width, hidden):
     return Case(FeedForward(GeluTanh()), (rows, width), weights[0], (hidden,), weights[1], (width,))
 
 
+def depthwise_case(channels, window):
+    return Case(DepthwiseConv2d(window, channels), image(2, channels, 19, 10), image(channels, 1, *window.size), None)
+
+
+def narrow_case(count, height, width):
+    filters = image(64, 64, 3, 3, scale=0.1)
+    return Case(Conv2d(Window((3, 3), padding=(1, 1))), image(count, 64, height, width), filters, None)
+
+
+def stem_case(count, height, width):
+    filters = image(64, 3, 7, 7, scale=0.1)
+    return Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(count, 3, height, width), filters, None)
+
+
 LARGER = {
     "long_sum": Case(Sum((0, 1)), Floats((3, 40000), (0, 1))),
     "tall_sum": Case(Sum((0,)), (5000, 216)),
@@ -53,6 +73,7 @@ LARGER = {
     "batch_norm": batch_norm_case(image(6, 96, 15, 15), relu=True),
     "batch_norm_residual": batch_norm_case(image(3, 512, 9, 9), relu=True, residual=True),
     "batch_norm_pool": batch_norm_case(image(3, 64, 22, 21), relu=True, pool=Window((3, 3), (2, 2), (1, 1))),
+    "twin_batch_norm": twin_case(image(3, 256, 9, 9)),
     **{f"layer_norm_{width}": residual_norm_case(120, width) for width in (192, 384, 768, 1600)},
     "wide_pool": Case(MaxPool2d(Window((5, 4), (3, 2), (2, 1), (1, 2))), image(2, 8, 13, 14)),
     "huge_window": Case(MaxPool2d(Window((17, 16), (1, 9))), image(1, 3, 19, 30)),
@@ -62,13 +83,24 @@ LARGER = {
     ),
     "gelu": Case(LinearActivation(GeluTanh()), (700, 16), Floats((264, 16), scale=0.3), (264,)),
     "common_ids": Case(Embedding(3), Integers((300,), 7), (600, 1032)),
+    "rare_and_common_ids": Case(Embedding(), Integers((1100,), 70), (600, 24)),
+    "rare_ids": Case(Embedding(3), Integers((301,), 200), (600, 1032)),
+    "depthwise": depthwise_case(144, Window((3, 3), padding=(1, 1))),
+    "strided_depthwise": depthwise_case(40, Window((3, 3), (2, 2), (1, 1))),
+    "wide_depthwise": depthwise_case(16, Window((7, 5), (3, 1), (3, 4), (2, 2))),
     "convolution": Case(Conv2d(Window((3, 3), (2, 2), (1, 1))), image(4, 32, 9, 8), image(64, 32, 3, 3), None),
+    "narrow": narrow_case(3, 29, 21),
+    "tiny_narrow": narrow_case(2, 5, 4),
+    "resnet_stem": stem_case(2, 60, 44),
     "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
     "causal_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (2, 160, 384), None),
     "short_attention": Case(PackedAttention(Attention(), 3, 3), (3, 65, 576), None),
     "dropped_attention": Case(PackedAttention(Attention(True, None, Dropout(0.2, 1)), 1, 1), (2, 256, 192), None),
     "narrow_attention": Case(Attention(dropout=Dropout(0.2, 1)), *[(1, 2, 150, 32)] * 3, None),
     "long_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (1, 400, 384), None),
+    "long_grouped_attention": Case(PackedAttention(Attention(causal=True), 4, 2), (2, 193, 512), None),
+    "long_open_attention": Case(Attention(scale=0.2), *[(2, 1, 330, 64)] * 3, None),
+    "wide_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (1, 100, 768), None),
     "feed_forward": feed_forward_case(300, 200, 264),
     "wide_feed_forward": feed_forward_case(4500, 136, 2048),  # several tiles for each warpgroup
     "grouped_attention": Case(Attention(scale=0.1), (1, 4, 20, 32), (1, 2, 33, 32), (1, 2, 33, 32), None),
@@ -121,6 +153,21 @@ def test_every_op(name, dtype):
 @pytest.mark.parametrize("name", LARGER)
 def test_larger_sizes(name, dtype):
     assert_parity(LARGER[name], dtype)
+
+
+CROWDED = {
+    "narrow": narrow_case(650, 15, 14),
+    "stem": stem_case(16, 224, 224),
+    "attention": Case(PackedAttention(Attention(causal=True), 8, 8), (4, 1000, 1536), None),
+}
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("name", CROWDED)
+def test_streaming_kernels_are_right_and_repeat_on_a_full_gpu(name):
+    assert_parity(CROWDED[name], "float16")
+    first, second = (evaluate(CROWDED[name], "cuda", dtypes.bfloat16, dtypes.bfloat16) for _ in range(2))
+    assert [each.tobytes() for each in first] == [each.tobytes() for each in second]
 
 
 @pytest.mark.parametrize("name", ["convolution", "odd_stem", "causal_attention", "grouped_attention"])

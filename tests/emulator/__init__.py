@@ -97,6 +97,10 @@ class EmulatedRuntime:
         }[type(problem)]
         return Plan(lambda arguments, workspace, stream: stream.submit(lambda: compute(problem, arguments)))
 
+    def tensor_map(self, pointer, shape, strides, box):
+        assert all(each % 16 == 0 for each in (pointer, *strides))
+        return np.array([pointer, *shape, *strides, *box], np.int64).tobytes().ljust(128)
+
     def allocate(self, size):
         if size > CAPACITY:
             raise OutOfMemoryError(f"cuda:0 is out of memory: {size / 2**20:,.0f} MiB more was asked for")

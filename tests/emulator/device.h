@@ -3,6 +3,7 @@
 
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static
@@ -50,12 +51,20 @@ inline float f16_to_float(unsigned short bits) { return same_bits<_Float16>(bits
 inline unsigned short float_to_f16(float value) { return same_bits<unsigned short>(_Float16(value)); }
 
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+inline int atomicExch(int* at, int value) {
+    int old = *at;
+    return *at = value, old;
+}
 inline void atomicMax(int* at, int value) { *at = max(*at, value); }
 
 inline unsigned lane_in_warp() { return (threadIdx.y * blockDim.x + threadIdx.x) % 32; }
 
-template <typename T> T __shfl_xor_sync(unsigned, T value, int distance) {
-    return same_bits<T>(share_with_warp(same_bits<unsigned long long>(value))[lane_in_warp() ^ distance]);
+template <typename T> T __shfl_sync(unsigned, T value, int lane) {
+    return same_bits<T>(share_with_warp(same_bits<unsigned long long>(value))[lane]);
+}
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, lane_in_warp() ^ distance);
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
@@ -105,10 +114,16 @@ template <typename T> void multiply_16x8(float* sums, const unsigned* a, unsigne
     __syncwarp();
 }
 
+template <typename V> V copied(const void* unaligned) {
+    V value;
+    __builtin_memcpy(&value, unaligned, sizeof(V));
+    return value;
+}
+
 template <int... I> struct Indices {};
 
 template <typename... Parameters, int... I> void call(void (*kernel)(Parameters...), void** values, Indices<I...>) {
-    kernel(*static_cast<Parameters*>(values[I])...);
+    kernel(copied<Parameters>(values[I])...);
 }
 
 template <typename... Parameters> void call(void (*kernel)(Parameters...), void** values) {

@@ -20,12 +20,13 @@ _loading = threading.Lock()
 
 
 def _shared_library(source, *flags):
-    digest = hashlib.sha256(f"{source}{flags}{FLAGS}{compiler.headers_digest()}".encode()).hexdigest()
+    headers = compiler.headers_digest() + (HERE / "hopper.cuh").read_text()
+    digest = hashlib.sha256(f"{source}{flags}{FLAGS}{headers}".encode()).hexdigest()
     path = CACHE / f"{digest}.so"
     if not path.exists():
         CACHE.mkdir(mode=0o700, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-        command = ["g++", *FLAGS.split(), *flags, f"-I{compiler.KERNELS}", "-x", "c++", "-", "-o", draft]
+        command = ["g++", *FLAGS.split(), *flags, f"-I{HERE}", f"-I{compiler.KERNELS}", "-x", "c++", "-", "-o", draft]
         built = subprocess.run(command, input=source, text=True, capture_output=True)
         assert built.returncode == 0, built.stderr[:4000]
         draft.replace(path)
@@ -46,7 +47,8 @@ def host_kernel(problem):
             run_grid([](void** values) {{ call({problem.instance}, values); }}, parameters, extents);
         }}"""
     source = (HERE / "device.h").read_text() + problem.source + entry
-    library = ctypes.PyDLL(_shared_library(source, "-Wl,-Bsymbolic"))  # PyDLL holds the GIL: one grid at a time
+    level = "-O2" if "hopper.cuh" in problem.source else "-O0"  # the others take longer to optimise than to run
+    library = ctypes.PyDLL(_shared_library(source, level, "-Wl,-Bsymbolic"))  # PyDLL holds the GIL: one grid at a time
 
     def start(grid, block, parameters):
         assert block[0] * block[1] * block[2] <= 1024 and max(grid[1:]) <= 65535

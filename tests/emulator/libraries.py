@@ -87,6 +87,10 @@ def attention(problem, pointers):
         torch.manual_seed(inputs[-2].item() if problem.dropout else 0)
         settings = {"dropout_p": problem.dropout, "is_causal": problem.causal, "scale": problem.scale}
         result = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
+    if not problem.backward:
+        scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * problem.scale
+        hidden = torch.ones(scores.shape[2:], dtype=bool).triu(1) & problem.causal
+        outputs[1][...] = scores.masked_fill(hidden, -torch.inf).logsumexp(3, keepdim=True).detach().numpy()
     results = torch.autograd.grad(result, (q, k, v), wide(inputs[4])) if problem.backward else [result]
     for out, values in zip(outputs, results, strict=False):
         out[...] = values.detach().numpy()

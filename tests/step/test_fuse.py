@@ -49,6 +49,29 @@ class SharedNorm(nn.Module):
         return self.head((first + second).tanh()).tanh()
 
 
+class SharedTwins(SharedNorm):
+    """The two calls fuse, and must move the running statistics in their order."""
+
+    def forward(self, x):
+        first, second = self.norm(x), self.norm(x * 3)
+        return self.head((second + first).relu()).tanh()
+
+
+class Projection(nn.Module):
+    """A residual block with BatchNorm on its shortcut, whose result is read twice."""
+
+    def __init__(self):
+        self.branch, self.shortcut = (nn.Sequential(nn.Conv2d(4, 5, 3), nn.BatchNorm2d(5)) for _ in range(2))
+
+    def forward(self, x):
+        x = (self.branch(x) + self.shortcut(x)).relu()
+        return (x + x.tanh()).mean((2, 3))
+
+
+def capped():
+    return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.ReLU6(), nn.BatchNorm1d(5), nn.Hardtanh(0, 1))
+
+
 def convnet():
     def unit():
         return nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
@@ -73,6 +96,9 @@ TRANSFORMER = {"residual_layer_norm": 2, "feed_forward": 1, "linear_cross_entrop
         (InterleavedBlock, (2, 6, 16), 12, TRANSFORMER),
         (convnet, (3, 4, 8, 8), 3, {"fused_batch_norm": 5, "linear_cross_entropy": 1}),
         (SharedNorm, (6, 4), 6, {}),
+        (SharedTwins, (6, 4), 6, {"twin_batch_norm": 1}),
+        (Projection, (3, 4, 5, 5), 3, {"twin_batch_norm": 1}),
+        (capped, (6, 4), 6, {"fused_batch_norm": 1}),
     ],
 )
 def test_fusion_changes_no_result(build, shape, targets, fusions):

@@ -1,10 +1,13 @@
-// Batch normalisation of (rows, channels), fused with a residual sum, ReLU and max-pooling.
+// Batch normalisation of (rows, channels), fused with a residual sum, ReLU or ReLU6, and max-pooling.
 //
 // Each direction takes two passes: sums down the columns, then a pointwise one. The sums walk backwards and
 // the pointwise pass forwards, so each starts on what the kernel before it left in the L2 cache.
+// A TWIN is a residual that has yet to be normalised, by coefficients of its own.
 // Backward never reads the result: it recomputes the ReLU from x or, after a residual sum, reads one bit.
 #include "columns.cuh"
 #include "pool.cuh"
+
+constexpr int CAP = 6;  // of ReLU6
 
 // This thread's columns of the (4, channels) coefficients.
 template <typename R, int V> struct Coefficients {
@@ -71,15 +74,15 @@ __global__ void __launch_bounds__(1024, 1) channel_coefficients(
 }
 
 // With both RESIDUAL and RELU, `active` gets a byte for every V results, with a bit for each positive one.
-template <typename T, int V, bool RESIDUAL, bool RELU>
+template <typename T, int V, bool RESIDUAL, bool TWIN, bool RELU, bool CAPPED>
 __global__ void __launch_bounds__(256) normalize_channels(
-    const T* __restrict__ x, const T* __restrict__ residual, const Real<T>* coefficients, T* __restrict__ out,
-    u8* __restrict__ active, i64 rows, int channels) {
+    const T* __restrict__ x, const T* __restrict__ residual, const Real<T>* coefficients, const Real<T>* twin_coefficients,
+    T* __restrict__ out, u8* __restrict__ active, i64 rows, int channels) {
     using R = Real<T>;
     struct Inputs { Packed<T, V> x, residual; };
     i64 column = first_column<V>();
     if (column >= channels) return;
-    Coefficients<R, V> own(coefficients + column, channels);
+    Coefficients<R, V> own(coefficients + column, channels), twin((TWIN ? twin_coefficients : coefficients) + column, channels);
     for_rows<4>(
         rows,
         [&](i64 row) {
@@ -92,9 +95,9 @@ __global__ void __launch_bounds__(256) normalize_channels(
             u32 bits = 0;
             UNROLL for (int i = 0; i < V; i++) {
                 R value = own.normalize(in.x[i], i);
-                if constexpr (RESIDUAL) value += in.residual[i];
+                if constexpr (RESIDUAL) value += TWIN ? twin.normalize(in.residual[i], i) : in.residual[i];
                 bits |= u32(value > 0) << i;
-                result[i] = RELU && value < 0 ? 0 : value;
+                result[i] = RELU && value < 0 ? 0 : CAPPED && value > CAP ? CAP : value;
             }
             store(out + row * channels + column, result);
             if constexpr (RESIDUAL && RELU) active[u64(row * channels + column) / V] = bits;
@@ -123,43 +126,55 @@ __global__ void __launch_bounds__(256) normalize_and_pool(
     });
 }
 
-enum Gate { OPEN, RECOMPUTED, STORED };  // how backward knows where the ReLU let values through
+enum Gate { OPEN, RECOMPUTED, RECOMPUTED_CAPPED, STORED };  // how backward knows where the ReLU let values through
+
+template <Gate GATE, typename R> inline bool passes(R normalized) {
+    return GATE == OPEN || (normalized > 0 && (GATE != RECOMPUTED_CAPPED || normalized < CAP));
+}
 
 // Sums for the weight's and the bias's gradients. With KEEP it also stores the gated sum of the gradient's
-// terms, which is the residual's gradient.
-template <typename T, int V, Gate GATE, int TERMS, bool KEEP>
-__global__ void __launch_bounds__(256, 3) channel_gradient_sums(
+// terms, which is the residual's gradient. A TWIN's two sums follow the first two.
+template <typename T, int V, Gate GATE, int TERMS, bool KEEP, bool TWIN>
+__global__ void __launch_bounds__(256, 3 - TWIN) channel_gradient_sums(
     const T* __restrict__ x, const T* __restrict__ g, const T* __restrict__ g_other, const u8* __restrict__ active,
-    const Real<T>* coefficients, T* __restrict__ gated, Real<T>* sums, i64 rows, int channels) {
+    const Real<T>* coefficients, const T* __restrict__ twin_x, const Real<T>* twin_coefficients, T* __restrict__ gated,
+    Real<T>* sums, i64 rows, int channels) {
     using R = Real<T>;
-    struct Inputs { Packed<T, V> x, g, g_other; u32 bits; };
+    struct Inputs { Packed<T, V> x, g, g_other, twin_x; u32 bits; };
     i64 column = first_column<V>();
     bool in_bounds = column < channels;
     Coefficients<R, V> own(coefficients + (in_bounds ? column : 0), channels);
-    Vec<R, V> for_weight = filled<V>(R(0)), for_bias = for_weight;
+    Coefficients<R, V> twin((TWIN ? twin_coefficients : coefficients) + (in_bounds ? column : 0), channels);
+    Vec<R, V> for_weight = {}, for_bias = {}, for_twin_weight = {};
     for_rows<KEEP ? 2 : 4, true>(
         in_bounds ? rows : 0,
         [&](i64 row) {
             i64 at = row * channels + column;
             Inputs in{fetch<V>(x + at), fetch<V>(g + at)};
             if constexpr (TERMS == 2) in.g_other = fetch<V>(g_other + at);
+            if constexpr (TWIN) in.twin_x = fetch<V>(twin_x + at);
             if constexpr (GATE == STORED) in.bits = active[u64(at) / V];
             return in;
         },
         [&](i64 row, Inputs in) {
             Vec<R, V> gradient;
             UNROLL for (int i = 0; i < V; i++) {
-                bool open = GATE == OPEN || (GATE == STORED ? in.bits >> i & 1 : own.normalize(in.x[i], i) > 0);
+                bool open = GATE == STORED ? in.bits >> i & 1 : passes<GATE>(own.normalize(in.x[i], i));
                 gradient[i] = !open ? 0 : TERMS == 2 ? in.g[i] + in.g_other[i] : in.g[i];
                 for_weight[i] += gradient[i] * (in.x[i] - own.mean[i]);
                 for_bias[i] += gradient[i];
+                if constexpr (TWIN) for_twin_weight[i] += gradient[i] * (in.twin_x[i] - twin.mean[i]);
             }
             if constexpr (KEEP) store(gated + row * channels + column, gradient);
         });
-    UNROLL for (int i = 0; i < V; i++) for_weight[i] *= own.inverse[i];
-    sums += i64(blockIdx.y) * 2 * channels + column;
+    UNROLL for (int i = 0; i < V; i++) for_weight[i] *= own.inverse[i], for_twin_weight[i] *= twin.inverse[i];
+    sums += i64(blockIdx.y) * (TWIN ? 4 : 2) * channels + column;
     store_block_sums(sums, for_weight, in_bounds);
     store_block_sums(sums + channels, for_bias, in_bounds);
+    if constexpr (TWIN) {
+        store_block_sums(sums + 2 * channels, for_twin_weight, in_bounds);
+        store_block_sums(sums + 3 * channels, for_bias, in_bounds);
+    }
 }
 
 // x's gradient is g × scale + (x - mean) × slope + offset. `share` is 1 / rows, or 0 for fixed statistics.
@@ -189,7 +204,7 @@ __global__ void __launch_bounds__(256) channel_input_gradient(
         [&](i64 row, Inputs in) {
             Vec<R, V> result;
             UNROLL for (int i = 0; i < V; i++) {
-                bool open = GATE == OPEN || own.normalize(in.x[i], i) > 0;
+                bool open = passes<GATE>(own.normalize(in.x[i], i));
                 result[i] = own.of(open ? in.g[i] : 0, in.x[i], i);
             }
             store(out + row * channels + column, result);

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
     using Pair = Packed<T, 2>;
     extern __shared__ u8 bytes[];
     u32 unaligned = u32(__cvta_generic_to_shared(bytes));
-    Layout shared{(unaligned + 1023) & ~1023u};
+    Layout shared{aligned_shared()};
     int across = (columns + SIDE - 1) / SIDE, tiles = (rows + SIDE - 1) / SIDE * across, steps = (depth + DEPTH - 1) / DEPTH;
     int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128;
     if (threadIdx.x == 0) {
@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
                 UNROLL for (int slice = 0; slice < DEPTH / 16; slice++) {
                     u32 left = shared.stage(stage) + 32 * slice, right = shared.stage(stage) + BOX_BYTES;
                     u64 b_slice = BACKWARD ? operand_at(right + 16 * 128 * slice, BOX_BYTES / 2) : operand_at(right + 32 * slice);
-                    multiply_64x128<T, BACKWARD>(sums[0], operand_at(left), b_slice, step || slice);
-                    multiply_64x128<T, BACKWARD>(sums[1], operand_at(left + BOX_BYTES / 2), b_slice, step || slice);
+                    multiply<T, false, BACKWARD>(sums[0], operand_at(left), b_slice, step || slice);
+                    multiply<T, false, BACKWARD>(sums[1], operand_at(left + BOX_BYTES / 2), b_slice, step || slice);
                 }
                 commit_products();
                 wait_for_products<1>();

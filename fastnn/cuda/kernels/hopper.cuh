@@ -3,8 +3,30 @@
 #pragma once
 #include "common.cuh"
 
-// Made by the driver. Ours describe row-major matrices, moved in boxes 64 values wide with the 128-byte swizzle.
+// Made by the driver. Ours describe arrays of 16-bit values, moved in boxes 64 values wide with the 128-byte swizzle.
 struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// Where a box starts in a four-dimensional array whose last axis is 64 long.
+struct Corner { int image, y, x; };
+
+// The address of 8 values in a box.
+inline u32 swizzled(u32 box, int row, int run) { return box + row * 128 + (run ^ row % 8) * 16; }
+
+// A swizzled operand: groups of 8 rows lie `group_bytes` apart, and boxes side by side `box_bytes` apart.
+inline u64 operand_at(u32 address, int box_bytes = 16, int group_bytes = 1024) {
+    return (address & 0x3ffff) >> 4 | u64(box_bytes >> 4) << 16 | u64(group_bytes >> 4) << 32 | 1ull << 62;
+}
+
+inline u64 advanced(u64 operand, int bytes) { return operand + (bytes >> 4); }
+
+#ifdef __CUDA_ARCH__  // the tests' emulator has its own
+template <typename V> inline V& shared_at(u32 address) { return *static_cast<V*>(__cvta_shared_to_generic(address)); }
+
+// The first 1,024-byte boundary of the block's dynamic shared memory: the swizzle repeats from there.
+inline u32 aligned_shared() {
+    extern __shared__ u8 bytes[];
+    return (u32(__cvta_generic_to_shared(bytes)) + 1023) & ~1023u;
+}
 
 struct Barrier {
     u32 address;
@@ -30,7 +52,7 @@ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" :::
 inline void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 inline void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
-// Past the matrix's edge, loads give zeros and stores are dropped.
+// Past the array's edge, loads give zeros and stores are dropped.
 inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(arrival.address) : "memory");
@@ -42,40 +64,106 @@ inline void store_box(const TensorMap& map, int row, int column, u32 from) {
     asm volatile("cp.async.bulk.commit_group;");
 }
 
+inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(to), "l"(&map), "r"(0), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address) : "memory");
+}
+
+inline void store_box(const TensorMap& map, Corner at, u32 from) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 ::"l"(&map), "r"(0), "r"(at.x), "r"(at.y), "r"(at.image), "r"(from) : "memory");
+    asm volatile("cp.async.bulk.commit_group;");
+}
+
+inline void load_bytes(u32 to, const void* from, int bytes, Barrier arrival) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(arrival.address) : "memory");
+}
+
 inline void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 inline void wait_until_stores_are_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// A swizzled operand: groups of 8 rows lie 1,024 bytes apart, and boxes side by side `box_bytes` apart.
-inline u64 operand_at(u32 address, int box_bytes = 16) {
-    return (address & 0x3ffff) >> 4 | u64(box_bytes >> 4) << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
+// A warp's four 8 × 8 quarters. Lanes 0 to 7 say where the first one's rows are, and so on.
+template <bool TRANSPOSED> inline void store_quarters_at(u32 row, Vec<u32, 4> quarters) {
+#define STORE(FORM)                                                                         \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 [%0], {%1, %2, %3, %4};" \
+                 ::"r"(row), "r"(quarters[0]), "r"(quarters[1]), "r"(quarters[2]), "r"(quarters[3]) : "memory")
+    if constexpr (TRANSPOSED) STORE(".trans");
+    else STORE("");
+#undef STORE
 }
 
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> inline void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // The compiler does not know that a product writes its registers later. This keeps their uses in place.
-inline void pin(Vec<float, 64>& sums) {
-    UNROLL for (int i = 0; i < 64; i++) asm volatile("" : "+f"(sums[i])::"memory");
+template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
+    UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// sums (64 × 128) = a (64 × 16) × b, plus sums if `add`. b is stored as 128 × 16, or if B_BY_ROWS as 16 × 128.
-// A thread's sums[4j + i] is at row 16 × warp + lane / 4 + 8 × (i / 2), column 8j + 2 × (lane % 4) + i % 2.
-template <typename T, bool B_BY_ROWS> inline void multiply_64x128(Vec<float, 64>& sums, u64 a, u64 b, bool add) {
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
-#define MULTIPLY(TYPE)                                                                                    \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;"                                                 \
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE " {"                        \
-                 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
-                 "%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,"   \
-                 "%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"            \
-                 "}, %64, %65, p, 1, 1, 0, %67; }"                                                        \
-                 : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)                                      \
-                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(B_BY_ROWS)))
-    if constexpr (same_type<T, bf16>) MULTIPLY("bf16");
-    else MULTIPLY("f16");
-#undef MULTIPLY
+#define THIRTY_TWO(i) SIXTEEN(i), SIXTEEN(i + 16)
+#define FROM_0 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+               "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FROM_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FROM_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+                "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+// ADD is the operand that says whether to add to the sums. What follows ARGUMENTS is the asm's lists of operands.
+#define PRODUCT(SHAPE, ADD, ARGUMENTS, ...)                                                                       \
+    if constexpr (same_type<T, bf16>) {                                                                           \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE             \
+                     ".f32.bf16.bf16 " ARGUMENTS "; }" __VA_ARGS__);                                              \
+    } else {                                                                                                      \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE             \
+                     ".f32.f16.f16 " ARGUMENTS "; }" __VA_ARGS__);                                                \
+    }
+
+// sums (64 × N) = a (64 × 16) × b (16 × N), plus sums if `add`. An operand is stored as rows of 16 values that are
+// summed over or, if it is BY_ROWS, as 16 rows.
+// A thread's sums[4j + i] is at row 16 × warp + lane / 4 + 8 × (i / 2), column 8j + 2 × (lane % 4) + i % 2.
+template <typename T, bool A_BY_ROWS, bool B_BY_ROWS, int COUNT>
+inline void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
+#define INPUTS "l"(a), "l"(b), "r"(int(add)), "n"(int(A_BY_ROWS)), "n"(int(B_BY_ROWS))
+    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96);
+    if constexpr (COUNT == 32) {
+        PRODUCT("m64n64k16", "%34", "{" FROM_0 "}, %32, %33, p, 1, 1, %35, %36", : THIRTY_TWO(0) : INPUTS)
+    } else if constexpr (COUNT == 64) {
+        PRODUCT("m64n128k16", "%66", "{" FROM_0 FROM_32 "}, %64, %65, p, 1, 1, %67, %68",
+                : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
+    } else {
+        PRODUCT("m64n192k16", "%98", "{" FROM_0 FROM_32 FROM_64 "}, %96, %97, p, 1, 1, %99, %100",
+                : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64) : INPUTS)
+    }
+#undef INPUTS
+}
+
+// The same with a in registers.
+// a[i] is the pair at row 16 × warp + lane / 4 + 8 × (i % 2), column 8 × (i / 2) + 2 × (lane % 4).
+// A loop must not both keep one such `a` from turn to turn and compute another: NVRTC before 13.1 gives the two the
+// same registers, and the results are wrong from the second turn on.
+template <typename T, bool B_BY_ROWS, int COUNT>
+inline void multiply(Vec<float, COUNT>& sums, const Vec<u32, 4>& a, u64 b, bool add) {
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(B_BY_ROWS))
+    static_assert(COUNT == 32 || COUNT == 64);
+    if constexpr (COUNT == 32) {
+        PRODUCT("m64n64k16", "%37", "{" FROM_0 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", : THIRTY_TWO(0) : INPUTS)
+    } else {
+        PRODUCT("m64n128k16", "%69", "{" FROM_0 FROM_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70",
+                : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
+    }
+#undef INPUTS
+}
+
+#undef PRODUCT
+#undef FROM_64
+#undef FROM_32
+#undef FROM_0
+#undef THIRTY_TWO
 #undef SIXTEEN
 #undef FOUR
-}
+#endif

@@ -36,8 +36,9 @@ __global__ void max_unpool(
 }
 
 // Along one axis, the inputs that each output averages. With no window `size`, they are even shares.
-struct Spans {
-    int inputs, outputs, size, stride, padding, count_padding;
+// Known at compile time, they cost no division.
+template <int inputs_, int outputs_, int size, int stride, int padding, bool count_padding> struct Spans {
+    static constexpr int inputs = inputs_, outputs = outputs_;
 
     int start(int output) const { return size ? output * stride - padding : output * inputs / outputs; }
     int end(int output) const { return size ? start(output) + size : ((output + 1) * inputs + outputs - 1) / outputs; }
@@ -47,15 +48,16 @@ struct Spans {
         return count_padding ? end(output) - start(output) : end_input(output) - first_input(output);
     }
     int first_output(int input) const {
-        return size ? (maximum(input + padding - size + 1, 0) + stride - 1) / stride : input * outputs / inputs;
+        return size ? (maximum(input + padding - size + 1, 0) + stride - 1) / maximum(stride, 1) : input * outputs / inputs;
     }
     bool reaches(int output, int input) const { return output < outputs && start(output) <= input; }
 };
 
-template <typename T, int V>
-__global__ void average_pool(
-    const T* __restrict__ images, T* __restrict__ out, Spans down, Spans across, i64 pixels, int channels) {
+template <typename T, int V, typename Down, typename Across, int channels>
+__global__ void average_pool(const T* __restrict__ images, T* __restrict__ out, i64 pixels) {
     using R = Real<T>;
+    Down down;
+    Across across;
     Place at = place_of_thread<V>(channels);
     if (at.pixel >= pixels) return;
     Pixel pixel(at.pixel, down.outputs, across.outputs);
@@ -63,7 +65,7 @@ __global__ void average_pool(
     Vec<R, V> total = filled<V>(R(0));
     for (int y = down.first_input(pixel.y); y < bottom; y++) {
         const T* row = images + (i64(pixel.image) * down.inputs + y) * across.inputs * channels + at.channel;
-        _Pragma("unroll 4") for (int x = left; x < right; x++) {
+        _Pragma("unroll 8") for (int x = left; x < right; x++) {
             Packed<T, V> values = fetch<V>(row + x * channels);
             UNROLL for (int i = 0; i < V; i++) total[i] += values[i];
         }
@@ -73,10 +75,11 @@ __global__ void average_pool(
     store(out + at.pixel * channels + at.channel, total);
 }
 
-template <typename T, int V>
-__global__ void average_unpool(
-    const T* __restrict__ g, T* __restrict__ out, Spans down, Spans across, i64 pixels, int channels) {
+template <typename T, int V, typename Down, typename Across, int channels>
+__global__ void average_unpool(const T* __restrict__ g, T* __restrict__ out, i64 pixels) {
     using R = Real<T>;
+    Down down;
+    Across across;
     Place at = place_of_thread<V>(channels);
     if (at.pixel >= pixels) return;
     Pixel pixel(at.pixel, down.inputs, across.inputs);

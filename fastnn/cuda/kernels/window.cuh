@@ -18,11 +18,17 @@ template <int SIZE_, int STRIDE_, int PADDING_, int DILATION_> struct Axis {
 
     static int input(int output, int tap) { return output * STRIDE - PADDING + tap * DILATION; }
 
-    // The nth window, counting backwards, that may lie over `input`. Returns its tap there, or -1.
+    // The nth window, counting backwards, that may lie over `input`, and its tap there or -1.
+    static int output_over(int input, int nth) { return u32(input + PADDING) / STRIDE - nth; }
+    static int tap_over(int input, int nth) {
+        int offset = u32(input + PADDING) % STRIDE + nth * STRIDE;
+        return offset < SPAN && offset % DILATION == 0 ? offset / DILATION : -1;
+    }
+
+    // Both, with no tap for a window that is past the image's edge.
     static int covering(int input, int nth, int outputs, int& output) {
-        output = (input + PADDING) / STRIDE - nth;
-        int offset = input + PADDING - output * STRIDE;
-        return output >= 0 && output < outputs && offset < SPAN && offset % DILATION == 0 ? offset / DILATION : -1;
+        output = output_over(input, nth);
+        return output >= 0 && output < outputs ? tap_over(input, nth) : -1;
     }
 };
 

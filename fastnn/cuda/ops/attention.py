@@ -10,10 +10,14 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import AttentionProblem, Layout
 from fastnn.cuda.launch import blocks_for, is_aligned, launch
 from fastnn.cuda.ops.dropout import in_kernel
+from fastnn.cuda.tensor_map import SPARE_BYTES, is_hopper, tensor_map
 from fastnn.ops import attention
 from fastnn.ops.attention import Attention, ExplicitForm, heads_inside
 
 _SHORTEST_FUSED = 16  # under this, the scores are tiny and a plan is not worth the second it takes to build
+_LONG_TILE = 64  # positions
+_LONG_BYTES = 9 * _LONG_TILE * 128 + SPARE_BYTES  # `Layout` in `kernels/long_attention.cu`
+_MOST_BLOCKS = 65535  # along a grid's second or third axis
 
 
 def _layout(array: DeviceArray) -> Layout:
@@ -102,6 +106,29 @@ class FusedForm(ExplicitForm):
         self._attend(True, *inputs, result, g, statistics, *seed, for_q, for_k, for_v)
 
 
+@dataclass(frozen=True)
+class LongForm(FusedForm):
+    """cuDNN's forward pass and our own backward pass, for heads of width 64 on Hopper."""
+
+    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
+        (q, k, v), result, log_totals, _ = kept
+        g, (batch, heads, length, width), tiles = _readable(g), q.shape, blocks_for(q.shape[2], _LONG_TILE)
+        notes = arrays.empty(log_totals, (batch, heads, tiles, 2, _LONG_TILE))
+        product_flops = 2 * q.size * length // (2 if self.op.causal else 1)
+        for keys, operands in [(False, (q, g, k, v, for_q, result)), (True, (k, v, q, g, for_k, for_v))]:
+            launch(
+                "long_attention.attend_long_backward",
+                [q.dtype, self.op.causal, keys],
+                (tiles, operands[0].shape[1], batch),
+                128,
+                *(tensor_map(each, (1, 1, _LONG_TILE, width)) for each in operands),
+                *(log_totals, notes, length, heads // k.shape[1], self.op.scale_for(q)),
+                touched=operands,
+                shared_bytes=_LONG_BYTES,
+                flops=(3 if keys else 2) * product_flops,  # the two products that both passes compute count once
+            )
+
+
 @attention.fastest_form.cuda
 def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitForm:
     fusable = (
@@ -121,6 +148,9 @@ def fastest_form(q: Any, k: Any, v: Any, mask: Any, op: Attention) -> ExplicitFo
     tiled = q.shape == k.shape and q.shape[3] % 16 == 0 and q.shape[3] <= 64 and op.scale_for(q) > 0
     if tiled and short.shared_bytes(q) <= q.backend.runtime.shared_bytes:
         return short
+    streamed = is_hopper(q) and q.shape[2:] == k.shape[2:] and q.shape[3] == 64 and max(q.shape[:2]) <= _MOST_BLOCKS
+    if streamed and op.dropout is None and op.scale_for(q) > 0:
+        return LongForm(op)
     # On Blackwell, cuDNN has no repeatable backward pass with dropout.
     refused = op.dropout and modes.deterministic and q.backend.runtime.capability // 10 == 10
     return ExplicitForm(op) if refused else FusedForm(op)

@@ -8,6 +8,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionProblem, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
+from fastnn.cuda.ops import narrow_conv
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import conv
 from fastnn.ops.conv import ExplicitForm
@@ -49,7 +50,7 @@ def col2im(patches: Any, window: Window, shape: Shape) -> Any:
 
 @dataclass(frozen=True)
 class ImplicitForm(ExplicitForm):
-    """cuDNN gathers the patches as it loads its tiles, so they are never in memory."""
+    """The patches are never in memory: cuDNN gathers them as it loads its tiles, or our narrow kernels do."""
 
     def _convolve(self, direction: Literal["forward", "images", "filters"], a: Any, b: Any, shape: Shape) -> Any:
         operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
@@ -59,18 +60,23 @@ class ImplicitForm(ExplicitForm):
         return operands[2]
 
     def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
+        if narrow_conv.takes(images, filters.shape, self.window):
+            return narrow_conv.convolve(images, filters, self.window), images
         shape = (len(images), *self.window.output_size(images.shape[1:3]), len(filters))
         return self._convolve("forward", images, filters, shape), images
 
     def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
         mirrored = self.window.mirrored()
         if mirrored and self.groups == 1 and shape[3] <= _NARROW and shape[3] % 8 == 0:
-            # It is a convolution too, and for these cuDNN's forward kernels are a fifth faster.
+            # It is a convolution too, and for these the forward kernels are faster.
             return ImplicitForm(mirrored, 1).forward(g, filters[:, ::-1, ::-1].transpose(3, 1, 2, 0))[0]
         return self._convolve("images", g, filters, shape)
 
     def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
-        arrays.store(out, self._convolve("filters", kept, g, out.array.shape))
+        if narrow_conv.takes(kept, out.array.shape, self.window):
+            narrow_conv.filter_gradient(g, kept, self.window, out)
+        else:
+            arrays.store(out, self._convolve("filters", kept, g, out.array.shape))
 
 
 def _layout(array: DeviceArray) -> Layout:
@@ -120,7 +126,8 @@ class StemForm(ExplicitForm):
         shape = out.array.shape
         if kept.shape[3] == shape[3]:  # forward found that the blocks do not fit these images
             return ImplicitForm(self.window, 1).filter_gradient(g, kept, out)
-        deep = self._inner._convolve("filters", kept, g, (shape[0], *self._inner.window.size, kept.shape[3]))
+        deep = arrays.empty(g, (shape[0], *self._inner.window.size, kept.shape[3]), dtypes.float32)
+        self._inner.filter_gradient(g, kept, Destination(deep))
         grown = col2im(deep.reshape((1, -1, kept.shape[3])), self._blocks(), self._whole_blocks(shape))
         arrays.store(out, grown[:, : shape[1], : shape[2]])
         return None

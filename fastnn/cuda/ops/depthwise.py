@@ -2,13 +2,32 @@ from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Shape
-from fastnn.cuda.launch import launch, launch_flat, vector_width
+from fastnn.cuda.launch import THREADS, blocks_for, launch, launch_flat, vector_width
 from fastnn.cuda.ops.window import sizes_for, sliding
-from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import depthwise
 from fastnn.ops.window import Window
 
-_MOST_TAPS = 9  # whose sums, for 8 channels each, a thread can keep in registers
+_MOST_TAPS = 9  # whose sums a thread can keep in registers
+_MOST_CHANNELS = 4  # for a thread: with 8, too few threads fit in the registers
+_STRIP, _SUMMING_STRIP = 7, 2  # pixels, at most
+_SUMMING_THREADS = 3 * THREADS  # a multiprocessor, as in the launch bounds of `correlate_channels`
+
+
+def _vector(channels: int, *operands: Any) -> int:
+    return min(vector_width(channels, *operands), _MOST_CHANNELS)
+
+
+def _strip(height: int, most: int) -> int:
+    """The height of strips that cover an image with little to spare."""
+    return blocks_for(height, blocks_for(height, most))
+
+
+def _geometry(window: Window, images: Shape) -> list[str]:
+    sizes = sizes_for(window, images)
+    return [
+        sliding(window),
+        f"Images<{sizes.height}, {sizes.width}, {sizes.out_height}, {sizes.out_width}, {images[3]}>",
+    ]
 
 
 @depthwise.filter_channels.cuda
@@ -16,28 +35,36 @@ def filter_channels(images: Any, filters: Any, bias: Any, window: Window) -> Any
     sizes, channels = sizes_for(window, images.shape), images.shape[3]
     result = arrays.empty(images, (len(images), sizes.out_height, sizes.out_width, channels))
     bias = None if bias is None else arrays.contiguous(bias)
-    vector = vector_width(channels, images, filters, bias)
-    template, threads = [images.dtype, vector, sliding(window)], result.size // vector
-    launch_flat("depthwise.filter_channels", template, threads, images, filters, bias, result, sizes, threads, channels)
+    vector, strip = _vector(channels, images, filters, bias), _strip(sizes.out_height, _STRIP)
+    threads = len(images) * blocks_for(sizes.out_height, strip) * sizes.out_width * channels // vector
+    template = [images.dtype, vector, *_geometry(window, images.shape), strip]
+    launch_flat("depthwise.filter_channels", template, threads, images, filters, bias, result, threads)
     return result
 
 
 @depthwise.unfilter_channels.cuda
 def unfilter_channels(g: Any, filters: Any, window: Window, shape: Shape) -> Any:
-    result, sizes, vector = arrays.empty(g, shape), sizes_for(window, shape), vector_width(shape[3], g, filters)
-    template, threads = [g.dtype, vector, sliding(window)], result.size // vector
-    launch_flat("depthwise.unfilter_channels", template, threads, g, filters, result, sizes, threads, shape[3])
+    (count, height, width, channels), stride = shape, window.stride[0]
+    vector, strip = _vector(channels, g, filters), _strip(blocks_for(height, stride), _STRIP)
+    result, strips = arrays.empty(g, shape), blocks_for(height, strip * stride) * stride
+    threads = count * strips * width * channels // vector
+    template = [g.dtype, vector, *_geometry(window, shape), strip]
+    launch_flat("depthwise.unfilter_channels", template, threads, g, filters, result, threads)
     return result
 
 
 @depthwise.correlate_channels.cuda
 def correlate_channels(g: Any, images: Any, window: Window) -> Any:
-    channels = g.shape[3]
-    pixels, vector = g.size // channels, vector_width(channels, g, images)
-    taps = max(count for count in range(1, _MOST_TAPS + 1) if window.taps % count == 0)
-    tiles = summing_columns(g, pixels, channels // vector)
-    parts = arrays.empty(g, (tiles.parts, window.taps, channels), dtypes.accumulator(g.dtype))
-    template, grid = [g.dtype, vector, sliding(window), taps], (*tiles.grid, window.taps // taps)
-    sizes = sizes_for(window, images.shape)
-    launch("depthwise.correlate_channels", template, grid, tiles.block, g, images, parts, sizes, pixels, channels)
+    count, height, width, channels = g.shape
+    vector, strip = _vector(channels, g, images), _strip(height, _SUMMING_STRIP)
+    columns = window.size[1] if window.taps <= _MOST_TAPS else 1
+    strips, runs, layers = count * blocks_for(height, strip) * width, channels // vector, window.size[1] // columns
+    # Arithmetic counts here, so no lane may idle: a block's width divides the channels.
+    across = next((lanes for lanes in (16, 8, 4) if runs % lanes == 0), 8)
+    tiles, down = blocks_for(runs, across), THREADS // across
+    blocks = _SUMMING_THREADS // (across * down) * g.backend.runtime.multiprocessors // (tiles * layers)
+    grid = (tiles, max(1, min(blocks, blocks_for(strips, down))), layers)
+    parts = arrays.empty(g, (grid[1], window.taps, channels), dtypes.accumulator(g.dtype))
+    template = [g.dtype, vector, *_geometry(window, images.shape), strip, columns]
+    launch("depthwise.correlate_channels", template, grid, (across, down), g, images, parts, strips)
     return parts

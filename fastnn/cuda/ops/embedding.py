@@ -4,11 +4,12 @@ from typing import Any
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, Formula
 from fastnn.core.dtypes import DType
-from fastnn.cuda.launch import Strided, launch, launch_flat, vector_width
+from fastnn.cuda.launch import Strided, blocks_for, launch, launch_flat, vector_width
 from fastnn.ops import embedding
 from fastnn.ops.reduce import positions
 
 _FEW_ROWS = 512  # with so few, each id comes often, and a product with a one-hot matrix is faster than a search
+_WARPS = 8  # as in `kernels/embedding.cu`
 _ONE_HOT = Formula(lambda id, row, skipped: (id == row) & (id != skipped), "id == row && id != skipped")
 
 
@@ -46,9 +47,8 @@ def add_rows(rows: Any, ids: Any, out: Destination, skipped: int = -1) -> None:
         return
     if not out.add:
         arrays.assign(out.array, 0)
-    tally = arrays.zeros(ids, (2, table_rows), dtypes.int32)
+    tally = arrays.zeros(ids, (3 * table_rows + count,), dtypes.int32)
     launch_flat("embedding.tally_ids", [ids.dtype], count, ids, tally, count, table_rows)
     template = [rows.dtype, ids.dtype, out.array.dtype, vector_width(width, rows, out.array)]
-    launch(
-        "embedding.add_rows", template, count, (32, 8), rows, ids, tally, out.array, count, width, table_rows, skipped
-    )
+    arguments = (rows, ids, tally, out.array, count, width, table_rows, skipped, out.add)
+    launch("embedding.add_rows", template, blocks_for(count, _WARPS), (32, _WARPS), *arguments)

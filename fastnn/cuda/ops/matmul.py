@@ -8,6 +8,7 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
 from fastnn.cuda.gelu_product import GeluArguments, GeluProductProblem
 from fastnn.cuda.launch import aligned, launch, vector_width
+from fastnn.cuda.tensor_map import is_hopper
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
 from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
@@ -72,9 +73,8 @@ _EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
 
 
 def has_gelu_product(a: DeviceArray, b: DeviceArray, activation: Pointwise) -> bool:
-    hopper = a.backend.runtime.capability == 90
     tidy = a.size > 0 and a.dtype in dtypes.HALVES and not (b.shape[0] % 8 or b.shape[1] % 8)
-    return hopper and tidy and type(activation) is GeluTanh
+    return is_hopper(a) and tidy and type(activation) is GeluTanh
 
 
 def gelu_product(a: Any, b: Any, before: Any, out: Any, backward: bool, **extras: Any) -> None:

@@ -1,4 +1,3 @@
-import ctypes
 from typing import Any
 
 from fastnn.core import arrays
@@ -9,24 +8,15 @@ from fastnn.ops import pool
 from fastnn.ops.window import Pair, Window
 
 
-class Spans(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int32) for name in ("inputs", "outputs", "size", "stride", "padding", "count_padding")
-    )
-
-
-def _for_each_pixel(kernel: str, template: list[Any], source: Any, out: Any, *arguments: Any) -> None:
-    channels, pixels = out.shape[3], count_pixels(*out.shape[:3])
-    vector = vector_width(channels, source)
-    launch_flat(f"pool.{kernel}", [out.dtype, vector, *template], out.size // vector, *arguments, pixels, channels)
-
-
 @pool.max_pool.cuda
 def max_pool(images: Any, window: Window) -> tuple[Any, Any]:
     sizes = sizes_for(window, images.shape)
     out = arrays.empty(images, (len(images), sizes.out_height, sizes.out_width, images.shape[3]))
     winners = arrays.empty(out, out.shape, pool.winner_dtype(window))
-    _for_each_pixel("max_pool", [sliding(window), winners.dtype], images, out, images, out, winners, sizes)
+    channels, vector = out.shape[3], vector_width(out.shape[3], images)
+    template = [out.dtype, vector, sliding(window), winners.dtype]
+    arguments = (images, out, winners, sizes, count_pixels(*out.shape[:3]), channels)
+    launch_flat("pool.max_pool", template, out.size // vector, *arguments)
     return out, winners
 
 
@@ -40,21 +30,21 @@ def max_unpool(g: Any, winners: Any, window: Window, shape: Shape) -> Any:
     return out
 
 
-def _axes(spans: pool.Spans, size: Pair) -> list[Spans]:
-    window = spans.window
-    sliding = list(zip(window.size, window.stride, window.padding, strict=True)) if window else [(0, 0, 0)] * 2
-    return [Spans(size[axis], spans.output[axis], *sliding[axis], spans.count_padding) for axis in (0, 1)]
+def _average(kernel: str, source: Any, out: Any, spans: pool.Spans, size: Pair) -> Any:
+    window, vector = spans.window, vector_width(out.shape[3], source)
+    windows = list(zip(window.size, window.stride, window.padding, strict=True)) if window else [(0, 0, 0)] * 2
+    axes = [(size[axis], spans.output[axis], *windows[axis], int(spans.count_padding)) for axis in (0, 1)]
+    template = [out.dtype, vector, *(f"Spans<{', '.join(map(str, axis))}>" for axis in axes), out.shape[3]]
+    launch_flat(f"pool.{kernel}", template, out.size // vector, source, out, count_pixels(*out.shape[:3]))
+    return out
 
 
 @pool.average_pool.cuda
 def average_pool(images: Any, spans: pool.Spans) -> Any:
     out = arrays.empty(images, (len(images), *spans.output, images.shape[3]))
-    _for_each_pixel("average_pool", [], images, out, images, out, *_axes(spans, images.shape[1:3]))
-    return out
+    return _average("average_pool", images, out, spans, images.shape[1:3])
 
 
 @pool.average_unpool.cuda
 def average_unpool(g: Any, spans: pool.Spans, size: Pair) -> Any:
-    out = arrays.empty(g, (len(g), *size, g.shape[3]))
-    _for_each_pixel("average_unpool", [], g, out, g, out, *_axes(spans, size))
-    return out
+    return _average("average_unpool", g, arrays.empty(g, (len(g), *size, g.shape[3])), spans, size)
