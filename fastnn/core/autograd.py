@@ -96,7 +96,7 @@ def backward(
     contexts = _reachable(root.context)
     uses = Counter(id(source) for context in contexts for source in context.sources)
     pending: dict[Output, list[Array]] = {root: [gradient]}
-    backend = backend_of(gradient)
+    backends = {spec.backend for context in contexts for spec in context.inputs if spec}  # a graph may cross devices
     try:
         for context in contexts:
             terms = [pending.pop(Output(context, position), []) for position in range(context.output_count)]
@@ -110,7 +110,8 @@ def backward(
                     if not uses[id(source)]:
                         on_ready(source)
     finally:
-        backend.join()
+        for backend in backends:
+            backend.join()
 
 
 def _collect(pending: dict[Output, list[Array]], gradients: Iterator[tuple[Output, Array]]) -> None:

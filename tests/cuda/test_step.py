@@ -27,6 +27,12 @@ def test_replay_gives_the_bytes_of_eager_steps(kind):
         assert values.tobytes() == eager_weights[name].tobytes(), name
 
 
+def test_backward_from_a_loss_on_the_cpu_waits_for_the_gpu():
+    weight = fastnn.tensor([1.0, 2.0], device="cuda", requires_grad=True)
+    (weight.square().cpu() * 3).sum().backward()
+    assert weight.grad.tolist() == [6, 12]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_float32_follows_the_cpu(kind):
     (ours, weights), (right, right_weights) = train(kind, "cuda"), train(kind, "cpu")
