@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fastnn.errors import RunError, UserError
+from fastnn.errors import WRONG_INPUT, RunError, UserError
 
 
 @click.command()
@@ -35,6 +35,6 @@ def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tu
         click.echo(compare.as_text(compare.compare(outcome.runs)))
         click.echo(f"\nReport: {out / 'report.html'}")
     if outcome.failures:
-        all_refused = list(outcome.failures.values()) == [2] * len(points)
+        all_refused = list(outcome.failures.values()) == [WRONG_INPUT] * len(points)
         message = f"{len(outcome.failures)} of {len(points)} runs failed: {'; '.join(outcome.failures)}"
         raise UserError(message) if all_refused else RunError(message)

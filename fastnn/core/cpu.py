@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 import sys
 import time
@@ -91,6 +92,11 @@ class CpuBackend(Backend):
         finally:
             self._timings = None
         return timings
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which a scheduler can make fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

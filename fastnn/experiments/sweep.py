@@ -5,10 +5,8 @@ is: running again finds each point by its settings, skips it if it is finished, 
 """
 
 import logging
-import os
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +20,7 @@ from fastnn.errors import UserError
 from fastnn.experiments.compare import differences, show_metric, show_setting
 from fastnn.experiments.grid import Point
 from fastnn.experiments.runs import Run, is_run
+from fastnn.trainer.children import python_module
 from fastnn.trainer.settings import RunConfig
 
 log = logging.getLogger("fastnn")
@@ -126,13 +125,12 @@ class _Trainer:
         what = [f"--config={config}", f"--out={run}"]
         if (run / "config.yaml").exists():
             what = [f"--resume={run}", *["--trust-code"] * own_code]  # the user's own config has just named that code
-        command = [sys.executable, "-P", "-m", "fastnn.experiments.child", str(self.lock), "train", *what, *self.flags]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # the same fastnn, installed or not
+        command = python_module("fastnn.experiments.child", self.lock, "train", *what, *self.flags)
         if self.signal:
             return 128 + self.signal
         # In a session of its own, or it would get a terminal's Ctrl-C twice, and take that for "stop at once".
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
+            **command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
         ) as child:
             self.child = child
             if self.signal:  # it came while the process was starting

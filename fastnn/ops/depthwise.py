@@ -12,17 +12,17 @@ from fastnn.core import arrays
 from fastnn.core.arrays import channels_first, channels_last
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.blocks import BLOCK, blocks
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Spec, register
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.window import Window
 
-_CACHED_ELEMENTS = 1 << 16  # NumPy passes over the images once for each tap, so it takes a few at a time
-
 
 def _in_cached_parts(*batches: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    count = max(1, _CACHED_ELEMENTS // math.prod(batches[0].shape[1:]))
-    return (tuple(batch[start : start + count] for batch in batches) for start in range(0, len(batches[0]), count))
+    """NumPy passes over the images once for each tap, so it takes as few at a time as fit in the cache."""
+    images = max(1, BLOCK // math.prod(batches[0].shape[1:]))
+    return (tuple(batch[part] for batch in batches) for part in blocks(len(batches[0]), block=images))
 
 
 def _along_rows(filters: np.ndarray, width: int) -> np.ndarray:

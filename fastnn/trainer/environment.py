@@ -14,7 +14,7 @@ from fastnn.trainer.assemble import Parts
 from fastnn.trainer.world import World
 
 FORMAT_VERSION = 1
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 EXACTNESS = ("device_name", "precision", "world_size", "versions")  # a change in these changes the last bits
 
 
@@ -22,6 +22,7 @@ def describe_process(parts: Parts, world: World) -> dict[str, Any]:
     libraries = parts.backend.describe()
     name = libraries.pop("name")
     own = {"fastnn": fastnn.__version__, "python": platform.python_version(), "numpy": np.__version__}
+    threads = {key: os.environ[key] for key in THREAD_VARIABLES if key in os.environ}
     return {
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": sys.argv,
@@ -31,7 +32,7 @@ def describe_process(parts: Parts, world: World) -> dict[str, Any]:
         "device_name": name,
         "precision": parts.compute.precision,
         "world_size": world.size,
-        "threads": {"cores": os.cpu_count()} | {key: os.environ[key] for key in _THREADS if key in os.environ},
+        "threads": {"cores": os.cpu_count()} | threads,
         "git_commit": _git_commit(),
         "data_fingerprint": parts.dataset.fingerprint,
     }

@@ -102,11 +102,11 @@ class RunConfig(Settings):
     """A list of layers, a zoo card or your own class."""
     data: DataSettings
     """What to train on."""
-    loss: LossSettings = Field(default_factory=lambda: LossSettings.model_validate({}))
+    loss: LossSettings = Field(default_factory=LossSettings)
     """By default cross-entropy, or the mean squared error for regression."""
-    optimizer: OptimizerSettings = Field(default_factory=lambda: AdamWSettings.model_validate({}))
+    optimizer: OptimizerSettings = Field(default_factory=AdamWSettings)
     """How gradients become updates."""
-    schedule: ScheduleSettings = Field(default_factory=lambda: ConstantSchedule.model_validate({}))
+    schedule: ScheduleSettings = Field(default_factory=ConstantSchedule)
     """How the learning rate changes over the run."""
     train: TrainSettings = Field(default_factory=TrainSettings)
     """Batch size, length, evaluation and checkpoints."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastnn.core.cpu import usable_cores
 from fastnn.data import cache, labels, order, paths, stored
 from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
 from fastnn.data.images.dataset import ImageDataset
@@ -20,6 +21,7 @@ from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
 RESIDENT_BYTES = 2 << 30
+_MOST_WORKERS = 32  # by default
 _PATH = ("data", "path")
 _TRAIN_NAMES, _VAL_NAMES = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 
@@ -39,7 +41,7 @@ def open_image_folder(
     images = known or _geometry(settings, needs)
     size = len(files) * images.kept[0] * images.kept[1] * images.channels
     stream = size > RESIDENT_BYTES if settings.stream is None else settings.stream
-    workers = _cores() if settings.workers is None else settings.workers
+    workers = min(_MOST_WORKERS, usable_cores()) if settings.workers is None else settings.workers
     found, problems = survey(settings.path, files, images, not stream, workers)
     _report_unreadable([f"{files[row]}: {problems[row]}" for row in sorted(problems)], settings.skip_unreadable)
 
@@ -80,10 +82,6 @@ def open_image_folder(
     dataset = StreamedImages(*arguments, workers) if stream else ImageDataset(*arguments)
     dataset.val_names = [os.path.relpath(files[row], settings.path) for row in val]
     return dataset
-
-
-def _cores() -> int:
-    return min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 def _geometry(settings: ImageFolderSettings, needs: ModelNeeds) -> ImagePreprocessor:

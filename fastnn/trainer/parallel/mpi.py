@@ -13,11 +13,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fastnn.core.backend import Array, Backend
+from fastnn.core.cpu import usable_cores
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
-from fastnn.errors import RunError, UserError, diagnose
+from fastnn.errors import INTERRUPTED, RunError, UserError, diagnose
 from fastnn.optional import require
 from fastnn.step.train import TrainStep
+from fastnn.trainer.environment import THREAD_VARIABLES
 from fastnn.trainer.parallel.step import ParallelStep, Reducer
 from fastnn.trainer.world import T, World
 
@@ -120,17 +122,16 @@ class MpiWorld(World):
 
     def _share_of_cores(self) -> Any:
         """Left alone, each rank's BLAS starts a thread for every core of the machine."""
-        if any(name in os.environ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")):
+        if any(name in os.environ for name in THREAD_VARIABLES):
             return nullcontext()
-        own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, min(own, (os.cpu_count() or 1) // self.local_size))
+        threads = max(1, min(usable_cores(), (os.cpu_count() or 1) // self.local_size))
         return require("threadpoolctl", "training under mpiexec or srun").threadpool_limits(threads)
 
     def _abort(self, error: BaseException) -> NoReturn:
         """An exception alone would leave the other ranks waiting for this one for ever."""
         status, message = _diagnose(error)
         try:
-            if not self.leads and status != 130:
+            if not self.leads and status != INTERRUPTED:
                 request = self.all.isend((self.rank, status, message), dest=0, tag=_FAILURE)
                 deadline = time.monotonic() + _GRACE_SECONDS
                 while time.monotonic() < deadline:
