@@ -157,10 +157,10 @@ def launch(
     unwrapped = [value.array if isinstance(value, Strided) else value for value in arguments]
     used = [*touched, *(value for value in unwrapped if isinstance(value, DeviceArray))]
     if all(_three(grid)):
-        used[0].backend.execute(problem, (_three(grid), _three(block), parameter_block(values)), used)
+        used[0].backend.execute(problem, (_three(grid), _three(block), _parameter_block(values)), used)
 
 
-def parameter_block(values: Sequence[Any]) -> Any:
+def _parameter_block(values: Sequence[Any]) -> Any:
     """A C array of the addresses of ctypes values. It keeps them alive."""
     addresses: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     addresses.values = values

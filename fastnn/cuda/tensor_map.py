@@ -5,7 +5,7 @@ import ctypes
 from fastnn.core.backend import Shape
 from fastnn.cuda.array import DeviceArray
 
-SPARE_BYTES = 1024 + 64  # of shared memory: room to align the boxes, and barriers
+SPARE_BYTES = 1024 + 128  # of shared memory: room to align the boxes, and barriers
 
 
 class TensorMap(ctypes.Structure):

@@ -38,7 +38,7 @@ def problems():
         for case in [*cases, *LARGER.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
         steps.touch_the_other_kernels()
-    return [getattr(problem, "kernel", problem) for problem in runtime.problems]
+    return runtime.problems
 
 
 def compile_together(problems, capability):

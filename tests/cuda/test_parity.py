@@ -105,6 +105,7 @@ LARGER = {
     "wide_feed_forward": feed_forward_case(4500, 136, 2048),  # several tiles for each warpgroup
     "grouped_attention": Case(Attention(scale=0.1), (1, 4, 20, 32), (1, 2, 33, 32), (1, 2, 33, 32), None),
 }
+SLOW_TO_EMULATE = {"wide_feed_forward": pytest.mark.real_gpu}
 
 
 def evaluate(case, device, dtype, rounded_to):
@@ -150,7 +151,7 @@ def test_every_op(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", LARGER)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW_TO_EMULATE.get(name, ())) for name in LARGER])
 def test_larger_sizes(name, dtype):
     assert_parity(LARGER[name], dtype)
 

@@ -16,7 +16,6 @@ from fastnn.core import backend
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.blas import GemmProblem
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
-from fastnn.cuda.gelu_product import GeluProductProblem
 from fastnn.cuda.launch import KernelProblem
 from fastnn.cuda.plan import Plan
 from fastnn.errors import OutOfMemoryError
@@ -93,13 +92,14 @@ class EmulatedRuntime:
             GemmProblem: libraries.gemm,
             ConvolutionProblem: libraries.convolution,
             AttentionProblem: libraries.attention,
-            GeluProductProblem: libraries.gelu_product,
         }[type(problem)]
         return Plan(lambda arguments, workspace, stream: stream.submit(lambda: compute(problem, arguments)))
 
     def tensor_map(self, pointer, shape, strides, box):
         assert all(each % 16 == 0 for each in (pointer, *strides))
-        return np.array([pointer, *shape, *strides, *box], np.int64).tobytes().ljust(128)
+        lead = 4 - len(shape)
+        described = [pointer, *[1] * lead, *shape, *[0] * lead, *strides, *[1] * lead, *box]
+        return np.array(described, np.int64).tobytes().ljust(128)
 
     def allocate(self, size):
         if size > CAPACITY:

@@ -14,6 +14,7 @@ extern "C" {
 extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 void run_grid(void (*thread)(void**), void** parameters, const unsigned* extents);
 void __syncthreads();
+void wait_for_change(const int* word);
 // Waits for the warp, and returns the word that each of its lanes gave.
 const unsigned long long* share_with_warp(unsigned long long word);
 }

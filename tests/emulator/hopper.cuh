@@ -1,4 +1,4 @@
-// Stand-ins for the instructions in the product's hopper.cuh, for kernels whose threads meet only at __syncthreads.
+// Stand-ins for the instructions in the product's hopper.cuh.
 // Copies happen at once and products as late as they may, so a stage that is refilled too soon shows in the results.
 #pragma once
 #include_next "hopper.cuh"
@@ -11,47 +11,72 @@ template <typename V> V& shared_at(u32 address) { return *reinterpret_cast<V*>(s
 inline u32 aligned_shared() { return 0; }
 inline u16& swizzled_value(u32 address) { return shared_at<u16>(address ^ (address >> 7 & 7) << 4); }
 
-// For one arrival a round.
 struct Barrier {
     u32 address;
-    struct State { int rounds, awaited_bytes; };
+    struct State { int rounds, awaited_bytes : 22, arrivals : 5, awaited : 5; };
 
-    void init(int arrivals) const { require(arrivals == 1), shared_at<State>(address) = {}; }
-    void arrive_expecting(int bytes) const { require(!shared_at<State>(address).awaited_bytes), receive(-bytes); }
+    void init(int arrivals) const { shared_at<State>(address) = {0, 0, arrivals, arrivals}; }
+    void arrive() const { arrive_expecting(0); }
+    void arrive_expecting(int bytes) const { require(shared_at<State>(address).awaited-- > 0), receive(-bytes); }
     void receive(int bytes) const {
         State& state = shared_at<State>(address);
-        state.rounds += !(state.awaited_bytes -= bytes);
+        if (!(state.awaited_bytes -= bytes) && !state.awaited) state.rounds++, state.awaited = state.arrivals;
     }
-    void wait(int parity) const { require(shared_at<State>(address).rounds % 2 != parity); }
+    void wait(int parity) const {
+        const int& rounds = shared_at<State>(address).rounds;
+        while (rounds % 2 == parity) wait_for_change(&rounds);
+    }
 };
 
+inline struct { int rounds, arrived; } named[16];
+
+inline void arrive_named(int name, int threads) {
+    if (++named[name].arrived == threads) named[name].rounds++, named[name].arrived = 0;
+}
+
+inline void sync_named(int name, int threads) {
+    arrive_named(name, threads);
+    if (named[name].arrived) wait_for_change(&named[name].rounds);
+}
+
+template <int COUNT> void give_up_registers() {}
+template <int COUNT> void take_registers() {}
+inline float quick_tanh(float x) { return tanh(x); }
 inline void publish_shared() {}
 inline void wait_until_stores_have_read() {}
 inline void wait_until_stores_are_done() {}
 
 // Calls visit(value in shared memory, its place in the array or null), and returns the box's bytes.
-template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, Visit visit) {
+template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, int column, Visit visit) {
     struct Described { i64 pointer, shape[4], strides[3], box[4]; };  // as `EmulatedRuntime.tensor_map` packs it
     Described array = same_bits<Described>(map);
-    require(start % 1024 == 0 && array.box[0] == 1 && array.box[3] == 64 && array.shape[3] == 64);
+    require(start % 1024 == 0 && array.box[0] == 1 && array.box[3] == 64);
     u32 address = start;
     for (i64 y = at.y; y < at.y + array.box[1]; y++) {
         for (i64 x = at.x; x < at.x + array.box[2]; x++) {
             bool inside = u64(at.image) < array.shape[0] && u64(y) < array.shape[1] && u64(x) < array.shape[2];
             u16* row = (u16*)(array.pointer + at.image * array.strides[0] + y * array.strides[1] + x * array.strides[2]);
-            for (int i = 0; i < 64; i++, address += 2) visit(swizzled_value(address), inside ? row + i : nullptr);
+            for (int i = column; i < column + 64; i++, address += 2) {
+                visit(swizzled_value(address), inside && i < array.shape[3] ? row + i : nullptr);
+            }
         }
     }
     return address - start;
 }
 
-inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
-    arrival.receive(for_box(to, map, at, [](u16& near, u16* far) { near = far ? *far : 0; }));
+inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival, int column = 0) {
+    arrival.receive(for_box(to, map, at, column, [](u16& near, u16* far) { near = far ? *far : 0; }));
 }
 
-inline void store_box(const TensorMap& map, Corner at, u32 from) {
-    for_box(from, map, at, [](u16& near, u16* far) { far && (*far = near); });
+inline void store_box(const TensorMap& map, Corner at, u32 from, int column = 0) {
+    for_box(from, map, at, column, [](u16& near, u16* far) { far && (*far = near); });
 }
+
+inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
+    load_box(to, map, {0, 0, row}, arrival, column);
+}
+
+inline void store_box(const TensorMap& map, int row, int column, u32 from) { store_box(map, {0, 0, row}, from, column); }
 
 inline void load_bytes(u32 to, const void* from, int bytes, Barrier arrival) {
     require((to | bytes | same_bits<u64>(from)) % 16 == 0);
@@ -123,6 +148,7 @@ template <int PENDING> void wait_for_products() {
         }
     }
     queue.length = kept;
+    __syncwarp();
 }
 
 template <typename T, bool B_BY_ROWS, int COUNT> void multiply(Vec<float, COUNT>& sums, Vec<u32, 4> a, u64 b, bool add) {

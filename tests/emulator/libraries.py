@@ -1,4 +1,4 @@
-"""What cuBLASLt, cuDNN and our Hopper kernel compute, in PyTorch, from the same descriptions and bare pointers."""
+"""What cuBLASLt and cuDNN compute, in PyTorch, from the same descriptions and bare pointers."""
 
 import ctypes
 
@@ -37,26 +37,6 @@ def gemm(problem, given):
     if "GELU" in problem.epilogue:
         result = F.gelu(result, approximate="tanh")
     out[...] = (result.relu() if "RELU" in problem.epilogue else result).numpy()
-
-
-def gelu_product(problem, given):
-    def matrix(pointer, rows, columns, dtype=problem.dtype):
-        assert pointer % 16 == 0
-        return view(pointer, (rows, columns), (columns, 1), np.dtype(dtype))
-
-    rows, columns, depth = problem.rows, problem.columns, problem.depth
-    a = wide(matrix(given.a, rows, depth))
-    before, out = matrix(given.before, rows, columns), matrix(given.out, rows, columns)
-    if problem.backward:
-        product = a @ wide(matrix(given.b, depth, columns))
-        out[...] = torch.ops.aten.gelu_backward(product, wide(before), approximate="tanh").numpy()
-        if given.column_sums:
-            sums = matrix(given.column_sums, -(-rows // 128) * 2, columns, np.float32)
-            sums[0], sums[1:] = wide(out).sum(0), 0
-    else:
-        product = F.linear(a, wide(matrix(given.b, columns, depth)))
-        product += wide(matrix(given.bias, 1, columns)) if given.bias else 0
-        before[...], out[...] = product.numpy(), F.gelu(product, approximate="tanh").numpy()
 
 
 def _operands(problem, pointers):

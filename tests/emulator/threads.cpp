@@ -71,13 +71,18 @@ void run_block(int count) {
         for (int thread = 0; thread < count; thread++) {
             if (!finished[thread]) resume(thread);
         }
-        if (!progressed) fputs("emulator: the threads of a block wait at different barriers\n", stderr), abort();
+        if (!progressed) fputs("emulator: the threads of a block wait for each other for ever\n", stderr), abort();
     }
 }
 
 }  // namespace
 
 extern "C" void __syncthreads() { wait_at(block); }
+
+extern "C" void wait_for_change(const int* word) {
+    progressed = true;
+    for (int seen = *word; *word == seen;) yield();
+}
 
 extern "C" const unsigned long long* share_with_warp(unsigned long long word) {
     Barrier& warp = warps[current / 32];

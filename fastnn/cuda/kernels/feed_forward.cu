@@ -22,12 +22,7 @@ struct Layout {
     Barrier tile_filled(int group) const { return filled(2 * STAGES + group); }
 };
 
-// The hardware's tanh is good to 11 bits, as in cuBLASLt's epilogue.
-inline float gelu_tanh_of(float x) {
-    float inner = x * (float(GELU_LINEAR / 2) + float(GELU_CUBIC / 2) * (x * x));
-    asm("tanh.approx.f32 %0, %0;" : "+f"(inner));
-    return inner;
-}
+inline float gelu_tanh_of(float x) { return quick_tanh(x * (float(GELU_LINEAR / 2) + float(GELU_CUBIC / 2) * (x * x))); }
 
 inline float quick_gelu(float x) { return fma(0.5f * x, gelu_tanh_of(x), 0.5f * x); }
 
@@ -41,8 +36,6 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap before,
     const __grid_constant__ TensorMap out, const T* bias, float* column_sums, int rows, int columns, int depth) {
     using Pair = Packed<T, 2>;
-    extern __shared__ u8 bytes[];
-    u32 unaligned = u32(__cvta_generic_to_shared(bytes));
     Layout shared{aligned_shared()};
     int across = (columns + SIDE - 1) / SIDE, tiles = (rows + SIDE - 1) / SIDE * across, steps = (depth + DEPTH - 1) / DEPTH;
     int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128;
@@ -54,7 +47,7 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
     __syncthreads();
 
     if (group == 2) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        give_up_registers<40>();
         for (int tile = blockIdx.x, count = 0; self == 0 && tile < tiles; tile += gridDim.x) {
             int row = tile / across * SIDE, column = tile % across * SIDE;
             for (int inner = 0; inner < depth; inner += DEPTH, count++) {
@@ -72,8 +65,8 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
             }
         }
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        u8* own_tile = bytes + (shared.tile(group) - unaligned);
+        take_registers<232>();
+        u8* own_tile = &shared_at<u8>(shared.tile(group));
         auto pair_at = [&](int row, int run, int pair) {  // a run is 8 columns
             return reinterpret_cast<Pair*>(own_tile + run / 8 * BOX_BYTES + row * 128 + (run % 8 ^ row % 8) * 16 + pair * 4);
         };

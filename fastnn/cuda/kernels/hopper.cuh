@@ -52,6 +52,16 @@ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" :::
 inline void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 inline void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
+// A whole warpgroup goes down, or up, to COUNT registers a thread.
+template <int COUNT> inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Good to 11 bits, as in cuBLASLt's epilogues.
+inline float quick_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Past the array's edge, loads give zeros and stores are dropped.
 inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"

@@ -6,9 +6,8 @@ from fastnn.core.arrays import Destination
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
-from fastnn.cuda.gelu_product import GeluArguments, GeluProductProblem
 from fastnn.cuda.launch import aligned, launch, vector_width
-from fastnn.cuda.tensor_map import is_hopper
+from fastnn.cuda.ops import gelu_product
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
 from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
@@ -72,26 +71,10 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
 _EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
 
 
-def has_gelu_product(a: DeviceArray, b: DeviceArray, activation: Pointwise) -> bool:
-    tidy = a.size > 0 and a.dtype in dtypes.HALVES and not (b.shape[0] % 8 or b.shape[1] % 8)
-    return is_hopper(a) and tidy and type(activation) is GeluTanh
-
-
-def gelu_product(a: Any, b: Any, before: Any, out: Any, backward: bool, **extras: Any) -> None:
-    """`extras` are optional arrays, named as in `GeluArguments`."""
-    named = {"a": a, "b": b, "before": before, "out": out, **extras}
-    operands = {name: aligned(array) for name, array in named.items() if array is not None}
-    arguments = GeluArguments(**{name: array.pointer for name, array in operands.items()})
-    problem = GeluProductProblem(a.dtype, out.shape[0], out.shape[1], a.shape[1], backward)
-    a.backend.execute(problem, arguments, list(operands.values()))
-
-
 @matmul.activated_product.cuda
 def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
-    if has_gelu_product(rows, weight, activation):
-        after, before = (arrays.empty(rows, (rows.shape[0], weight.shape[0])) for _ in range(2))
-        gelu_product(rows, weight, before, after, backward=False, bias=bias)
-        return after, before
+    if gelu_product.takes(rows, weight, activation):
+        return gelu_product.forward(rows, weight, bias)
     epilogue = _EPILOGUES.get(type(activation))
     tidy = rows.size and rows.dtype in dtypes.HALVES and not (weight.shape[0] % 8 or weight.shape[1] % 8)
     if not (epilogue and tidy and rows.backend.runtime.capability >= 80):
