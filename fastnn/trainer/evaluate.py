@@ -72,7 +72,7 @@ class Evaluator:
         with evaluating(model), self._modes():
             self._scores.record(*(Tensor(Spec(spec.shape, spec.dtype, backend)) for spec in self.batches.specs))
         replayed = compute.replay and self._scores.recordable and len(self.batches)
-        self._launch = backend.replayable(self._work) if replayed else self._work
+        self._launch = backend.replayable(self._work, rehearse=False) if replayed else self._work
         if replayed:  # so that its kernels compile beside the training step's
             self.batches.prepare(0)
             with evaluating(model):

@@ -41,10 +41,7 @@ template <typename Along> struct Cells {
     static int input(int cell, int i) { return cell * SIZE + i - Along::PADDING; }
     static int output(int cell, int nth) { return cell / (Along::STRIDE / SIZE) - nth; }
     // The tap of the nth window that is over the cell's ith input, or -1. For a whole stride it is a constant.
-    static int tap(int cell, int i, int nth) {
-        int offset = cell % (Along::STRIDE / SIZE) * SIZE + i + nth * Along::STRIDE;
-        return offset < Along::SPAN && offset % Along::DILATION == 0 ? offset / Along::DILATION : -1;
-    }
+    static int tap(int cell, int i, int nth) { return Along::tap_at(cell % (Along::STRIDE / SIZE) * SIZE + i, nth); }
 };
 
 // A cell's input pixels (-1 outside the image), and their gradients: those of every window that each won.

@@ -20,8 +20,9 @@ template <int SIZE_, int STRIDE_, int PADDING_, int DILATION_> struct Axis {
 
     // The nth window, counting backwards, that may lie over `input`, and its tap there or -1.
     static int output_over(int input, int nth) { return u32(input + PADDING) / STRIDE - nth; }
-    static int tap_over(int input, int nth) {
-        int offset = u32(input + PADDING) % STRIDE + nth * STRIDE;
+    static int tap_over(int input, int nth) { return tap_at(u32(input + PADDING) % STRIDE, nth); }
+    static int tap_at(int place_in_stride, int nth) {
+        int offset = place_in_stride + nth * STRIDE;
         return offset < SPAN && offset % DILATION == 0 ? offset / DILATION : -1;
     }
 

@@ -10,7 +10,7 @@ from fastnn.ops.window import Window
 _MOST_TAPS = 9  # whose sums a thread can keep in registers
 _MOST_CHANNELS = 4  # for a thread: with 8, too few threads fit in the registers
 _STRIP, _SUMMING_STRIP = 7, 2  # pixels, at most
-_SUMMING_THREADS = 3 * THREADS  # a multiprocessor, as in the launch bounds of `correlate_channels`
+_SUMMING_BLOCKS = 3  # a multiprocessor, as in the launch bounds of `correlate_channels`
 
 
 def _vector(channels: int, *operands: Any) -> int:
@@ -62,7 +62,7 @@ def correlate_channels(g: Any, images: Any, window: Window) -> Any:
     # Arithmetic counts here, so no lane may idle: a block's width divides the channels.
     across = next((lanes for lanes in (16, 8, 4) if runs % lanes == 0), 8)
     tiles, down = blocks_for(runs, across), THREADS // across
-    blocks = _SUMMING_THREADS // (across * down) * g.backend.runtime.multiprocessors // (tiles * layers)
+    blocks = _SUMMING_BLOCKS * g.backend.runtime.multiprocessors // (tiles * layers)
     grid = (tiles, max(1, min(blocks, blocks_for(strips, down))), layers)
     parts = arrays.empty(g, (grid[1], window.taps, channels), dtypes.accumulator(g.dtype))
     template = [g.dtype, vector, *_geometry(window, images.shape), strip, columns]
