@@ -8,7 +8,7 @@ import math
 import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,6 +58,7 @@ class CudaBackend(Backend):
         self.bytes_in_use = self.peak_bytes = 0
         self.rehearsing = self.capturing = False
         self._plans: dict[Problem, Future[Plan]] = {}
+        self._building: list[Future[Plan]] = []
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "fastnn-build")
         self._held: list[Any] | None = None  # what the current block of `aside` needs kept
         self._unjoined: collections.deque[tuple[Any, list[Any], int]] = collections.deque()
@@ -129,13 +130,21 @@ class CudaBackend(Backend):
         """Queue one kernel or library call. In a rehearsal, only start to build it."""
         if problem not in self._plans:
             self._plans[problem] = self._builders.submit(self.runtime.build, problem)
+            self._building.append(self._plans[problem])
         if self.rehearsing:
             return
+        self._finish_building()
         plan = self._plans[problem].result()
         workspace = self.empty((plan.workspace_bytes,), dtypes.uint8) if plan.workspace_bytes else None
         self.runtime.activate()
         with self._timed(problem, touched):
             plan.run(arguments, 0 if workspace is None else workspace.pointer, self.stream)
+
+    def _finish_building(self) -> None:
+        """Under compute-sanitizer, a launch deadlocks in the driver with a thread that is loading a module."""
+        if self._building:
+            wait(self._building)
+            self._building.clear()
 
     @contextmanager
     def aside(self, *reads: Array) -> Iterator[None]:
@@ -187,6 +196,7 @@ class CudaBackend(Backend):
                 self.join()
                 with self._flagged("capturing"):
                     launch_graph = self.runtime.capture(joined)
+            self._finish_building()
             launch_graph()
 
         return replay
