@@ -9,6 +9,7 @@ import fastnn
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--emulate", action="store_true", help="run the GPU tests on an emulator (needs g++)")
+    parser.addoption("--unpooled", action="store_true", help="give each GPU array an allocation of its exact size")
 
 
 def pytest_configure(config):
@@ -31,6 +32,29 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     fastnn.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _unpooled(request):
+    """In a pool, what lies past an array's end is allocated too, and compute-sanitizer sees no fault there."""
+    if not request.config.getoption("--unpooled"):
+        yield
+        return
+    import cupy
+
+    from fastnn.cuda.runtime import Runtime
+
+    pooled, kept = Runtime.allocate, []  # kept, since freeing memory would end the capture of a graph
+
+    def allocate(runtime, size):
+        if runtime.main.is_capturing() or size > runtime.free_and_total()[0]:
+            return pooled(runtime, size)
+        kept.append(cupy.cuda.Memory(size))
+        return kept[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runtime, "allocate", allocate)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
