@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,11 +80,6 @@ class GemmProblem(Problem):
         return 2 * self.batch * self.a.rows * self.a.columns * self.b.columns
 
     def build(self, runtime: Any) -> Plan:
-        for plan in self.candidates(runtime, 1):
-            return plan
-        raise RunError(f"cuBLASLt has no kernel for {self}")
-
-    def candidates(self, runtime: Any, count: int) -> Iterator[Plan]:
         # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ, which is the same memory.
         lt, handle = _library(), _handle(runtime.index)
         attribute = lt.MatmulDescAttribute
@@ -103,14 +98,17 @@ class GemmProblem(Problem):
         for pointer in pointers.values():
             configure(pointer, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
         b, a, out = (self._layout(matrix) for matrix in (self.b, self.a, self.out))
-        results, found = np.zeros(count, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        result, found = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         preference = self._preference()
         lt.matmul_algo_get_heuristic(
-            handle, operation, b, a, out, out, preference, count, results.ctypes.data, ctypes.addressof(found)
+            handle, operation, b, a, out, out, preference, 1, result.ctypes.data, ctypes.addressof(found)
         )
         lt.matmul_preference_destroy(preference)
+        if not found.value:
+            raise RunError(f"cuBLASLt has no kernel for {self}")
+        size = int(result["workspace_size"][0])
 
-        def run(result: np.ndarray, size: int, given: GemmArguments, workspace: int, stream: Any) -> None:
+        def run(given: GemmArguments, workspace: int, stream: Any) -> None:
             for name, pointer in pointers.items():
                 configure(pointer, ctypes.c_void_p(getattr(given, name)))
             alpha, beta = number(given.scale), number(self.add)
@@ -119,9 +117,7 @@ class GemmProblem(Problem):
                 *(given.out, out, given.out, out, result.ctypes.data, workspace, size, stream.ptr),
             )
 
-        for index in range(found.value):
-            size = int(results["workspace_size"][index])
-            yield Plan(functools.partial(run, results[index:], size), size)
+        return Plan(run, size)
 
     def _layout(self, matrix: Matrix) -> int:
         lt = _library()

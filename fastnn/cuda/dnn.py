@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -88,18 +88,14 @@ class _GraphProblem(Problem):
         return graph
 
     def build(self, runtime: Any) -> Plan:
-        for plan in self.candidates(runtime, 1):
-            return plan
-        raise RunError(f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit")
-
-    def candidates(self, runtime: Any, count: int) -> Iterator[Plan]:
         cudnn = _library()
+        refusal = f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit"
         try:
             graph = self.describe(handle=_handle(runtime.index, threading.get_ident()))
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        except cudnn.cudnnGraphNotSupportedError:
-            return
+        except cudnn.cudnnGraphNotSupportedError as error:
+            raise RunError(refusal) from error
         self.restrict(graph)
 
         def run(index: int, pointers: Sequence[int], workspace: int, stream: Any) -> None:
@@ -112,9 +108,8 @@ class _GraphProblem(Problem):
                 graph.build_plan_at_index(index)
             except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ValueError):
                 continue  # ruled out, or the engine declines on a closer look
-            yield Plan(functools.partial(run, index), graph.get_workspace_size_plan_at_index(index))
-            if not (count := count - 1):
-                return
+            return Plan(functools.partial(run, index), graph.get_workspace_size_plan_at_index(index))
+        raise RunError(refusal)
 
 
 @dataclass(frozen=True)
