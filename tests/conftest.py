@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
-        elif item.get_closest_marker("real_gpu") and config.getoption("--emulate"):
+        elif config.getoption("--emulate") and any(map(item.get_closest_marker, ("real_gpu", "gpu_in_child"))):
             item.add_marker(pytest.mark.skip(reason="the emulator will not do"))
         elif item.get_closest_marker("gpu") and not fastnn.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {fastnn.cuda.probe()[1]}"))

@@ -133,7 +133,7 @@ def test_a_full_disk_under_the_log_fails_the_run(unbroken, run):
 
 
 @pytest.mark.parametrize(
-    ("device", "kills"), [("cpu", 2), pytest.param("cuda", 1, marks=[pytest.mark.gpu, pytest.mark.real_gpu])]
+    ("device", "kills"), [("cpu", 2), pytest.param("cuda", 1, marks=[pytest.mark.gpu, pytest.mark.gpu_in_child])]
 )
 def test_seeded_kills(tmp_path, device, kills):
     assert soak(tmp_path, kills, seed=1, device=device).total() == kills

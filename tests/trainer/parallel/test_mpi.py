@@ -169,7 +169,7 @@ def test_torchrun_is_refused(run, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.real_gpu
+@pytest.mark.gpu_in_child
 def test_two_ranks_share_one_gpu(tmp_path, run, launch):
     config = PLAIN | {"device": "cuda:0", "precision": "fp32"}
     alone = train(tmp_path / "alone", None, config).folder
