@@ -98,7 +98,7 @@ class EmulatedRuntime:
     def tensor_map(self, pointer, shape, strides, box):
         assert all(each % 16 == 0 for each in (pointer, *strides))
         lead = 4 - len(shape)
-        described = [pointer, *[1] * lead, *shape, *[0] * lead, *strides, *[1] * lead, *box]
+        described = [pointer, *[1] * lead, *shape, *[0] * lead, *strides, *[1] * lead, *box, len(shape)]
         return np.array(described, np.int64).tobytes().ljust(128)
 
     def allocate(self, size):

@@ -48,9 +48,10 @@ inline void wait_until_stores_are_done() {}
 
 // Calls visit(value in shared memory, its place in the array or null), and returns the box's bytes.
 template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, int column, Visit visit) {
-    struct Described { i64 pointer, shape[4], strides[3], box[4]; };  // as `EmulatedRuntime.tensor_map` packs it
+    struct Described { i64 pointer, shape[4], strides[3], box[4], rank; };  // as `EmulatedRuntime.tensor_map` packs it
     Described array = same_bits<Described>(map);
     require(start % 1024 == 0 && array.box[0] == 1 && array.box[3] == 64);
+    require(array.shape[3] == 64 || array.rank == 2);
     u32 address = start;
     for (i64 y = at.y; y < at.y + array.box[1]; y++) {
         for (i64 x = at.x; x < at.x + array.box[2]; x++) {

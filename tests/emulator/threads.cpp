@@ -25,16 +25,20 @@ void yield() {
     if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
 }
 
+extern "C" void wait_for_change(const int* word) {
+    progressed = true;
+    for (int seen = *word; *word == seen;) yield();
+}
+
 void release_if_full(Barrier& barrier) {
     progressed = true;
     if (barrier.waiting && barrier.waiting == barrier.live) barrier.waiting = 0, barrier.generation++;
 }
 
 void wait_at(Barrier& barrier) {
-    int generation = barrier.generation;
     barrier.waiting++;
     release_if_full(barrier);
-    while (barrier.generation == generation) yield();
+    if (barrier.waiting) wait_for_change(&barrier.generation);
 }
 
 void thread_main() {
@@ -78,11 +82,6 @@ void run_block(int count) {
 }  // namespace
 
 extern "C" void __syncthreads() { wait_at(block); }
-
-extern "C" void wait_for_change(const int* word) {
-    progressed = true;
-    for (int seen = *word; *word == seen;) yield();
-}
 
 extern "C" const unsigned long long* share_with_warp(unsigned long long word) {
     Barrier& warp = warps[current / 32];
