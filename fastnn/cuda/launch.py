@@ -185,6 +185,12 @@ def vector_width(width: int, *operands: DeviceArray | None) -> int:
     return 8 if width % 8 == 0 and all(each is None or is_aligned(each) for each in operands) else 1
 
 
+def fits_fused_product(rows: DeviceArray, weight: DeviceArray) -> bool:
+    """A product with an activation built in needs 16-bit values, and rows that are whole 16-byte vectors."""
+    whole = not (weight.shape[0] % 8 or weight.shape[1] % 8)
+    return rows.size > 0 and weight.size > 0 and rows.dtype in dtypes.HALVES and whole
+
+
 def aligned(array: DeviceArray) -> DeviceArray:
     """The array, contiguous and starting on a 16-byte boundary."""
     fits = is_aligned(array) and arrays.is_contiguous(array)

@@ -66,9 +66,8 @@ __global__ void __launch_bounds__(384, 1) gelu_product(
         }
     } else {
         take_registers<232>();
-        u8* own_tile = &shared_at<u8>(shared.tile(group));
         auto pair_at = [&](int row, int run, int pair) {  // a run is 8 columns
-            return reinterpret_cast<Pair*>(own_tile + run / 8 * BOX_BYTES + row * 128 + (run % 8 ^ row % 8) * 16 + pair * 4);
+            return &shared_at<Pair>(swizzled(shared.tile(group) + run / 8 * BOX_BYTES, row, run % 8) + pair * 4);
         };
         Vec<float, 64> sums[2] = {};
         auto each_pair = [&](int run, auto visit) {

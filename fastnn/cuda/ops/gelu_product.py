@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastnn.core import arrays, dtypes
-from fastnn.cuda.launch import aligned, blocks_for, launch
+from fastnn.cuda.launch import aligned, blocks_for, fits_fused_product, launch
 from fastnn.cuda.tensor_map import SPARE_BYTES, is_hopper, tensor_map
 from fastnn.ops.pointwise import GeluTanh, Pointwise
 
@@ -13,8 +13,7 @@ _SHARED_BYTES = 7 * 2 * _SIDE * 128 + SPARE_BYTES  # five stages and two tiles
 
 
 def takes(rows: Any, weight: Any, activation: Pointwise) -> bool:
-    tidy = rows.size and weight.size and not (weight.shape[0] % 8 or weight.shape[1] % 8)
-    return is_hopper(rows) and bool(tidy) and rows.dtype in dtypes.HALVES and type(activation) is GeluTanh
+    return is_hopper(rows) and fits_fused_product(rows, weight) and type(activation) is GeluTanh
 
 
 def _launch(a: Any, b: Any, before: Any, out: Any, backward: bool, bias: Any = None, sums: Any = None) -> None:

@@ -6,7 +6,7 @@ from fastnn.core.arrays import Destination
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
-from fastnn.cuda.launch import aligned, launch, vector_width
+from fastnn.cuda.launch import aligned, fits_fused_product, launch, vector_width
 from fastnn.cuda.ops import gelu_product
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
@@ -76,8 +76,7 @@ def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) 
     if gelu_product.takes(rows, weight, activation):
         return gelu_product.forward(rows, weight, bias)
     epilogue = _EPILOGUES.get(type(activation))
-    tidy = rows.size and rows.dtype in dtypes.HALVES and not (weight.shape[0] % 8 or weight.shape[1] % 8)
-    if not (epilogue and tidy and rows.backend.runtime.capability >= 80):
+    if not (epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.capability >= 80):
         before = gemm(rows, weight.T, bias)
         after = arrays.pointwise(activation.value, before)
         return after, after if "out" in matmul.derivative_of(activation).arguments else before
