@@ -26,14 +26,14 @@ def follow(workload, data, overrides, steps):
     overrides = {"model.dropout": 0, "train.steps": steps, **overrides}
     loaded = load({**WORKLOADS[workload].config, "data": data}, RunConfig, overrides)
     with loaded.located():
-        parts = assemble(loaded.settings)
-    with closing(parts.batches):
-        ours, theirs = paired_losses(parts, steps)
+        setup = assemble(loaded.settings)
+    with closing(setup.batches):
+        ours, theirs = paired_losses(setup, steps)
     return {
         "workload": workload,
         "data": data["type"],
-        "device": parts.backend.describe()["name"],
-        "precision": parts.compute.precision,
+        "device": setup.backend.describe()["name"],
+        "precision": setup.compute.precision,
         "torch_version": str(torch.__version__),
         "largest_difference": max(abs(a - b) for a, b in zip(ours, theirs, strict=True)),
         "fastnn_last": statistics.mean(ours[-LAST_STEPS:]),

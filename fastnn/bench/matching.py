@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from fastnn import nn
 from fastnn.errors import UserError
-from fastnn.trainer.assemble import Parts
+from fastnn.trainer.assemble import TrainSetup
 
 _ARCHITECTURES = ("convnet", "gpt", "resnet", "vit")
 _OPTIMIZERS = ("sgd", "adam", "adamw")
@@ -40,18 +40,18 @@ def _describe_layer(layer: nn.Module) -> dict[str, Any]:
     return {"kind": kind, "arguments": arguments}
 
 
-def _describe_model(parts: Parts) -> dict[str, Any]:
-    settings = parts.config.model
+def _describe_model(setup: TrainSetup) -> dict[str, Any]:
+    settings = setup.config.model
     if settings.layers:
-        return {"name": "layers", **_describe_layer(parts.model)}
+        return {"name": "layers", **_describe_layer(setup.model)}
     if settings.name not in _ARCHITECTURES:
         _refuse(f"this model (it has `layers` lists and {', '.join(_ARCHITECTURES)})", "model")
     return {"name": settings.name, **settings.options}
 
 
-def describe_for_peer(parts: Parts) -> dict[str, Any]:
+def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
     """Plain values, since they go to another process."""
-    config, info = parts.config, parts.dataset.info
+    config, info = setup.config, setup.dataset.info
     # Whatever the peer is not told must be at its default, so that a key added later cannot pass unnoticed.
     told = {"optimizer": {"type", *config.optimizer.arguments()}, "loss": {"type", "label_smoothing"}}
     unmatched = {
@@ -70,12 +70,12 @@ def describe_for_peer(parts: Parts) -> dict[str, Any]:
         if differs:
             _refuse(f"this `{'.'.join(key)}`", *key)
     return {
-        "model": _describe_model(parts),
+        "model": _describe_model(setup),
         "info": asdict(info),
         "optimizer": {"type": config.optimizer.type, **config.optimizer.arguments()},
         "batch_size": config.train.batch_size,
         "clip_norm": config.train.clip_norm,
         "label_smoothing": config.loss.label_smoothing,
-        "device": parts.backend.device,
-        "precision": parts.compute.precision,
+        "device": setup.backend.device,
+        "precision": setup.compute.precision,
     }

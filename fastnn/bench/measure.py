@@ -17,14 +17,14 @@ from fastnn.core.backend import Timing
 from fastnn.data.synthetic import SyntheticDataset
 from fastnn.errors import RunError, UserError
 from fastnn.step.train import TrainStep
-from fastnn.trainer.assemble import Parts, assemble
+from fastnn.trainer.assemble import TrainSetup, assemble
 from fastnn.trainer.settings import RunConfig
 from fastnn.zoo import model_needs
 
 _RESIDENT_BATCHES = 4  # of random samples; they count towards peak memory
 
 
-def assemble_source(source: str, is_workload: bool, overrides: Sequence[str] = ()) -> Parts:
+def assemble_source(source: str, is_workload: bool, overrides: Sequence[str] = ()) -> TrainSetup:
     """A workload gets random data, and a config its own."""
     if is_workload and any(override.startswith(("data.", "data=")) for override in overrides):
         raise UserError(f"{source} trains on random data, so `data` cannot be overridden: use --config")
@@ -49,30 +49,30 @@ def measure(
     started: float,
 ) -> dict[str, Any]:
     """`started` is when this process was. `ceilings` are measured here unless they are given."""
-    parts = assemble_source(source, is_workload, overrides)
-    config, step, backend, info = parts.config, parts.step, parts.backend, parts.dataset.info
+    setup = assemble_source(source, is_workload, overrides)
+    config, step, backend, info = setup.config, setup.step, setup.backend, setup.dataset.info
     try:
         step.run()
         backend.synchronize()
         startup = time.time() - started
-        peer = describe_for_peer(parts) if for_peer else None
+        peer = describe_for_peer(setup) if for_peer else None
         taken = time_steps(step.run, backend.synchronize, seconds)
         peak = backend.memory_info().peak
         loss = _last_loss(step)
-        with parts.compute.active():
+        with setup.compute.active():
             limits = (
-                Ceilings(*ceilings) if ceilings else measure_ceilings(backend, parts.compute.half or dtypes.float32)
+                Ceilings(*ceilings) if ceilings else measure_ceilings(backend, setup.compute.half or dtypes.float32)
             )
         ops = by_op(kernel_rows(lambda: _profile_step(step), limits)) if profile else None
     finally:
-        parts.batches.close()
+        setup.batches.close()
     tokens = config.train.batch_size * info.input_shape[0] if info.input_kind == "tokens" else None
     return {
         "measured": {
             **taken._asdict(),
             "startup_s": startup,
             "peak_gib": peak / 2**30,
-            "parameters": sum(parameter.numel() for parameter in parts.model.parameters()),
+            "parameters": sum(parameter.numel() for parameter in setup.model.parameters()),
             "loss": loss,
             "versions": backend.describe(),
             **({"profile": ops} if ops else {}),
@@ -80,7 +80,7 @@ def measure(
         "setting": {
             "device": backend.device,
             "device_name": backend.describe()["name"],
-            "precision": parts.compute.precision,
+            "precision": setup.compute.precision,
             "batch_size": config.train.batch_size,
             "tokens_per_step": tokens,
             "flops_per_step": step_flops(step),
@@ -111,4 +111,4 @@ def step_flops(step: TrainStep) -> int | None:
     if not step.loss.recordable:
         return None
     by_size = {program.inputs[0].shape[0]: training_flops(program) for program in step.loss.programs.values()}
-    return sum(by_size[end - start] for start, end in step.pieces)
+    return sum(by_size[end - start] for start, end in step.micro_batches)

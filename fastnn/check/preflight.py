@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fastnn.core.modes import using
 from fastnn.data.base import Dataset
 from fastnn.errors import DeviceUnavailableError
-from fastnn.tables import aligned
+from fastnn.terminal import aligned
 from fastnn.trainer.assemble import assemble, choose_compute, choose_device, open_data, resolve
 from fastnn.trainer.settings import RunConfig
 from fastnn.zoo import build_model, describe_layers
@@ -23,9 +23,9 @@ def preflight(config: RunConfig) -> Iterator[str]:
     dataset = open_data(config)
     yield _data(config, dataset)
     yield _layers(resolve(config, dataset), dataset)
-    parts = assemble(config, dataset, backend=backend)
-    parts.batches.close()
-    size, steps = config.train.batch_size, parts.total_steps
+    setup = assemble(config, dataset, backend=backend)
+    setup.batches.close()
+    size, steps = config.train.batch_size, setup.total_steps
     yield (
         f"Run: {steps:,} steps of {size:,} samples ({steps / dataset.steps_per_epoch(size):,.1f} epochs) with "
         f"{config.optimizer.type} at {config.optimizer.lr:g}, on {backend.device} in {precision}"

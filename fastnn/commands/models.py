@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from fastnn import shipped
-from fastnn.tables import aligned
+from fastnn.terminal import aligned
 
 
 @click.command("models")

@@ -48,7 +48,7 @@ class Destination(NamedTuple):
 
 IDENTITY = Formula(lambda x: x, "x")
 SUM = Formula(lambda x, y: x + y, "x + y")
-PRODUCT = Formula(lambda x, y: x * y, "x * y")
+MULTIPLY = Formula(lambda x, y: x * y, "x * y")
 
 
 def is_scalar(value: Any) -> bool:

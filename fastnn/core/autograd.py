@@ -50,7 +50,7 @@ class Context:
         """Where to put an input's gradient, instead of returning it. `reads` is what the block reads.
 
         A parameter's gradient goes straight to its place in the optimizer's buffer. Nothing in the backward
-        pass waits for it, so it is computed aside.
+        pass waits for it, so it is computed on the side stream.
         """
         source, spec = self.sources[position], self.inputs[position]
         if source is None or isinstance(source, Output):
@@ -58,7 +58,7 @@ class Context:
             self._written[position] = arrays.empty_in_order(reads[0], spec.shape, order, spec.dtype)
             yield Destination(self._written[position])
         else:
-            with backend_of(reads[0]).aside(*reads):
+            with backend_of(reads[0]).side_stream(*reads):
                 yield source.gradient_destination()
 
     def sum_into(self, position: int, terms: Array) -> None:

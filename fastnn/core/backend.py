@@ -105,12 +105,12 @@ class Backend(ABC):
     def rehearse(self, work: Callable[[], None]) -> None:  # noqa: B027 - NumPy has nothing to compile
         """Start compiling, in the background, what `work` will launch. See `replayable` for what it may do."""
 
-    def aside(self, *reads: Array) -> AbstractContextManager[None]:
+    def side_stream(self, *reads: Array) -> AbstractContextManager[None]:
         """Work that may overlap with what follows it, until `join`. It keeps `reads` alive meanwhile."""
         return nullcontext()
 
     def join(self) -> None:  # noqa: B027 - nothing to do where nothing overlaps
-        """Make later work wait for everything that was set `aside`."""
+        """Make later work wait for everything on the side stream."""
 
 
 class Kernel(Generic[P, R]):

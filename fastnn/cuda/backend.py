@@ -20,14 +20,14 @@ from fastnn.core.modes import modes
 from fastnn.cuda import ops
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import HostReadError
 from fastnn.ops.embedding import out_of_range
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
 
-# Work set aside keeps its inputs alive. The main stream waits for the oldest once there is more than this.
+# Work on the side stream keeps its inputs alive. The main stream waits for the oldest once there is more than this.
 _ASIDE_BLOCKS = 16
 _ASIDE_BYTES = 128 << 20
 _HEAD_START_CYCLES = 500_000
@@ -57,10 +57,10 @@ class CudaBackend(Backend):
         self.stream = runtime.main  # where work is being queued
         self.bytes_in_use = self.peak_bytes = 0
         self.rehearsing = self.capturing = False
-        self._plans: dict[Problem, Future[Plan]] = {}
+        self._plans: dict[Launchable, Future[Plan]] = {}
         self._building: list[Future[Plan]] = []
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "fastnn-build")
-        self._held: list[Any] | None = None  # what the current block of `aside` needs kept
+        self._held: list[Any] | None = None  # what the current block of `side_stream` needs kept
         self._unjoined: collections.deque[tuple[Any, list[Any], int]] = collections.deque()
         self._timings: list[tuple[Timing, Any, Any]] | None = None
         self._fault = runtime.host_buffer(_FAULT.itemsize).view(_FAULT)
@@ -126,7 +126,7 @@ class CudaBackend(Backend):
     def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         return kernel.form("cuda")(*args, **kwargs)
 
-    def execute(self, problem: Problem, arguments: Any, touched: Sequence[DeviceArray]) -> None:
+    def execute(self, problem: Launchable, arguments: Any, touched: Sequence[DeviceArray]) -> None:
         """Queue one kernel or library call. In a rehearsal, only start to build it."""
         if problem not in self._plans:
             self._plans[problem] = self._builders.submit(self.runtime.build, problem)
@@ -147,7 +147,7 @@ class CudaBackend(Backend):
             self._building.clear()
 
     @contextmanager
-    def aside(self, *reads: Array) -> Iterator[None]:
+    def side_stream(self, *reads: Array) -> Iterator[None]:
         if self._held is not None or self._timings is not None or self.rehearsing:
             if self._held is not None:
                 self._held.extend(reads)
@@ -231,7 +231,7 @@ class CudaBackend(Backend):
         launch("clock.wait_cycles", [], 1, 1, cycles, touched=[self.empty((0,), dtypes.uint8)])
 
     @contextmanager
-    def _timed(self, problem: Problem, touched: Sequence[DeviceArray]) -> Iterator[None]:
+    def _timed(self, problem: Launchable, touched: Sequence[DeviceArray]) -> Iterator[None]:
         timings, self._timings = self._timings, None
         if timings is None:
             yield

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnn.core import dtypes
 from fastnn.core.dtypes import DType
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import RunError
 
 _WORKSPACE_BYTES = 32 << 20
@@ -57,7 +57,7 @@ class GemmArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GemmProblem(Problem):
+class GemmProblem(Launchable):
     """`out = epilogue(scale × a @ b)`, or with `add` that plus `out`, which is row-major.
 
     `epilogue` is the name of one of cuBLASLt's.

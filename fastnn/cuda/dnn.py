@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from fastnn.core import dtypes
 from fastnn.core.backend import Shape
 from fastnn.core.dtypes import DType
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import DeviceUnavailableError, RunError
 from fastnn.ops.window import Window
 
@@ -54,7 +54,7 @@ def _data_type(dtype: DType) -> Any:
 
 
 @dataclass(frozen=True)
-class _GraphProblem(Problem):
+class _GraphProblem(Launchable):
     """Its arguments are a pointer for each of `layouts`: the inputs, then the outputs."""
 
     layouts: tuple[Layout, ...]

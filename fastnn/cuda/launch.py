@@ -16,7 +16,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Formula
 from fastnn.cuda import compiler
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 
 THREADS = 256
 
@@ -47,7 +47,7 @@ class Strided(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KernelProblem(Problem):
+class KernelProblem(Launchable):
     file: str
     name: str
     template: tuple[str, ...]

@@ -65,7 +65,7 @@ class NcclReducer:
             return
         if not all(arrays.is_contiguous(each) and each.dtype == dtypes.float32 for each in (array, out)):
             raise TypeError("NCCL sums contiguous float32 arrays")
-        with backend.aside():
+        with backend.side_stream():
             self._stream.wait_event(backend.runtime.mark(backend.stream))
         kind, how = self._nccl.NCCL_FLOAT32, self._nccl.NCCL_SUM
         with self._explained():

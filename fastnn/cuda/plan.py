@@ -1,4 +1,4 @@
-"""Work for the GPU comes as a `Problem`, which is built once into a `Plan` that can be run many times."""
+"""Work for the GPU comes as a `Launchable`, which is built once into a `Plan` that can be run many times."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Plan:
     workspace_bytes: int = 0
 
 
-class Problem:
+class Launchable:
     """A frozen dataclass that says all there is to know before the pointers: a kernel, a product, a convolution."""
 
     @property

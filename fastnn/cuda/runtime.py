@@ -14,7 +14,7 @@ from cupy.cuda import runtime as cudart
 
 from fastnn.core.backend import Shape
 from fastnn.cuda import blas, compiler, dnn
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import OutOfMemoryError, RunError
 
 _LARGEST_STAGED = 64 << 20  # bytes; pinning more costs more than it saves
@@ -65,7 +65,7 @@ class Runtime:
             "cudnn": dnn.version(),
         }
 
-    def build(self, problem: Problem) -> Plan:
+    def build(self, problem: Launchable) -> Plan:
         self.activate()
         return problem.build(self)
 

@@ -1,4 +1,4 @@
-"""Arrays as Hopper's copy engine takes them: see `kernels/hopper.cuh`."""
+"""Arrays as Hopper's TMA takes them: see `kernels/hopper.cuh`."""
 
 import ctypes
 

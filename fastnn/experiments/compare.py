@@ -1,4 +1,4 @@
-"""Runs side by side: the settings that differ, and the results, as a mean and a spread over seeds."""
+"""Runs side by side: the settings that differ, and the results, as a mean and a standard deviation over seeds."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn.experiments.runs import Record, Run, is_number
-from fastnn.tables import aligned
+from fastnn.terminal import aligned
 
 # Keys of summary.json, and their column titles.
 METRICS = {

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fastnn.errors import UserError
-from fastnn.infer.beams import beam_search
+from fastnn.generation.beams import beam_search
+from fastnn.generation.decoder import Decoder
+from fastnn.generation.sampling import Sampling, sample_tokens
 from fastnn.infer.source import Trained
-from fastnn.zoo.decoding import Decoder
-from fastnn.zoo.sampling import Sampling, sample_tokens
 
 logger = logging.getLogger("fastnn")
 

@@ -15,9 +15,9 @@ from fastnn.core.modes import no_grad
 from fastnn.core.tensor import tensor
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.errors import RunError, UserError
+from fastnn.generation.decoder import Decoder
 from fastnn.infer.source import Trained
 from fastnn.step.compile import Compiled
-from fastnn.zoo.decoding import Decoder
 
 Prediction = dict[str, Any]
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")  # to a spreadsheet; a signed number is not one

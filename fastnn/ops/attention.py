@@ -34,7 +34,7 @@ class ExplicitForm:
 
     op: "Attention"
 
-    def forward(self, q: Array, k: Array, v: Array, mask: Array, for_backward: bool) -> tuple[Array, Any]:
+    def forward(self, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, Any]:
         """The result, and what `backward` needs."""
         shape = (*q.shape[:3], k.shape[2])
         q = _grouped(q, k)
@@ -47,18 +47,18 @@ class ExplicitForm:
         dropped = (dropout.apply(weights) if dropout else weights).reshape((*q.shape[:3], shape[3]))
         return gemm(dropped, v).reshape((*shape[:3], v.shape[3])), (q, k, v, weights, dropout)
 
-    def backward(self, g: Array, kept: Any, for_q: Array, for_k: Array, for_v: Array) -> Array:
+    def backward(self, g: Array, kept: Any, grad_q: Array, grad_k: Array, grad_v: Array) -> Array:
         """Fills the three arrays, and returns the gradient of the scores if this form has it."""
         q, k, v, weights, dropout = kept
         g, shape, scale = _grouped(g, k), (*q.shape[:3], k.shape[2]), self.op.scale_for(q)
         dropped = (dropout.apply(weights) if dropout else weights).reshape(shape)
-        gemm(dropped.swapaxes(2, 3), g, out=Destination(for_v))
-        for_weights = as_rows(gemm(g, v.swapaxes(2, 3)))
-        for_weights = dropout.apply(for_weights) if dropout else for_weights
-        for_scores = softmax_rows_backward(for_weights, weights).reshape(shape)
-        arrays.assign(for_q, gemm(for_scores, k, scale=scale).reshape(for_q.shape))
-        gemm(for_scores.swapaxes(2, 3), q, scale=scale, out=Destination(for_k))
-        return for_scores.reshape((*for_q.shape[:3], k.shape[2]))
+        gemm(dropped.swapaxes(2, 3), g, out=Destination(grad_v))
+        grad_weights = as_rows(gemm(g, v.swapaxes(2, 3)))
+        grad_weights = dropout.apply(grad_weights) if dropout else grad_weights
+        grad_scores = softmax_rows_backward(grad_weights, weights).reshape(shape)
+        arrays.assign(grad_q, gemm(grad_scores, k, scale=scale).reshape(grad_q.shape))
+        gemm(grad_scores.swapaxes(2, 3), q, scale=scale, out=Destination(grad_k))
+        return grad_scores.reshape((*grad_q.shape[:3], k.shape[2]))
 
 
 def _grouped(q: Array, k: Array) -> Array:
@@ -103,7 +103,7 @@ class Attention(Op):
 
     def forward(self, ctx: Context, q: Array, k: Array, v: Array, mask: Array) -> Array:
         form = ExplicitForm(self) if modes.explicit_attention else fastest_form(q, k, v, mask, self)
-        result, kept = form.forward(q, k, v, mask, any(ctx.needs))
+        result, kept = form.forward(q, k, v, mask)
         ctx.save(form, kept)
         return result
 
@@ -153,8 +153,8 @@ class PackedAttention(FusedOp):
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
         form, kept = ctx.saved
-        for_packed = arrays.empty(g, ctx.inputs[0].shape)
-        return for_packed, form.backward(g, kept, *self.unpack(for_packed))
+        grad_packed = arrays.empty(g, ctx.inputs[0].shape)
+        return grad_packed, form.backward(g, kept, *self.unpack(grad_packed))
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -111,18 +111,18 @@ def normalize_channels_backward(
     # In training, the batch's statistics depend on x too.
     slope, offset = sums * (scale / max(1, x.size // x.shape[-1]))
     means, slopes, offsets = _spread(x, mean, slope * inverse, offset)
-    (scales,), for_x = _spread(g, scale), np.empty(x.shape, x.dtype)
+    (scales,), grad_x = _spread(g, scale), np.empty(x.shape, x.dtype)
     for part in _parts(x):
         direct = g[part] * scales
         direct = max_unpool(direct, winners[part], op.pool, x[part].shape) if op.pool else direct
         if op.training:
-            indirect = np.subtract(x[part], means, out=for_x[part])
+            indirect = np.subtract(x[part], means, out=grad_x[part])
             indirect *= slopes
             indirect += offsets
             np.subtract(direct, indirect, out=indirect)
         else:
-            for_x[part] = direct
-    return for_x, g, sums
+            grad_x[part] = direct
+    return grad_x, g, sums
 
 
 @register
@@ -203,10 +203,10 @@ class FusedBatchNorm(BatchNorm, FusedOp):
     def backward(self, ctx: Context, g: Any) -> tuple[Array, ...]:
         x, coefficients, kept = ctx.saved
         terms = tuple(map(channels_last, g if self.residual else (g,)))
-        for_x, for_residual, sums = normalize_channels_backward(x, terms, coefficients, kept, self)
+        grad_x, grad_residual, sums = normalize_channels_backward(x, terms, coefficients, kept, self)
         ctx.sum_into(1, sums[0])
         ctx.sum_into(2, sums[1])
-        return channels_first(for_x), *[None] * 4, channels_first(for_residual) if self.residual else None
+        return channels_first(grad_x), *[None] * 4, channels_first(grad_residual) if self.residual else None
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

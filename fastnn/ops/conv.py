@@ -161,12 +161,12 @@ class Conv2d(Op):
     def backward(self, ctx: Context, g: Array) -> Array:
         form, kept, filters, shape = ctx.saved
         g = channels_last(g)
-        for_x = channels_first(form.image_gradient(g, filters, shape)) if ctx.needs[0] else None
+        grad_x = channels_first(form.image_gradient(g, filters, shape)) if ctx.needs[0] else None
         ctx.sum_into(2, arrays.as_matrix(g))
         if ctx.needs[1]:
             with ctx.gradient_of(1, channels_first(g), kept) as out:
                 form.filter_gradient(g, kept, out.viewed(lambda array: array.transpose(0, 2, 3, 1)))
-        return for_x
+        return grad_x
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -59,12 +59,12 @@ class ConvTranspose2d(Op):
     def backward(self, ctx: Context, g: Array) -> Array:
         form, images, filters = ctx.saved
         g = channels_last(g)
-        for_x, kept = form.forward(g, filters)
+        grad_x, kept = form.forward(g, filters)
         ctx.sum_into(2, arrays.as_matrix(g))
         if ctx.needs[1]:
             with ctx.gradient_of(1, channels_first(images), kept) as out:
                 form.filter_gradient(images, kept, out.viewed(lambda array: array.transpose(0, 2, 3, 1)))
-        return channels_first(for_x)
+        return channels_first(grad_x)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

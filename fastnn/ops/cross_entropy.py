@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import PRODUCT, Destination, as_matrix, gemm
+from fastnn.core.arrays import MULTIPLY, Destination, as_matrix, gemm
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.cases import Case, Floats, Integers
@@ -74,7 +74,7 @@ class CrossEntropy(Op):
 
     def backward(self, ctx: Context, g: Array) -> Array:
         slopes = ctx.saved[0].reshape(ctx.inputs[0].shape)
-        return arrays.pointwise(PRODUCT, slopes, g[..., None], dtype=slopes.dtype)
+        return arrays.pointwise(MULTIPLY, slopes, g[..., None], dtype=slopes.dtype)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -118,10 +118,10 @@ class LinearCrossEntropy(FusedOp):
         if ctx.needs[2]:
             with ctx.gradient_of(2, slopes, g) as out:
                 terms = arrays.reduce(slopes, "sum", (0,)) if g.size == 1 else slopes
-                arrays.sum_to_shape(arrays.pointwise(PRODUCT, terms[:, :classes], g), (classes,), out)
+                arrays.sum_to_shape(arrays.pointwise(MULTIPLY, terms[:, :classes], g), (classes,), out)
         if ctx.needs[1]:
             with ctx.gradient_of(1, slopes, rows, g) as out:
-                scaled = arrays.pointwise(PRODUCT, rows, g, dtype=rows.dtype)
+                scaled = arrays.pointwise(MULTIPLY, rows, g, dtype=rows.dtype)
                 if weight.shape[0] == classes:
                     gemm(slopes.T, scaled, out=out)
                 else:
@@ -129,8 +129,8 @@ class LinearCrossEntropy(FusedOp):
                     arrays.store(out, gemm(slopes.T, scaled, out=whole)[:classes])
         if not ctx.needs[0]:
             return None
-        for_x = gemm(slopes, weight)
-        return arrays.pointwise(PRODUCT, for_x, g, out=for_x).reshape(ctx.inputs[0].shape)
+        grad_x = gemm(slopes, weight)
+        return arrays.pointwise(MULTIPLY, grad_x, g, out=grad_x).reshape(ctx.inputs[0].shape)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

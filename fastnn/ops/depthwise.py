@@ -79,13 +79,13 @@ class DepthwiseConv2d(Conv2d):
     def backward(self, ctx: Context, g: Array) -> Array:
         images, filters, shape = ctx.saved
         g = channels_last(g)
-        for_x = channels_first(unfilter_channels(g, filters, self.window, shape)) if ctx.needs[0] else None
+        grad_x = channels_first(unfilter_channels(g, filters, self.window, shape)) if ctx.needs[0] else None
         ctx.sum_into(2, arrays.as_matrix(g))
         if ctx.needs[1]:
             with ctx.gradient_of(1, channels_first(g), images) as out:
                 total = arrays.reduce(correlate_channels(g, images, self.window), "sum", (0,))
                 arrays.store(out, total.reshape((1, *self.window.size, self.groups)).transpose(3, 0, 1, 2))
-        return for_x
+        return grad_x
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

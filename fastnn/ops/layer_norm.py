@@ -65,15 +65,15 @@ def normalize_rows_backward(
     """`g_total` is the sum's own gradient. `summed` says which of the last three results are wanted."""
     normal, inverse = kept
     scaled = g if weight is None else (g * weight).astype(g.dtype, copy=False)
-    for_x = normal * -_row_means(scaled, normal)
-    for_x += scaled
+    grad_x = normal * -_row_means(scaled, normal)
+    grad_x += scaled
     if op.centered:
-        for_x -= row_sums(scaled) / g.shape[1]
-    for_x *= inverse
+        grad_x -= row_sums(scaled) / g.shape[1]
+    grad_x *= inverse
     if g_total is not None:
-        for_x += g_total
-    for_branch = mask.apply(for_x) if mask else for_x
-    return RowGradients(for_x, for_branch, g * normal if summed[0] else None, g, for_branch)
+        grad_x += g_total
+    grad_branch = mask.apply(grad_x) if mask else grad_x
+    return RowGradients(grad_x, grad_branch, g * normal if summed[0] else None, g, grad_branch)
 
 
 @register

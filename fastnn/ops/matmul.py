@@ -40,10 +40,10 @@ def _batched_product(a: Array, b: Array, scale: float = 1.0, out: Destination | 
 
 
 def _product_gradients(a: Array, b: Array, g: Array, needs: list[bool], scale: float) -> tuple[Array, Array]:
-    for_a = _batched_product(g, b.swapaxes(-1, -2), scale) if needs[0] else None
+    grad_a = _batched_product(g, b.swapaxes(-1, -2), scale) if needs[0] else None
     if b.ndim == 2:
         a, g = as_matrix(a), as_matrix(g)
-    return for_a, _batched_product(a.swapaxes(-1, -2), g, scale) if needs[1] else None
+    return grad_a, _batched_product(a.swapaxes(-1, -2), g, scale) if needs[1] else None
 
 
 @register
@@ -96,13 +96,13 @@ class AddMatmul(Op):
         ctx.save(a, b)
         result = arrays.empty(a, self.infer(base, a, b).shape)
         if self.beta:
-            arrays.pointwise(arrays.PRODUCT, base, self.beta, out=result)
+            arrays.pointwise(arrays.MULTIPLY, base, self.beta, out=result)
         return _batched_product(a, b, self.alpha, Destination(result, add=bool(self.beta)))
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         a, b = ctx.saved
-        for_base = arrays.pointwise(arrays.PRODUCT, g, self.beta) if ctx.needs[0] else None
-        return for_base, *_product_gradients(a, b, g, ctx.needs[1:], self.alpha)
+        grad_base = arrays.pointwise(arrays.MULTIPLY, g, self.beta) if ctx.needs[0] else None
+        return grad_base, *_product_gradients(a, b, g, ctx.needs[1:], self.alpha)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

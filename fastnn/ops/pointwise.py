@@ -100,7 +100,7 @@ Add = define("add", arrays.SUM, PASS, PASS, result="same")
 define("sub", Formula(lambda x, y: x - y, "x - y"), PASS, _NEGATED, result="same")
 define(
     "mul",
-    arrays.PRODUCT,
+    arrays.MULTIPLY,
     Formula(lambda g, y: g * y, "g * y"),
     Formula(lambda g, x: g * x, "g * x"),
     result="same",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import PRODUCT, Destination, Formula, as_matrix, gemm, pointwise
+from fastnn.core.arrays import MULTIPLY, Destination, Formula, as_matrix, gemm, pointwise
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array
 from fastnn.core.cases import Case, Floats
@@ -60,9 +60,9 @@ def _state_gradients(g: Array, hidden: Array) -> Array:
     return gradients
 
 
-def _weight_gradient(ctx: Context, for_gates: Array, hidden: Array) -> None:
+def _weight_gradient(ctx: Context, grad_gates: Array, hidden: Array) -> None:
     if ctx.needs[1]:
-        rows, before = as_matrix(for_gates), as_matrix(hidden[:-1])
+        rows, before = as_matrix(grad_gates), as_matrix(hidden[:-1])
         with ctx.gradient_of(1, rows, before) as out:
             gemm(rows.T, before, out=out)
 
@@ -108,22 +108,22 @@ class Lstm(Op):
 
     def backward(self, ctx: Context, g: Array, g_cell: Array) -> tuple[Array, ...]:
         gates, weight, hidden, cell = ctx.saved
-        for_gates, for_hidden = arrays.empty_like(gates), _state_gradients(g, hidden)
-        split, slopes = _by_gate(gates, 4), _by_gate(for_gates, 4)
+        grad_gates, grad_hidden = arrays.empty_like(gates), _state_gradients(g, hidden)
+        split, slopes = _by_gate(gates, 4), _by_gate(grad_gates, 4)
         pointwise(_GATED_BY_GATE, split[0], split[2], out=slopes[0])
         pointwise(_SCALED_BY_GATE, split[1], cell[:-1], out=slopes[1])
         pointwise(_GATED_BY_X, split[0], split[2], out=slopes[2])
         pointwise(_GATED_BY_GATE, split[3], cell[1:], out=slopes[3])
         by_cell, forget = pointwise(_GATED_BY_X, split[3], cell[1:]), pointwise(_SIGMOID, split[1], dtype=cell.dtype)
-        for_cell, kept = arrays.zeros(cell, cell.shape[1:]) if g_cell is None else g_cell, 1.0
+        grad_cell, kept = arrays.zeros(cell, cell.shape[1:]) if g_cell is None else g_cell, 1.0
         for step in reversed(range(gates.shape[0])):
-            for_cell = pointwise(_TWO_PRODUCTS, for_cell, kept, for_hidden[step + 1], by_cell[step])
-            pointwise(PRODUCT, slopes[:3, step], for_cell, out=slopes[:3, step])
-            pointwise(PRODUCT, slopes[3, step], for_hidden[step + 1], out=slopes[3, step])
-            gemm(for_gates[step], weight, out=Destination(for_hidden[step], add=True))
+            grad_cell = pointwise(_TWO_PRODUCTS, grad_cell, kept, grad_hidden[step + 1], by_cell[step])
+            pointwise(MULTIPLY, slopes[:3, step], grad_cell, out=slopes[:3, step])
+            pointwise(MULTIPLY, slopes[3, step], grad_hidden[step + 1], out=slopes[3, step])
+            gemm(grad_gates[step], weight, out=Destination(grad_hidden[step], add=True))
             kept = forget[step]
-        _weight_gradient(ctx, for_gates, hidden)
-        return for_gates, None, for_hidden[0], pointwise(PRODUCT, for_cell, kept)
+        _weight_gradient(ctx, grad_gates, hidden)
+        return grad_gates, None, grad_hidden[0], pointwise(MULTIPLY, grad_cell, kept)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -160,20 +160,20 @@ class Gru(Op):
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         gates, proposed, weight, hidden = ctx.saved
         reset, keep, fresh = gates[0], gates[1], gates[2]
-        for_recurrent, for_hidden = arrays.empty(g, ctx.inputs[0].shape), _state_gradients(g, hidden)
-        slopes, by_proposal = _by_gate(for_recurrent, 3), pointwise(_BY_PROPOSAL, keep, fresh)
+        grad_recurrent, grad_hidden = arrays.empty(g, ctx.inputs[0].shape), _state_gradients(g, hidden)
+        slopes, by_proposal = _by_gate(grad_recurrent, 3), pointwise(_BY_PROPOSAL, keep, fresh)
         pointwise(_BY_RESET, by_proposal, reset, proposed, out=slopes[0])
         pointwise(_BY_KEEP, keep, hidden[:-1], fresh, out=slopes[1])
-        pointwise(PRODUCT, by_proposal, reset, out=slopes[2])
+        pointwise(MULTIPLY, by_proposal, reset, out=slopes[2])
         for step in reversed(range(g.shape[0])):
-            pointwise(PRODUCT, slopes[:, step], for_hidden[step + 1], out=slopes[:, step])
-            pointwise(_PLUS_PRODUCT, for_hidden[step], for_hidden[step + 1], keep[step], out=for_hidden[step])
-            gemm(for_recurrent[step], weight, out=Destination(for_hidden[step], add=True))
-        _weight_gradient(ctx, for_recurrent, hidden)
-        ctx.sum_into(3, as_matrix(for_recurrent))
-        for_given = arrays.assign(arrays.empty_like(for_recurrent), for_recurrent)
-        pointwise(PRODUCT, by_proposal, for_hidden[1:], out=_by_gate(for_given, 3)[2])
-        return for_given, None, for_hidden[0]
+            pointwise(MULTIPLY, slopes[:, step], grad_hidden[step + 1], out=slopes[:, step])
+            pointwise(_PLUS_PRODUCT, grad_hidden[step], grad_hidden[step + 1], keep[step], out=grad_hidden[step])
+            gemm(grad_recurrent[step], weight, out=Destination(grad_hidden[step], add=True))
+        _weight_gradient(ctx, grad_recurrent, hidden)
+        ctx.sum_into(3, as_matrix(grad_recurrent))
+        grad_given = arrays.assign(arrays.empty_like(grad_recurrent), grad_recurrent)
+        pointwise(MULTIPLY, by_proposal, grad_hidden[1:], out=_by_gate(grad_given, 3)[2])
+        return grad_given, None, grad_hidden[0]
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -90,12 +90,12 @@ class Mean(Reduce):
         share = 1 / count if (count := self._count(x.shape)) else math.nan
         ctx.save(share, memory_order(x))
         total = arrays.reduce(x, "sum", self.axes)
-        return self._finished(arrays.pointwise(arrays.PRODUCT, total, share, dtype=x.dtype), x)
+        return self._finished(arrays.pointwise(arrays.MULTIPLY, total, share, dtype=x.dtype), x)
 
     def backward(self, ctx: Context, g: Array) -> Array:
         share, order = ctx.saved
         out = arrays.empty_in_order(g, ctx.inputs[0].shape, order)
-        return arrays.pointwise(arrays.PRODUCT, self._with_axes(ctx, g), share, out=out)
+        return arrays.pointwise(arrays.MULTIPLY, self._with_axes(ctx, g), share, out=out)
 
 
 class _Extreme(Reduce):

@@ -50,12 +50,12 @@ class Rotary(Op):
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         x, cos, sin = ctx.saved
-        for_x = _turned(g, cos, sin, -1.0)
+        grad_x = _turned(g, cos, sin, -1.0)
         if x is None:
-            return (for_x,)
+            return (grad_x,)
         (first, second), (g_first, g_second) = _halves(x), _halves(g)
-        for_cos = arrays.pointwise(_MIXED, g_first, first, 1.0, g_second, second)
-        return for_x, for_cos, arrays.pointwise(_MIXED, g_second, first, -1.0, g_first, second)
+        grad_cos = arrays.pointwise(_MIXED, g_first, first, 1.0, g_second, second)
+        return grad_x, grad_cos, arrays.pointwise(_MIXED, g_second, first, -1.0, g_first, second)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -46,9 +46,9 @@ def _future(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
 def softmax_rows_backward(g: Array, result: Array, log: bool = False) -> Array:
     if log:
         return g - np.exp(result) * row_sums(g)
-    for_x = g - np.vecdot(g, result)[:, None]
-    for_x *= result
-    return for_x
+    grad_x = g - np.vecdot(g, result)[:, None]
+    grad_x *= result
+    return grad_x
 
 
 @register

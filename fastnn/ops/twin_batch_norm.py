@@ -32,9 +32,9 @@ def normalize_twins_backward(
     x: Array, twin: Array, terms: tuple[Array, ...], coefficients: Sequence[Array], kept: Any, op: "TwinBatchNorm"
 ) -> list[tuple[Array, Array]]:
     """For each of the two, the gradients of its input and of (weight, bias)."""
-    for_x, g, sums = normalize_channels_backward(x, terms, coefficients[0], kept[0], op.norm)
-    for_twin, _, twin_sums = normalize_channels_backward(twin, (g,), coefficients[1], kept[1], op.twin.fused())
-    return [(for_x, sums), (for_twin, twin_sums)]
+    grad_x, g, sums = normalize_channels_backward(x, terms, coefficients[0], kept[0], op.norm)
+    grad_twin, _, twin_sums = normalize_channels_backward(twin, (g,), coefficients[1], kept[1], op.twin.fused())
+    return [(grad_x, sums), (grad_twin, twin_sums)]
 
 
 @register

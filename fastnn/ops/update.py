@@ -55,7 +55,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Supervision:
+class GradScaling:
     """How a training step guards its update."""
 
     nominal_weight: float  # the backward pass was seeded with loss scale / this
@@ -64,20 +64,20 @@ class Supervision:
 
 
 @Kernel
-def supervise_update(gradients: Array, totals: Array, control: Array, supervision: Supervision) -> None:
+def supervise_update(gradients: Array, totals: Array, control: Array, grad_scaling: GradScaling) -> None:
     """From the gradients and `totals` (summed loss, summed weight), decide whether and how far to move."""
     chunks = np.array_split(gradients, max(1, len(gradients) // BLOCK))
-    unscale = supervision.nominal_weight / (totals[1] * control[Control.LOSS_SCALE])
+    unscale = grad_scaling.nominal_weight / (totals[1] * control[Control.LOSS_SCALE])
     norm = math.sqrt(sum(float(chunk @ chunk) for chunk in chunks)) * unscale
     loss = totals[0] / totals[1]
     applied = math.isfinite(norm) and math.isfinite(loss)
-    control[Control.MULTIPLIER] = unscale * min(1, supervision.clip_norm / (float(norm) + 1e-6))
+    control[Control.MULTIPLIER] = unscale * min(1, grad_scaling.clip_norm / (float(norm) + 1e-6))
     control[[Control.APPLIED, Control.GRAD_NORM, Control.LOSS]] = applied, norm, loss
     control[Control.UPDATES] += applied
-    if supervision.growth_interval:
+    if grad_scaling.growth_interval:
         good = control[Control.GOOD_STEPS] + 1 if applied else 0
-        control[Control.LOSS_SCALE] *= 0.5 if not applied else 2 if good == supervision.growth_interval else 1
-        control[Control.GOOD_STEPS] = good % supervision.growth_interval
+        control[Control.LOSS_SCALE] *= 0.5 if not applied else 2 if good == grad_scaling.growth_interval else 1
+        control[Control.GOOD_STEPS] = good % grad_scaling.growth_interval
 
 
 @Kernel

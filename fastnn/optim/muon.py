@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import PRODUCT, Destination, Formula, gemm, pointwise
+from fastnn.core.arrays import MULTIPLY, Destination, Formula, gemm, pointwise
 from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control, Rule, Segments
@@ -42,8 +42,8 @@ def _orthogonalised(x: Array, coefficients: tuple[float, float, float], steps: i
     (a, b, c), wide = coefficients, x.shape[1] <= x.shape[2]
     for _ in range(steps):
         gram = gemm(x, x.swapaxes(1, 2)) if wide else gemm(x.swapaxes(1, 2), x)
-        factor = gemm(gram, gram, scale=c, out=Destination(pointwise(PRODUCT, gram, b), add=True))
-        result = Destination(pointwise(PRODUCT, x, a), add=True)
+        factor = gemm(gram, gram, scale=c, out=Destination(pointwise(MULTIPLY, gram, b), add=True))
+        result = Destination(pointwise(MULTIPLY, x, a), add=True)
         x = gemm(factor, x, out=result) if wide else gemm(x, factor, out=result)
     return x
 
@@ -101,7 +101,7 @@ class Muon(Optimizer):
         stack = arrays.empty(flat.values, (len(indices), rows, columns))
         for place, index in enumerate(indices):
             arrays.assign(stack[place].reshape(shape), flat.view(flat.states[1], index))
-        squares = arrays.reduce(pointwise(PRODUCT, stack, stack), "sum", (1, 2))
+        squares = arrays.reduce(pointwise(MULTIPLY, stack, stack), "sum", (1, 2))
         in_bfloat16 = flat.half_values is not None and flat.half_values.dtype == dtypes.bfloat16
         stack = pointwise(_NORMALISED, stack, squares, group["eps"], dtype=dtypes.bfloat16 if in_bfloat16 else None)
         stack = _orthogonalised(stack, group["ns_coefficients"], group["ns_steps"])

@@ -9,7 +9,7 @@ from fastnn.core import arrays, dtypes, overlap
 from fastnn.core.arrays import Formula
 from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
-from fastnn.ops.update import Control, Rule, Segments, Supervision, apply_update, supervise_update
+from fastnn.ops.update import Control, GradScaling, Rule, Segments, apply_update, supervise_update
 from fastnn.optim.flat import FlatBuffers
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -31,7 +31,7 @@ def as_groups(params: Parameters) -> list[dict[str, Any]]:
 
 class Optimizer:
     rule: Rule
-    clip_value: float | None = None  # the limit on each element of the gradient, in `supervised_step`
+    clip_value: float | None = None  # the limit on each element of the gradient, in `scaled_step`
     supervised = False  # whether the step under way is the trainer's
 
     def __init__(self, params: Parameters, defaults: dict[str, Any], **others: Any) -> None:
@@ -73,10 +73,10 @@ class Optimizer:
         arrays.assign(self.control[Control.MULTIPLIER : Control.APPLIED + 1], 1)
         self._apply(segments)
 
-    def supervised_step(self, totals: Array, supervision: Supervision) -> None:
+    def scaled_step(self, totals: Array, grad_scaling: GradScaling) -> None:
         """The trainer's step: it unscales, clips and skips what is not finite, all on the device."""
         segments, gradients, self.supervised = self.flat.gather_gradients(), self.flat.gradients, True
-        supervise_update(gradients, totals, self.control, supervision)
+        supervise_update(gradients, totals, self.control, grad_scaling)
         if self.clip_value is not None:  # after the look for infinities, which clipping would hide
             controls = self.slot(Control.MULTIPLIER), self.slot(Control.APPLIED)
             arrays.pointwise(_CLIPPED, gradients, self.clip_value, *controls, out=gradients)

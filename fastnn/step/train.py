@@ -15,7 +15,7 @@ from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.clock import StepTable, write_step_row
-from fastnn.ops.update import Control, Supervision
+from fastnn.ops.update import Control, GradScaling
 from fastnn.optim import Optimizer
 from fastnn.step.compile import Compiled
 from fastnn.step.options import Compute
@@ -27,7 +27,7 @@ _GROWTH_INTERVAL = 2000
 _QUOTIENT = Formula(lambda x, y: x / y, "x / y")
 
 
-class Batches(Protocol):
+class BatchSource(Protocol):
     """The training batches. Steps count from 0."""
 
     specs: Sequence[Spec]  # of what `batch` returns: the model's inputs, then the targets
@@ -62,7 +62,7 @@ class TrainStep:
         self,
         loss: Callable[..., Sequence[Tensor]],
         optimizer: Optimizer,
-        batches: Batches,
+        batches: BatchSource,
         compute: Compute,
         *,
         seed: int = 0,
@@ -76,10 +76,10 @@ class TrainStep:
         self.backend, self.after_update = optimizer.backend, after_update
         self.loss = Compiled(loss, compute.fusion)
         self.samples = batches.specs[0].shape[0]
-        bounds = [self.samples * piece // accumulate for piece in range(accumulate + 1)]
-        self.pieces = [(start, end) for start, end in itertools.pairwise(bounds) if end > start]
+        bounds = [self.samples * micro_step // accumulate for micro_step in range(accumulate + 1)]
+        self.micro_batches = [(start, end) for start, end in itertools.pairwise(bounds) if end > start]
         scaled = compute.precision == "fp16"
-        self.supervision = Supervision(
+        self.grad_scaling = GradScaling(
             batches.specs[-1].size, math.inf if clip_norm is None else clip_norm, _GROWTH_INTERVAL * scaled
         )
         if scaled:
@@ -131,7 +131,7 @@ class TrainStep:
         return read
 
     def _record(self) -> None:
-        for start, end in self.pieces:
+        for start, end in self.micro_batches:
             specs = [Spec((end - start, *spec.shape[1:]), spec.dtype, self.backend) for spec in self.batches.specs]
             with self.compute.active(), random.keyed(self.backend, self.key):
                 self.loss.record(*map(Tensor, specs))
@@ -140,14 +140,14 @@ class TrainStep:
         """Everything that a step does on the device."""
         first_sample = self.batches.first_sample
         modes.running_op = "batch"
-        with self.backend.aside():
+        with self.backend.side_stream():
             self.rates.read(self.key, out=self.optimizer.slot(Control.RATE))
         with no_grad(), random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples):
-            pieces = self._cut(self.batches.batch(self.key))
+            inputs = self._cut(self.batches.batch(self.key))
         self.optimizer.zero_grad()
-        for start, end in self.pieces:
+        for start, end in self.micro_batches:
             with self.compute.active(), random.keyed(self.backend, self.key, 0, first_sample + start, end - start):
-                loss, weight = self.loss(*pieces.pop(0))[:2]  # popped, so that backward runs without the inputs
+                loss, weight = self.loss(*inputs.pop(0))[:2]  # popped, so that backward runs without the inputs
                 self._learn_from(loss, weight, first=start == 0, last=end == self.samples)
         modes.running_op = "update"
         self.update()
@@ -157,22 +157,22 @@ class TrainStep:
         arrays.store(Destination(self.key[1:], add=True), 1)
 
     def _cut(self, batch: Sequence[Tensor]) -> list[list[Tensor]]:
-        return [[tensor[start:end] for tensor in batch] for start, end in self.pieces]
+        return [[tensor[start:end] for tensor in batch] for start, end in self.micro_batches]
 
     def _learn_from(self, loss: Tensor, weight: Tensor, first: bool, last: bool) -> None:
         if loss.origin is None:
             raise UserError("the loss depends on no parameter that is being trained", ("model",))
-        with self.backend.aside(loss.array, weight.array):
+        with self.backend.side_stream(loss.array, weight.array):
             arrays.store(Destination(self.totals[0, ...], add=not first), loss.array)
             arrays.store(Destination(self.totals[1, ...], add=not first), weight.array)
-        # The true weight of the whole batch is known only after its last piece; the update corrects for it.
+        # The true weight of the whole batch is known only after its last micro-batch; the update corrects for it.
         scale = self.optimizer.slot(Control.LOSS_SCALE)
-        seed = arrays.pointwise(_QUOTIENT, scale, float(self.supervision.nominal_weight), dtype=loss.dtype)
+        seed = arrays.pointwise(_QUOTIENT, scale, float(self.grad_scaling.nominal_weight), dtype=loss.dtype)
         self.backward(loss.origin, seed, last)
 
     def backward(self, root: autograd.Output, seed: Array, last: bool) -> None:
-        """`last` marks the piece after which the gradients are whole."""
+        """`last` marks the micro-batch after which the gradients are whole."""
         autograd.backward(root, seed)
 
     def update(self) -> None:
-        self.optimizer.supervised_step(self.totals, self.supervision)
+        self.optimizer.scaled_step(self.totals, self.grad_scaling)

@@ -31,7 +31,7 @@ _EVAL_EVERY = 250
 
 
 @dataclass
-class Parts:
+class TrainSetup:
     config: RunConfig  # resolved, but for a device or precision of `auto`
     backend: Backend
     compute: Compute
@@ -110,7 +110,7 @@ def assemble(
     world: World | None = None,
     weights: Mapping[str, np.ndarray] | None = None,
     backend: Backend | None = None,
-) -> Parts:
+) -> TrainSetup:
     """`weights`, if given, take the place of initial or published ones."""
     world = world or World()
     _check_division(config, world)
@@ -160,10 +160,14 @@ def assemble(
     except BaseException as error:
         batches.close()
         if isinstance(error, ShapeError):
-            piece = batches.specs[0].shape[0] // config.train.accumulate
-            raise UserError(f"the model cannot train on {piece} sample(s) at once: {error}", ("model",)) from error
+            micro_batch = batches.specs[0].shape[0] // config.train.accumulate
+            raise UserError(
+                f"the model cannot train on {micro_batch} sample(s) at once: {error}", ("model",)
+            ) from error
         raise
-    return Parts(config, backend, compute, dataset, batches, model, objective, optimizer, ema, step, total_steps, rate)
+    return TrainSetup(
+        config, backend, compute, dataset, batches, model, objective, optimizer, ema, step, total_steps, rate
+    )
 
 
 def _fitting_objective(config: RunConfig, dataset: Dataset) -> Objective:
@@ -188,6 +192,6 @@ def _check_division(config: RunConfig, world: World) -> None:
         )
     if config.train.accumulate > size // ranks:
         raise UserError(
-            f"each of the {ranks} ranks has {size // ranks} sample(s) of a batch, so it cannot run more pieces",
+            f"each of the {ranks} ranks has {size // ranks} sample(s) of a batch, so it cannot run more micro-batches",
             ("train", "accumulate"),
         )

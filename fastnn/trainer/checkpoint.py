@@ -20,7 +20,7 @@ import fastnn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
 from fastnn.trainer import disk
-from fastnn.trainer.standing import Standing
+from fastnn.trainer.eval_history import EvalHistory
 
 logger = logging.getLogger("fastnn")
 
@@ -47,7 +47,7 @@ class Checkpoint:
     precision: str  # that it was trained in
     info: DataInfo
     fingerprint: str
-    standing: Standing
+    history: EvalHistory
 
     def weights(self) -> dict[str, np.ndarray]:
         """The weights that were evaluated: the moving average, if the run kept one. Tied ones come once."""
@@ -121,6 +121,7 @@ def _publish(scratch: Path, folder: Path) -> None:
 
 def _state(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:
     state = {"format_version": FORMAT_VERSION, "fastnn": fastnn.__version__, **asdict(checkpoint), "files": digests}
+    state["standing"] = state.pop("history")  # the format's name for it
     del state["folder"]
     return {**state, "checksum": _state_digest(state)}
 
@@ -150,7 +151,7 @@ def _read_state(folder: Path) -> tuple[Checkpoint, dict[str, str]]:
     try:
         info = DataInfo(**{**state["info"], "input_shape": tuple(state["info"]["input_shape"])})
         plain = {key: state[key] for key in ("step", "total_steps", "config", "precision", "fingerprint")}
-        return Checkpoint(folder, info=info, standing=Standing(**state["standing"]), **plain), dict(state["files"])
+        return Checkpoint(folder, info=info, history=EvalHistory(**state["standing"]), **plain), dict(state["files"])
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpointError(folder, f"{STATE} is not as fastnn writes it ({error!r})") from None
 
@@ -202,7 +203,7 @@ def _best_name(folders: list[Path]) -> str | None:
     """The newest checkpoint knows; summary.json may be a moment behind it."""
     for folder in folders:
         try:
-            step = _read_state(folder)[0].standing.best_step
+            step = _read_state(folder)[0].history.best_step
         except DamagedCheckpointError as error:
             logger.warning("%s; passing it over", error)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fastnn
-from fastnn.trainer.assemble import Parts
+from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.world import World
 
 FORMAT_VERSION = 1
@@ -18,8 +18,8 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 EXACTNESS = ("device_name", "precision", "world_size", "versions")  # a change in these changes the last bits
 
 
-def describe_process(parts: Parts, world: World) -> dict[str, Any]:
-    libraries = parts.backend.describe()
+def describe_process(setup: TrainSetup, world: World) -> dict[str, Any]:
+    libraries = setup.backend.describe()
     name = libraries.pop("name")
     own = {"fastnn": fastnn.__version__, "python": platform.python_version(), "numpy": np.__version__}
     threads = {key: os.environ[key] for key in THREAD_VARIABLES if key in os.environ}
@@ -28,13 +28,13 @@ def describe_process(parts: Parts, world: World) -> dict[str, Any]:
         "command": sys.argv,
         "versions": own | libraries | world.describe(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "device": parts.backend.device,
+        "device": setup.backend.device,
         "device_name": name,
-        "precision": parts.compute.precision,
+        "precision": setup.compute.precision,
         "world_size": world.size,
         "threads": {"cores": os.cpu_count()} | threads,
         "git_commit": _git_commit(),
-        "data_fingerprint": parts.dataset.fingerprint,
+        "data_fingerprint": setup.dataset.fingerprint,
     }
 
 

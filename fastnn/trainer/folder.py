@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from fastnn.errors import UserError
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import REPLACED, folder_name, list_checkpoints
-from fastnn.trainer.standing import Standing
+from fastnn.trainer.eval_history import EvalHistory
 
 FORMAT_VERSION = 1
 CONFIG, ENV, SUMMARY, EVALUATION, REPORT = "config.yaml", "env.json", "summary.json", "evaluation.json", "report.html"
@@ -152,21 +152,21 @@ class RunFolder:
                 with disk.writing(folder):
                     disk.remove_folder(folder)
 
-    def result(self, status: Status, step: int, steps: int, standing: Standing, best_metric: str) -> Result:
+    def result(self, status: Status, step: int, steps: int, history: EvalHistory, best_metric: str) -> Result:
         """It names only checkpoints that are really there."""
         folders = list_checkpoints(self.path)
-        best = None if standing.best_step is None else self.checkpoint_path(standing.best_step)
+        best = None if history.best_step is None else self.checkpoint_path(history.best_step)
         return Result(
             self.path,
             status,
             step,
             steps,
-            val_loss=standing.metrics.get("loss"),
-            val_accuracy=standing.metrics.get("accuracy"),
-            best_val_loss=standing.best.get("loss"),
-            best_val_accuracy=standing.best.get("accuracy"),
+            val_loss=history.metrics.get("loss"),
+            val_accuracy=history.metrics.get("accuracy"),
+            best_val_loss=history.best.get("loss"),
+            best_val_accuracy=history.best.get("accuracy"),
             best_metric=best_metric,
-            best_step=standing.best_step,
+            best_step=history.best_step,
             last_checkpoint=folders[0] if folders else None,
             best_checkpoint=best if best in folders else None,
             stopped_early=status == "finished" and step < steps,

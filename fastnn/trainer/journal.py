@@ -11,15 +11,15 @@ from fastnn.config import to_mapping
 from fastnn.errors import RunError
 from fastnn.step.train import Record
 from fastnn.trainer import disk
-from fastnn.trainer.assemble import Parts
+from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.checkpoint import MODEL, Checkpoint, write_checkpoint
+from fastnn.trainer.eval_history import EvalHistory
 from fastnn.trainer.evaluate import Evaluation
 from fastnn.trainer.folder import EVALUATION, METRICS, SAMPLES, TIMING, Result, Row, RunFolder, Status, write_summary
 from fastnn.trainer.health import check_weights
 from fastnn.trainer.loggers import Logger
 from fastnn.trainer.progress import Progress, metrics_text
 from fastnn.trainer.report import Reporter, describe_evaluation
-from fastnn.trainer.standing import Standing
 from fastnn.trainer.state import LiveState
 from fastnn.zoo import model_files
 
@@ -35,16 +35,16 @@ class Journal:
     def timed(self, step: int, steps: int, seconds: float, pause: bool) -> None:
         """The `steps` up to `step` took `seconds`. With `pause`, something other than a step comes next."""
 
-    def evaluated(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+    def evaluated(self, step: int, evaluation: Evaluation, history: EvalHistory, last: bool) -> None:
         """The model still holds the weights that were evaluated."""
 
-    def save(self, step: int, standing: Standing) -> None:
+    def save(self, step: int, history: EvalHistory) -> None:
         """Every step up to `step` has been through `steps_done`."""
 
-    def finish(self, status: Status, step: int, standing: Standing, error: str | None = None) -> Result | None:
+    def finish(self, status: Status, step: int, history: EvalHistory, error: str | None = None) -> Result | None:
         """Wait for what is being written."""
 
-    def give_up(self, step: int, standing: Standing) -> None:
+    def give_up(self, step: int, history: EvalHistory) -> None:
         """Instead of `finish`, without waiting for anything."""
 
     def close(self) -> None:
@@ -53,44 +53,44 @@ class Journal:
 
 class RunJournal(Journal):
     def __init__(
-        self, parts: Parts, state: LiveState, folder: RunFolder, standing: Standing, loggers: Sequence[Logger]
+        self, setup: TrainSetup, state: LiveState, folder: RunFolder, history: EvalHistory, loggers: Sequence[Logger]
     ) -> None:
-        self.parts, self.state, self.folder, self.loggers = parts, state, folder, loggers
-        self.settings, self.config, step = parts.config.train, to_mapping(parts.config), parts.step.step
-        self.files = parts.dataset.preprocessor.files() | model_files(parts.config.model)
-        self.parameters = sum(parameter.numel() for parameter in parts.model.parameters())
+        self.setup, self.state, self.folder, self.loggers = setup, state, folder, loggers
+        self.settings, self.config, step = setup.config.train, to_mapping(setup.config), setup.step.step
+        self.files = setup.dataset.preprocessor.files() | model_files(setup.config.model)
+        self.parameters = sum(parameter.numel() for parameter in setup.model.parameters())
         self._started = time.monotonic() - folder.seconds_so_far()
         self._window = 0, 0.0  # steps and seconds since the last row of timing.jsonl
         self._paces: list[tuple[float, int]] = []  # each row's seconds a step, and its steps
         self._sample = self._make_sampler()
-        write_summary(self._result("running", step, standing))
+        write_summary(self._result("running", step, history))
         for each in loggers:
             each.start(folder.path, self.config, step)
         self.writer = disk.Background(min(8, max(1, _BACKLOG_BYTES // state.size)))
         self.reporter = Reporter(folder.path) if self.settings.report else None
-        self.progress = Progress(step, parts.total_steps)
+        self.progress = Progress(step, setup.total_steps)
 
     def _make_sampler(self) -> Callable[[], str] | None:
-        parts, wanted = self.parts, self.settings.sample
-        tokenizer = parts.dataset.preprocessor.tokenizer
-        if parts.dataset.info.task != "language_model" or tokenizer is None or not wanted.max_tokens:
+        setup, wanted = self.setup, self.settings.sample
+        tokenizer = setup.dataset.preprocessor.tokenizer
+        if setup.dataset.info.task != "language_model" or tokenizer is None or not wanted.max_tokens:
             return None
-        from fastnn.zoo.sampling import TextSampler
+        from fastnn.generation.sampling import TextSampler
 
-        sampler = TextSampler(parts.model, tokenizer, context=parts.dataset.info.input_shape[0], compute=parts.compute)
-        return lambda: sampler.sample(wanted.max_tokens, parts.config.seed, wanted.prompt, wanted.temperature)
+        sampler = TextSampler(setup.model, tokenizer, context=setup.dataset.info.input_shape[0], compute=setup.compute)
+        return lambda: sampler.sample(wanted.max_tokens, setup.config.seed, wanted.prompt, wanted.temperature)
 
     def _lr(self, step: int) -> float:
-        return self.parts.config.optimizer.lr * self.parts.rate(step - 1)
+        return self.setup.config.optimizer.lr * self.setup.rate(step - 1)
 
     def steps_done(self, records: Sequence[Record]) -> None:
         self.writer.check()
-        every, total, rows = self.settings.log_every, self.parts.total_steps, []
+        every, total, rows = self.settings.log_every, self.setup.total_steps, []
         for record in records:
             if record.step % every == 0 or record.step == total:
                 row = {"step": record.step, "split": "train", "loss": record.loss, "lr": self._lr(record.step)}
                 row["grad_norm"] = record.grad_norm if record.applied else None
-                if self.parts.compute.precision == "fp16":
+                if self.setup.compute.precision == "fp16":
                     row["loss_scale"] = record.loss_scale
                 rows.append(row)
         self._log(rows)
@@ -112,7 +112,7 @@ class RunJournal(Journal):
             return
         self._window = 0, 0.0
         self._paces.append((seconds / steps, steps))
-        samples, info = self.settings.batch_size * steps / seconds, self.parts.dataset.info
+        samples, info = self.settings.batch_size * steps / seconds, self.setup.dataset.info
         row = {"step": step, "seconds": self._seconds(), "step_ms": round(1000 * seconds / steps, 4)}
         row["samples_per_second"] = round(samples, 2)
         if info.task == "language_model":
@@ -124,28 +124,28 @@ class RunJournal(Journal):
     def _seconds(self) -> float:
         return round(time.monotonic() - self._started, 3)
 
-    def evaluated(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+    def evaluated(self, step: int, evaluation: Evaluation, history: EvalHistory, last: bool) -> None:
         self._log([{"step": step, "split": "val", **evaluation.metrics}])
-        best = " (best)" if standing.best_step == step else ""
-        self.progress.say(f"step {step}/{self.parts.total_steps}: val {metrics_text(evaluation.metrics)}{best}")
+        best = " (best)" if history.best_step == step else ""
+        self.progress.say(f"step {step}/{self.setup.total_steps}: val {metrics_text(evaluation.metrics)}{best}")
         if self._sample:
             self.folder.append(SAMPLES, [{"step": step, "text": (text := self._sample())}])
             for each in self.loggers:
                 each.log_text(step, text)
         if last or (self.reporter and self.reporter.is_due()):
-            self.writer.submit(lambda: lambda: self._describe(step, evaluation, standing, last))
+            self.writer.submit(lambda: lambda: self._describe(step, evaluation, history, last))
 
-    def _describe(self, step: int, evaluation: Evaluation, standing: Standing, last: bool) -> None:
+    def _describe(self, step: int, evaluation: Evaluation, history: EvalHistory, last: bool) -> None:
         if evaluation.labels is not None:
-            disk.replace_file(self.folder.path / EVALUATION, describe_evaluation(step, evaluation, self.parts.dataset))
+            disk.replace_file(self.folder.path / EVALUATION, describe_evaluation(step, evaluation, self.setup.dataset))
         if self.reporter and not last:
-            write_summary(self._result("running", step, standing))
+            write_summary(self._result("running", step, history))
             self.reporter.redraw()
 
-    def save(self, step: int, standing: Standing) -> None:
-        parts, folder = self.parts, self.folder
-        facts = self.config, parts.compute.precision, parts.dataset.info, parts.dataset.fingerprint
-        checkpoint = Checkpoint(folder.checkpoint_path(step), step, parts.total_steps, *facts, standing)
+    def save(self, step: int, history: EvalHistory) -> None:
+        setup, folder = self.setup, self.folder
+        facts = self.config, setup.compute.precision, setup.dataset.info, setup.dataset.fingerprint
+        checkpoint = Checkpoint(folder.checkpoint_path(step), step, setup.total_steps, *facts, history)
 
         def prepare() -> Callable[[], None]:
             snapshot = self.state.snapshot()
@@ -156,31 +156,31 @@ class RunJournal(Journal):
                 folder.sync_logs()
                 write_checkpoint(checkpoint, tensors, self.files, lambda: not self.writer.abandoned)
                 if not self.writer.abandoned:
-                    folder.prune(self.settings.keep_checkpoints, standing.best_step)
-                    write_summary(self._result("running", step, standing))
+                    folder.prune(self.settings.keep_checkpoints, history.best_step)
+                    write_summary(self._result("running", step, history))
 
             return write
 
         self.writer.submit(prepare)
 
-    def _result(self, status: Status, step: int, standing: Standing) -> Result:
+    def _result(self, status: Status, step: int, history: EvalHistory) -> Result:
         paces = sorted(self._paces)  # the median step, since the first also compiles kernels
         counts = np.cumsum([steps for _, steps in paces])
         pace = paces[int(np.searchsorted(counts, counts[-1] / 2))][0] if paces else None
         return replace(
-            self.folder.result(status, step, self.parts.total_steps, standing, self.settings.best_metric),
-            task=self.parts.dataset.info.task,
+            self.folder.result(status, step, self.setup.total_steps, history, self.settings.best_metric),
+            task=self.setup.dataset.info.task,
             parameters=self.parameters,
             seconds=self._seconds(),
             step_ms=pace and round(1000 * pace, 4),
         )
 
-    def finish(self, status: Status, step: int, standing: Standing, error: str | None = None) -> Result:
+    def finish(self, status: Status, step: int, history: EvalHistory, error: str | None = None) -> Result:
         self.writer.wait()
         if error is None:
             self.writer.check()
         self.progress.close()
-        result = replace(self._result(status, step, standing), error=error)
+        result = replace(self._result(status, step, history), error=error)
         try:
             write_summary(result)
         except RunError:
@@ -192,10 +192,10 @@ class RunJournal(Journal):
             self.reporter.finish(_REPORT_PATIENCE[status])
         return result
 
-    def give_up(self, step: int, standing: Standing) -> None:
+    def give_up(self, step: int, history: EvalHistory) -> None:
         self.writer.close()
         with suppress(RunError):
-            write_summary(self._result("interrupted", step, standing))
+            write_summary(self._result("interrupted", step, history))
 
     def close(self) -> None:
         self.writer.close()

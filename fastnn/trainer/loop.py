@@ -8,12 +8,12 @@ from contextlib import nullcontext
 import numpy as np
 
 from fastnn.step.train import Record
-from fastnn.trainer.assemble import Parts
+from fastnn.trainer.assemble import TrainSetup
+from fastnn.trainer.eval_history import EvalHistory
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.health import AnomalyWatch, DivergenceError, check_skipped
 from fastnn.trainer.journal import Journal
 from fastnn.trainer.signals import StopRequest
-from fastnn.trainer.standing import Standing
 from fastnn.trainer.world import World
 
 # A chunk is long enough to hide the host's work on the one before, and short enough to answer a signal soon.
@@ -26,33 +26,33 @@ class Loop:
 
     def __init__(
         self,
-        parts: Parts,
+        setup: TrainSetup,
         evaluator: Evaluator,
         journal: Journal,
         world: World,
         stop: StopRequest,
-        standing: Standing,
+        history: EvalHistory,
         saved: bool,
         detect_anomaly: bool = False,
     ) -> None:
-        self.parts, self.evaluator, self.journal, self.world, self.stop = parts, evaluator, journal, world, stop
-        self.step, self.settings, self.standing = parts.step, parts.config.train, standing
+        self.setup, self.evaluator, self.journal, self.world, self.stop = setup, evaluator, journal, world, stop
+        self.step, self.settings, self.history = setup.step, setup.config.train, history
         assert self.settings.eval_every and self.settings.checkpoint_every
         self.eval_every, self.checkpoint_every = self.settings.eval_every, self.settings.checkpoint_every
-        self.watch = AnomalyWatch(parts.model) if detect_anomaly else None
+        self.watch = AnomalyWatch(setup.model) if detect_anomaly else None
         self.signal = 0  # that all ranks have agreed to stop for
         self.checked = self.step.step  # every step up to this one was sound
-        self._saved = (self.step.step, standing) if saved else None
+        self._saved = (self.step.step, history) if saved else None
         self._chunk = 1
 
     @property
     def finished(self) -> bool:
         """The last step is done and evaluated, or evaluations have stopped improving."""
-        at_end = self.step.step >= self.parts.total_steps or self.standing.is_stalled(self.settings)
-        return at_end and self.standing.evaluated_step == self.step.step
+        at_end = self.step.step >= self.setup.total_steps or self.history.is_stalled(self.settings)
+        return at_end and self.history.evaluated_step == self.step.step
 
     def run(self, stop_after: int | None = None) -> None:
-        end = min(self.parts.total_steps, stop_after or self.parts.total_steps)
+        end = min(self.setup.total_steps, stop_after or self.setup.total_steps)
         self._pause()  # a signal may have cut this step's evaluation short
         while self.step.step < end and not (self.signal or self.finished):
             done = self.step.step
@@ -97,7 +97,7 @@ class Loop:
         try:
             for record in records:
                 if not record.applied:
-                    check_skipped(record, self.parts.compute.precision == "fp16", self.watch)
+                    check_skipped(record, self.setup.compute.precision == "fp16", self.watch)
                 sound += 1
         finally:
             self.checked += sound
@@ -105,27 +105,27 @@ class Loop:
 
     def _pause(self) -> None:
         step = self.step.step
-        due = step % self.eval_every == 0 or step == self.parts.total_steps
-        if step and due and self.standing.evaluated_step != step and not self.signal:
+        due = step % self.eval_every == 0 or step == self.setup.total_steps
+        if step and due and self.history.evaluated_step != step and not self.signal:
             self._evaluate(step)
-        if step and (step % self.checkpoint_every == 0 or step == self.standing.best_step):
+        if step and (step % self.checkpoint_every == 0 or step == self.history.best_step):
             self._save()
 
     def _evaluate(self, step: int) -> None:
-        with self.parts.ema.swapped() if self.parts.ema else nullcontext():
-            self.world.adopt_leaders(self.parts.model.buffers())  # so that all score the model that is saved
+        with self.setup.ema.swapped() if self.setup.ema else nullcontext():
+            self.world.adopt_leaders(self.setup.model.buffers())  # so that all score the model that is saved
             evaluation = self.evaluator.run_unless(lambda: self.stop.signal)
             self.signal = max(self.world.gather(self.stop.signal))
             if evaluation is None:
                 return
             if not all(map(math.isfinite, evaluation.metrics.values())):
                 raise DivergenceError(step, f"the validation loss is {evaluation.metrics['loss']}")
-            self.standing = self.standing.after(step, evaluation.metrics, self.settings)
-            self.journal.evaluated(step, evaluation, self.standing, self.finished)
+            self.history = self.history.after(step, evaluation.metrics, self.settings)
+            self.journal.evaluated(step, evaluation, self.history, self.finished)
 
     def _save(self) -> None:
-        if self._saved != (self.step.step, self.standing):
-            self._saved = self.step.step, self.standing
+        if self._saved != (self.step.step, self.history):
+            self._saved = self.step.step, self.history
             self.journal.save(*self._saved)
 
 

@@ -57,10 +57,10 @@ def memory_advice(config: RunConfig) -> Iterator[None]:
         yield
     except MemoryError as error:
         train = config.train
-        pieces = min(2 * train.accumulate, train.batch_size)
+        count = min(2 * train.accumulate, train.batch_size)
         advice = "Make the model or its inputs smaller: train.accumulate is at its limit, the batch size"
-        if pieces > train.accumulate:
-            advice = f"Try train.accumulate={pieces}, which runs the same batch in {pieces} pieces"
+        if count > train.accumulate:
+            advice = f"Try train.accumulate={count}, which runs the same batch in {count} micro-batches"
         if train.eval_batch_size:
             advice += ", or a lower train.eval_batch_size"
         cause = str(error).rstrip(".") or "the system refused to allocate more"

@@ -134,12 +134,12 @@ class Resumption:
     def is_finished(self) -> bool:
         """Known without reading the data."""
         checkpoint, train = self.checkpoint, self.loaded.settings.train
-        if checkpoint is None or checkpoint.standing.evaluated_step != checkpoint.step:
+        if checkpoint is None or checkpoint.history.evaluated_step != checkpoint.step:
             return False
         length = [change for change in self.changes if change.key in (("train", "steps"), ("train", "epochs"))]
         longer = any(None in (before, after) or after > before for _, before, after in length)
         at_end = checkpoint.step == train.steps or (checkpoint.step >= checkpoint.total_steps and not longer)
-        return at_end or checkpoint.standing.is_stalled(train)
+        return at_end or checkpoint.history.is_stalled(train)
 
     def check_code(self) -> None:
         model = self.loaded.settings.model

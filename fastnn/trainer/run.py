@@ -13,8 +13,9 @@ from fastnn.config import Loaded, dump, load
 from fastnn.config.loader import Overrides, Source
 from fastnn.errors import UserError
 from fastnn.trainer import disk, environment, resume
-from fastnn.trainer.assemble import Parts, assemble, choose_device, open_data
+from fastnn.trainer.assemble import TrainSetup, assemble, choose_device, open_data
 from fastnn.trainer.checkpoint import Checkpoint, is_checkpoint
+from fastnn.trainer.eval_history import EvalHistory
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.folder import (
     CONFIG,
@@ -36,7 +37,6 @@ from fastnn.trainer.report import Reporter
 from fastnn.trainer.resume import Resumption
 from fastnn.trainer.settings import RunConfig, is_folder_name
 from fastnn.trainer.signals import Interrupted, StopRequest
-from fastnn.trainer.standing import Standing
 from fastnn.trainer.state import LiveState, SavedState
 from fastnn.trainer.world import World
 
@@ -131,7 +131,7 @@ class _Run:
     def _leave_finished(self, resumption: Resumption) -> Result:
         folder, checkpoint, settings = self.folder, resumption.checkpoint, resumption.loaded.settings.train
         assert folder and checkpoint
-        stalled = checkpoint.standing.is_stalled(settings)
+        stalled = checkpoint.history.is_stalled(settings)
         mend = "train.early_stopping=null" if stalled else f"a larger train.{'epochs' if settings.epochs else 'steps'}"
         logger.info(
             "%s finished at step %d, and stays as it is. To go on, give %s.", folder.path, checkpoint.step, mend
@@ -140,8 +140,8 @@ class _Run:
         if unfinished := result is None or (result.status, result.step) != ("finished", checkpoint.step):
             # It was killed after its last checkpoint.
             folder.rewind(checkpoint.step, checkpoint.step)
-            folder.prune(settings.keep_checkpoints, checkpoint.standing.best_step)
-            facts = checkpoint.step, checkpoint.total_steps, checkpoint.standing, settings.best_metric
+            folder.prune(settings.keep_checkpoints, checkpoint.history.best_step)
+            facts = checkpoint.step, checkpoint.total_steps, checkpoint.history, settings.best_metric
             result = replace(folder.result("finished", *facts), task=checkpoint.info.task)
             write_summary(result)
         if settings.report and (unfinished or not (folder.path / REPORT).exists()):
@@ -157,24 +157,24 @@ class _Run:
                 self.loggers.append(TensorBoardLogger())
             if resumption:
                 resumption.check_code()
-            parts, state = self._assemble(config, resumption)
-            standing = self._standing(parts, resumption)
-            size = config.train.eval_batch_size or max(end - start for start, end in parts.step.pieces)
-            scoring = parts.model, parts.objective, parts.dataset, parts.backend, parts.compute
-            evaluator = Evaluator(*scoring, size, self.world, parts.step.loss.recordable)
+            setup, state = self._assemble(config, resumption)
+            history = self._history(setup, resumption)
+            size = config.train.eval_batch_size or max(end - start for start, end in setup.step.micro_batches)
+            scoring = setup.model, setup.objective, setup.dataset, setup.backend, setup.compute
+            evaluator = Evaluator(*scoring, size, self.world, setup.step.loss.recordable)
             self.stack.callback(evaluator.close)
 
             stop, journal = StopRequest(announce=self.world.leads), Journal()
             self.stack.enter_context(stop.listening())
             if self.world.leads:
-                journal = RunJournal(parts, state, self._prepare_folder(parts, resumption), standing, self.loggers)
+                journal = RunJournal(setup, state, self._prepare_folder(setup, resumption), history, self.loggers)
                 self.stack.callback(journal.close)
-            saved = checkpoint is not None and checkpoint.standing == standing
+            saved = checkpoint is not None and checkpoint.history == history
             return self._see_through(
-                Loop(parts, evaluator, journal, self.world, stop, standing, saved, self.detect_anomaly)
+                Loop(setup, evaluator, journal, self.world, stop, history, saved, self.detect_anomaly)
             )
 
-    def _assemble(self, config: RunConfig, resumption: Resumption | None) -> tuple[Parts, LiveState]:
+    def _assemble(self, config: RunConfig, resumption: Resumption | None) -> tuple[TrainSetup, LiveState]:
         backend = choose_device(config, self.world)
         with self.world.leader_first():
             dataset = resumption.open_data(self.allow_data_change) if resumption else open_data(config)
@@ -182,48 +182,48 @@ class _Run:
             self.stack.enter_context(allocations_fail_early())
         checkpoint = resumption.checkpoint if resumption else None
         saved = SavedState(checkpoint) if checkpoint else None
-        parts = assemble(config, dataset, self.world, saved.weights if saved else None, backend)
-        self.stack.callback(parts.batches.close)
-        state = LiveState(parts)
+        setup = assemble(config, dataset, self.world, saved.weights if saved else None, backend)
+        self.stack.callback(setup.batches.close)
+        state = LiveState(setup)
         if checkpoint and saved:
-            if parts.total_steps < checkpoint.step:
+            if setup.total_steps < checkpoint.step:
                 key = ("train", "epochs" if config.train.epochs else "steps")
-                raise UserError(f"the run is at step {checkpoint.step}, so it cannot end at {parts.total_steps}", key)
+                raise UserError(f"the run is at step {checkpoint.step}, so it cannot end at {setup.total_steps}", key)
             state.restore(saved)
-            parts.step.seek(checkpoint.step)
-        return parts, state
+            setup.step.seek(checkpoint.step)
+        return setup, state
 
-    def _standing(self, parts: Parts, resumption: Resumption | None) -> Standing:
+    def _history(self, setup: TrainSetup, resumption: Resumption | None) -> EvalHistory:
         if resumption is None or (checkpoint := resumption.checkpoint) is None:
-            return Standing()
-        standing = checkpoint.standing
-        if parts.dataset.fingerprint != checkpoint.fingerprint or resumption.changes_the_measure():
+            return EvalHistory()
+        history = checkpoint.history
+        if setup.dataset.fingerprint != checkpoint.fingerprint or resumption.changes_the_measure():
             logger.warning("Earlier evaluations were of other data or another loss, so the best starts afresh.")
-            return standing.without_best()
-        if self.world.gather(self.folder is None)[0] and standing.best_step != checkpoint.step:
-            return standing.without_best()  # a branch does not have that checkpoint
-        return standing
+            return history.without_best()
+        if self.world.gather(self.folder is None)[0] and history.best_step != checkpoint.step:
+            return history.without_best()  # a branch does not have that checkpoint
+        return history
 
-    def _prepare_folder(self, parts: Parts, resumption: Resumption | None) -> RunFolder:
+    def _prepare_folder(self, setup: TrainSetup, resumption: Resumption | None) -> RunFolder:
         checkpoint = resumption.checkpoint if resumption else None
-        process, step = environment.describe_process(parts, self.world), parts.step.step
+        process, step = environment.describe_process(setup, self.world), setup.step.step
         changes = {c.dotted: {"from": c.before, "to": c.after} for c in resumption.changes} if resumption else {}
         env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
         if self.folder:
             env |= disk.read_json(self.folder.path / ENV)
-            self.folder.rewind(step, checkpoint.standing.evaluated_step if checkpoint else None)
+            self.folder.rewind(step, checkpoint.history.evaluated_step if checkpoint else None)
             _warn_if_inexact([env, *env["resumes"]][-1], process)
         else:
-            self.folder = self._new_folder(parts.config.name, checkpoint)
+            self.folder = self._new_folder(setup.config.name, checkpoint)
         if resumption:
             source = checkpoint and str(checkpoint.folder.absolute())
             env["resumes"].append({"step": step, "checkpoint": source, "changes": changes, **process})
-        chosen = {"device": parts.backend.device.partition(":")[0], "precision": parts.compute.precision}
-        chosen = {key: value for key, value in chosen.items() if getattr(parts.config, key) == "auto"}
+        chosen = {"device": setup.backend.device.partition(":")[0], "precision": setup.compute.precision}
+        chosen = {key: value for key, value in chosen.items() if getattr(setup.config, key) == "auto"}
         # A folder holds a run once it has config.yaml, so that comes first.
-        disk.replace_file(self.folder.path / CONFIG, dump(parts.config.model_copy(update=chosen)))
+        disk.replace_file(self.folder.path / CONFIG, dump(setup.config.model_copy(update=chosen)))
         disk.replace_file(self.folder.path / ENV, disk.json_text(env | {"chosen_automatically": chosen}))
-        _announce(parts, self.world, self.folder.path, changes)
+        _announce(setup, self.world, self.folder.path, changes)
         return self.folder
 
     def _new_folder(self, name: str, first: Checkpoint | None) -> RunFolder:
@@ -238,12 +238,12 @@ class _Run:
         try:
             loop.run(self.stop_after)
             status: Any = "finished" if loop.finished else "interrupted"
-            result = loop.journal.finish(status, loop.checked, loop.standing)
+            result = loop.journal.finish(status, loop.checked, loop.history)
         except KeyboardInterrupt:
-            loop.journal.give_up(loop.checked, loop.standing)
+            loop.journal.give_up(loop.checked, loop.history)
             raise
         except Exception as error:
-            loop.journal.finish("failed", loop.checked, loop.standing, str(error) or type(error).__name__)
+            loop.journal.finish("failed", loop.checked, loop.history, str(error) or type(error).__name__)
             raise
         results = self.world.gather((result, loop.stop.signal))
         self.signal = max(signal for _, signal in results)
@@ -257,20 +257,20 @@ def _warn_if_inexact(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         logger.warning("The run goes on, but not bit for bit as it would have: %s.", ", ".join(changes))
 
 
-def _announce(parts: Parts, world: World, folder: Path, changes: Mapping[str, Any]) -> None:
-    count = sum(parameter.numel() for parameter in parts.model.parameters())
-    trained = sum(parameter.numel() for parameter in parts.optimizer.flat.parameters)
-    where = f"{parts.backend.device} ({parts.backend.describe()['name']}), {parts.compute.precision}"
+def _announce(setup: TrainSetup, world: World, folder: Path, changes: Mapping[str, Any]) -> None:
+    count = sum(parameter.numel() for parameter in setup.model.parameters())
+    trained = sum(parameter.numel() for parameter in setup.optimizer.flat.parameters)
+    where = f"{setup.backend.device} ({setup.backend.describe()['name']}), {setup.compute.precision}"
     logger.info(
         "%s: %s parameters%s, %s steps of %s samples on %s%s",
         folder,
         f"{count:,}",
         f" ({trained:,} trained)" if trained < count else "",
-        f"{parts.total_steps:,}",
-        f"{parts.config.train.batch_size:,}",
+        f"{setup.total_steps:,}",
+        f"{setup.config.train.batch_size:,}",
         where,
         f", {world.size} ranks" if world.size > 1 else "",
     )
-    if parts.step.step:
+    if setup.step.step:
         shown = [f"{key} {change['from']} → {change['to']}" for key, change in changes.items()]
-        logger.info("Resuming from step %d%s", parts.step.step, f", with {', '.join(shown)}" if shown else "")
+        logger.info("Resuming from step %d%s", setup.step.step, f", with {', '.join(shown)}" if shown else "")

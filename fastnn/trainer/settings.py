@@ -39,7 +39,7 @@ class TrainSettings(Settings):
     batch_size: int = Field(default=64, ge=1, le=2**24)
     """Samples in one optimizer step, whatever `accumulate` and the number of ranks are."""
     accumulate: int = Field(default=1, ge=1)
-    """Run each batch in this many pieces, to save memory."""
+    """Run each batch in this many micro-batches, to save memory."""
     steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     """The length of the run in optimizer steps: 1000 unless `epochs` is given."""
     epochs: int | None = Field(default=None, ge=1, le=MAX_STEPS)
@@ -72,7 +72,9 @@ class TrainSettings(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> "TrainSettings":
         if self.accumulate > self.batch_size:
-            raise UserError(f"a batch of {self.batch_size} cannot be cut into more pieces than that", ("accumulate",))
+            raise UserError(
+                f"a batch of {self.batch_size} cannot be cut into more micro-batches than that", ("accumulate",)
+            )
         return self
 
 

@@ -8,7 +8,7 @@ from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control
-from fastnn.trainer.assemble import Parts
+from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.checkpoint import MODEL, OPTIMIZER, Checkpoint
 
 # With a moving average, the model's file holds that, and the optimizer's file also holds these.
@@ -26,7 +26,7 @@ def _once_each(state: dict[str, Tensor]) -> dict[str, Tensor]:
 class LiveState:
     """All of a run's tensors that outlast a step."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TrainSetup) -> None:
         self.parts, flat = parts, parts.optimizer.flat
         names: dict[Tensor, str] = {parameter: name for name, parameter in parts.model.named_parameters()}
         self.parameter_names = list(names.values())

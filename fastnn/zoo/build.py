@@ -9,7 +9,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.errors import HostReadError, UserError
 from fastnn.optim.patterns import matching
-from fastnn.zoo import own, recording
+from fastnn.zoo import recording, user_model
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.cards import read_card
@@ -45,7 +45,7 @@ def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
 def model_needs(settings: ModelSettings) -> ModelNeeds:
     """What the model asks of the data, before the data is read."""
     if settings.file is not None:
-        own.load_file(settings.file)
+        user_model.load_file(settings.file)
     if settings.layers is not None or settings.own_class is not None:
         given = {"context": settings.options.get("context")}
         return ModelNeeds(validate(ContextOption, given, ("model",)).context)
@@ -75,20 +75,20 @@ def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
 
 def model_files(settings: ModelSettings) -> dict[str, bytes]:
     """What a checkpoint must hold, beside its weights and config, to rebuild the model anywhere."""
-    return {} if settings.file is None else {MODEL_FILE: own.source_of(settings.file)}
+    return {} if settings.file is None else {MODEL_FILE: user_model.source_of(settings.file)}
 
 
 def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool = True) -> nn.Module:
     """The model on the CPU, in training mode. Under `using(shapes_only=True)` its weights take no memory."""
     if settings.file is not None:
-        own.load_file(settings.file)
+        user_model.load_file(settings.file)
     if settings.layers is not None:
         model = build_layers(settings.layers, info)
         if settings.file is not None:
             recording.watch(model)
         _check_outputs(model, settings, info)
     elif settings.file is not None and settings.own_class is not None:
-        model = own.build_own(settings.file, settings.options, info)
+        model = user_model.build_user_model(settings.file, settings.options, info)
         recording.watch(model)
         _check_outputs(model, settings, info)
     else:
@@ -123,7 +123,7 @@ def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) ->
         if settings.file is None or isinstance(error, UserError):
             raise
         raise UserError(
-            f"on samples of shape {info.input_shape}, {own.failure_in(settings.file, error)}", key
+            f"on samples of shape {info.input_shape}, {user_model.failure_in(settings.file, error)}", key
         ) from error
     if not isinstance(outputs, Tensor):
         raise UserError(f"`forward` must return one tensor, and returns a {type(outputs).__name__}", key)

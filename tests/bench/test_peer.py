@@ -51,22 +51,22 @@ def test_both_sides_have_the_same_parameters(name):
 
 @pytest.mark.parametrize("name", SHRUNK)
 def test_both_sides_have_the_same_losses_from_the_same_weights(name):
-    parts = shrunk(name, "device=cpu", "train.clip_norm=0.5", "optimizer.weight_decay=2")
-    ours, theirs = paired_losses(parts, 4)
+    setup = shrunk(name, "device=cpu", "train.clip_norm=0.5", "optimizer.weight_decay=2")
+    ours, theirs = paired_losses(setup, 4)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["cnn-small", "resnet18-32", "vit-tiny-32"])
 def test_the_flops_are_those_that_pytorch_counts(name):
-    parts = shrunk(name, "device=cpu")
-    spec = describe_for_peer(parts)
+    setup = shrunk(name, "device=cpu")
+    spec = describe_for_peer(setup)
     model = models.build_model(spec["model"], spec["info"])
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.zeros(4, *spec["info"]["input_shape"])).sum().backward()
-    assert step_flops(parts.step) == counter.get_total_flops()
+    assert step_flops(setup.step) == counter.get_total_flops()
 
 
-def test_the_flops_of_a_gpt_follow_the_usual_formula_in_any_number_of_pieces():
+def test_the_flops_of_a_gpt_follow_the_usual_formula_in_any_number_of_micro_batches():
     tokens, width, context = 4 * 8, 16, 8
     expected = tokens * (6 * (2 * 12 * width**2 + 65 * width) + 2 * 6 * context * width)
     assert step_flops(shrunk("gpt-mini", "device=cpu", "train.accumulate=3").step) == expected
@@ -77,12 +77,12 @@ def test_a_list_of_layers_is_mirrored_or_refused():
     stem = "{conv2d: {out_channels: 4, kernel_size: 3, stride: 2, bias: false}}, {group_norm: {num_groups: 2}}"
     layers = f"{stem}, {block}, {{leaky_relu: {{negative_slope: 0.3}}}}, {{max_pool2d: {{kernel_size: 2}}}}, flatten"
 
-    def parts(last):
+    def setup(last):
         return assemble_source("digits-cnn", False, ["device=cpu", f"model.layers=[{layers}, {last}, linear]"])
 
-    np.testing.assert_allclose(*paired_losses(parts("layer_norm"), 4), rtol=1e-4)
+    np.testing.assert_allclose(*paired_losses(setup("layer_norm"), 4), rtol=1e-4)
     with pytest.raises(UserError, match="the layer Mish"):
-        describe_for_peer(parts("mish"))
+        describe_for_peer(setup("mish"))
 
 
 @pytest.mark.parametrize(

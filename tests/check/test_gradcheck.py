@@ -35,7 +35,7 @@ def gradcheck(*arguments):
     return result.exit_code, rows, result.stderr
 
 
-def spoil(monkeypatch, name, change=lambda g: arrays.pointwise(arrays.PRODUCT, g, 1.01)):
+def spoil(monkeypatch, name, change=lambda g: arrays.pointwise(arrays.MULTIPLY, g, 1.01)):
     """Make an op's backward pass act on a changed gradient."""
     right = OPS[name].backward
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import pytest
 
 from fastnn.cuda.backend import CudaBackend
-from fastnn.cuda.plan import Plan, Problem
+from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import RunError
 from tests.emulator import EmulatedRuntime
 
 
 @dataclass(frozen=True)
-class Named(Problem):
+class Named(Launchable):
     name: str
 
 

@@ -1,7 +1,7 @@
 """A GPU, emulated on the CPU, so that the CUDA backend's own code and kernels are tested where there is none.
 
 It stands in for `fastnn.cuda.runtime.Runtime`. It proves logic, and nothing about races within a kernel,
-cuBLASLt, cuDNN or speed. Work on the second stream runs as late as it may, and memory is filled with NaN
+cuBLASLt, cuDNN or speed. Work on the side stream runs as late as it may, and memory is filled with NaN
 when it is allocated and when it is freed, so a missing join or a lost reference shows in the results.
 """
 
@@ -143,7 +143,7 @@ class EmulatedRuntime:
             recorded = SimpleNamespace(graph=self.graph, memory=self.spare)
         finally:
             self.spare, self.graph = shared, None
-        assert not self.side.queue, "the second stream was not joined"
+        assert not self.side.queue, "the side stream was not joined"
 
         def launch():
             for node in recorded.graph:

@@ -66,7 +66,7 @@ def weights(step):
 
 
 @pytest.mark.parametrize(("accumulate", "clip_norm"), [(1, None), (3, None), (7, 0.1)])
-def test_uneven_pieces_and_ignored_targets_give_the_whole_batchs_update(accumulate, clip_norm, device):
+def test_uneven_micro_batches_and_ignored_targets_give_the_whole_batchs_update(accumulate, clip_norm, device):
     model = mlp()
     theirs = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Identity(), torch.nn.Linear(8, 3))
     theirs.load_state_dict({name: torch.tensor(each.numpy()) for name, each in model.state_dict().items()})
@@ -92,7 +92,7 @@ def test_one_target_at_loss_4_and_nine_at_loss_1_make_1_point_3(device):
     assert record.loss == pytest.approx(1.3)
 
 
-def test_masks_change_with_the_step_and_the_seed_but_not_with_the_pieces_or_fusion(device):
+def test_masks_change_with_the_step_and_the_seed_but_not_with_the_micro_batches_or_fusion(device):
     def losses(**options):
         step = step_of(mlp(0.5), lambda step: (X, Y % 3), device, rate=lambda step: 0, **options)
         return [record.loss for record in run(step, 3)]

@@ -98,10 +98,10 @@ def test_saved_weights_are_the_models_whatever_their_layout_in_memory(run, decay
     convolution = {"conv2d": {"out_channels": 3, "kernel_size": 3}}
     layers = [convolution, convolution, "flatten", {"linear": {"out_features": 10}}]
     train(run, {"model.layers": layers, "train.ema_decay": decay})
-    parts = assemble(load(run / "config.yaml", RunConfig).settings)
+    setup = assemble(load(run / "config.yaml", RunConfig).settings)
     for _ in range(8):
-        parts.step.run()
-    saved, live = tensors(run), (parts.ema or parts.model).state_dict()
+        setup.step.run()
+    saved, live = tensors(run), (setup.ema or setup.model).state_dict()
     assert saved.keys() == live.keys() and not live["1.weight"].array.flags.c_contiguous
     assert all(np.array_equal(saved[name], tensor.numpy()) for name, tensor in live.items())
 

@@ -12,18 +12,18 @@ from fastnn.config import load
 from fastnn.errors import UserError
 from fastnn.trainer.assemble import assemble
 from fastnn.trainer.checkpoint import read_checkpoint
+from fastnn.trainer.eval_history import EvalHistory
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.settings import RunConfig, TrainSettings
-from fastnn.trainer.standing import Standing
 from tests.trainer.support import every_file, resume, rows, table_config, tensors, text_config, train
 
 
 def evaluate(config, batch_size, weights=None, overrides=None):
-    parts = assemble(load(config, RunConfig, overrides).settings, weights=weights)
-    evaluator = Evaluator(parts.model, parts.objective, parts.dataset, parts.backend, parts.compute, batch_size)
+    setup = assemble(load(config, RunConfig, overrides).settings, weights=weights)
+    evaluator = Evaluator(setup.model, setup.objective, setup.dataset, setup.backend, setup.compute, batch_size)
     evaluations = [evaluator.run() for _ in range(3)]  # on a GPU: plainly, captured, replayed
-    assert all(each.metrics == evaluations[0].metrics for each in evaluations) and parts.model.training
-    return evaluations[-1], parts
+    assert all(each.metrics == evaluations[0].metrics for each in evaluations) and setup.model.training
+    return evaluations[-1], setup
 
 
 IDENTITY = {"0.weight": np.eye(2, dtype=np.float32), "0.bias": np.zeros(2, np.float32)}
@@ -56,14 +56,14 @@ def test_regression_leaves_out_the_padding_and_gives_errors_in_the_targets_units
 
 @pytest.mark.parametrize("batch_size", [1, 5, 1000])
 def test_every_validation_token_counts_once(tmp_path, batch_size):
-    evaluation, parts = evaluate(text_config(tmp_path), batch_size)
+    evaluation, setup = evaluate(text_config(tmp_path), batch_size)
     text = (tmp_path / "text.txt").read_text()
-    ids = np.array(parts.dataset.preprocessor.tokenizer.encode(text[int(len(text) * 0.9) - 1 :]))  # and one before
-    parts.model.eval()
+    ids = np.array(setup.dataset.preprocessor.tokenizer.encode(text[int(len(text) * 0.9) - 1 :]))  # and one before
+    setup.model.eval()
     losses = []
     for start in range(0, len(ids) - 1, 8):
         window = ids[start : start + 9]
-        scores = parts.model(fastnn.tensor(window[None, :-1])).log_softmax(-1).numpy()[0]
+        scores = setup.model(fastnn.tensor(window[None, :-1])).log_softmax(-1).numpy()[0]
         losses += [-scores[place, target] for place, target in enumerate(window[1:])]
     assert evaluation.metrics["loss"] == pytest.approx(np.mean(losses), rel=1e-6)
     assert evaluation.metrics["perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-5)
@@ -89,23 +89,23 @@ def test_the_reports_file_agrees_with_the_log(unbroken):
     assert Image.open(io.BytesIO(base64.b64decode(mistakes[0]["png"]))).size == (8, 8)
 
 
-def standing_after(evaluations, **settings):
-    standing, settings = Standing(), TrainSettings(**settings)
+def history_after(evaluations, **settings):
+    history, settings = EvalHistory(), TrainSettings(**settings)
     for step, (loss, accuracy) in enumerate(evaluations, start=1):
-        standing = standing.after(step, {"loss": loss, "accuracy": accuracy}, settings)
-    return standing
+        history = history.after(step, {"loss": loss, "accuracy": accuracy}, settings)
+    return history
 
 
 @pytest.mark.parametrize(("metric", "step"), [("loss", 1), ("accuracy", 2)])
 def test_the_chosen_metric_decides_the_best(metric, step):
-    standing = standing_after([(0.5, 0.7), (0.6, 0.9), (0.7, 0.9), (0.5, 0.7)], best_metric=metric)
-    assert (standing.best_step, standing.best) == (step, {"loss": 0.5, "accuracy": 0.9})
+    history = history_after([(0.5, 0.7), (0.6, 0.9), (0.7, 0.9), (0.5, 0.7)], best_metric=metric)
+    assert (history.best_step, history.best) == (step, {"loss": 0.5, "accuracy": 0.9})
 
 
 def test_small_gains_are_best_but_only_add_up_to_progress():
     gains = [(1.0, 0), (0.96, 0), (0.92, 0), (0.88, 0)]
-    standings = [standing_after(gains[:count], early_stopping={"min_delta": 0.1}) for count in range(1, 5)]
-    assert [(each.best_step, each.stalls) for each in standings] == [(1, 0), (2, 1), (3, 2), (4, 0)]
+    histories = [history_after(gains[:count], early_stopping={"min_delta": 0.1}) for count in range(1, 5)]
+    assert [(each.best_step, each.stalls) for each in histories] == [(1, 0), (2, 1), (3, 2), (4, 0)]
 
 
 def test_early_stopping_counts_across_a_resume_and_ends_the_run(tmp_path, run):

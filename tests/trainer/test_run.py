@@ -116,25 +116,25 @@ def test_other_ways_to_run_a_batch_follow_the_same_curve(tmp_path, switch):
         np.testing.assert_allclose(*([row[key] for row in rows(each, "train")] for each in (whole, other)), rtol=1e-5)
 
 
-def test_pieces_are_weighed_by_their_targets(tmp_path):
-    """One piece has 1 target that counts, and the other 9."""
+def test_micro_batches_are_weighed_by_their_targets(tmp_path):
+    """One micro-batch has 1 target that counts, and the other 9."""
 
     def first_step(accumulate):
         config = load(table_config(tmp_path, np.eye(18), batch_size=18, accumulate=accumulate), RunConfig).settings
         dataset = open_data(config)
         inputs = dataset.train_batches(get_backend("cpu"), 18, 0, Shard()).batch(np.zeros(2, np.int64))[0].numpy()
         dataset.train.targets[inputs.argmax(1)[1:9]] = -100
-        parts = assemble(config, dataset)
-        logits = parts.model(fastnn.tensor(inputs)).numpy().astype(np.float64)
+        setup = assemble(config, dataset)
+        logits = setup.model(fastnn.tensor(inputs)).numpy().astype(np.float64)
         labels = dataset.train.targets[inputs.argmax(1)]
         each = (np.log(np.exp(logits).sum(1)) - logits[np.arange(18), labels.clip(0)])[labels >= 0]
-        parts.step.run()
-        return parts.step.collect()()[0].loss, each, parts.optimizer.flat.values.copy()
+        setup.step.run()
+        return setup.step.collect()()[0].loss, each, setup.optimizer.flat.values.copy()
 
-    (_, _, whole), (loss, each, pieces) = first_step(1), first_step(2)
+    (_, _, whole), (loss, each, accumulated) = first_step(1), first_step(2)
     assert len(each) == 10 and loss == pytest.approx(each.mean(), rel=1e-6)
     assert loss != pytest.approx((each[0] + each[1:].mean()) / 2, rel=1e-3)
-    np.testing.assert_allclose(pieces, whole, atol=1e-7)
+    np.testing.assert_allclose(accumulated, whole, atol=1e-7)
 
 
 def test_epochs_set_the_length_and_the_evaluations(tmp_path, run):

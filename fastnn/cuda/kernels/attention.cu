@@ -48,10 +48,10 @@ template <typename Combine> inline float along_row(float value, Combine combine)
     return combine(value, __shfl_xor_sync(0xffffffffu, value, 2));
 }
 
-// `log_totals` gets each query's log₂ of the sum of its exponentials.
+// `logsumexp` gets each query's log₂ of the sum of its exponentials.
 template <typename T, typename Shape, bool DROPOUT>
 __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
-    Heads q, Heads k, Heads v, Heads out, float* log_totals, Mask mask, int heads, float scale) {
+    Heads q, Heads k, Heads v, Heads out, float* logsumexp, Mask mask, int heads, float scale) {
     constexpr int DOWN = Shape::DOWN, ACROSS = Shape::ACROSS, LENGTH = Shape::LENGTH;
     constexpr int CHUNK = DOWN <= 5 ? DOWN : 4;  // key tiles between updates of the running maximum
     struct Shared { SharedTiles<T, DOWN, ACROSS> q, k, v; };
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
             share[row] = (DROPOUT ? float(mask.scale) : 1) / total[row];
             int query = 16 * down + row_of(2 * row);
             if (query < LENGTH && lane() % 4 == 0) {
-                log_totals[i64(blockIdx.x) * LENGTH + query] = largest[row] * scale + log2(total[row]);
+                logsumexp[i64(blockIdx.x) * LENGTH + query] = largest[row] * scale + log2(total[row]);
             }
         }
         UNROLL for (int e = 0; e < 8 * ACROSS; e++) result[e / 8][e % 8] *= share[e / 2 % 2];
@@ -126,17 +126,17 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
 // and leaves the scores' gradient in shared memory. Then each takes rows of queries, and reads that back.
 template <typename T, typename Shape, bool DROPOUT>
 __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) attend_backward(
-    Heads q, Heads k, Heads v, Heads out, Heads g, Heads for_q, Heads for_k, Heads for_v, const float* log_totals,
+    Heads q, Heads k, Heads v, Heads out, Heads g, Heads grad_q, Heads grad_k, Heads grad_v, const float* logsumexp,
     Mask mask, int heads, float scale, int resident) {
     constexpr int DOWN = Shape::DOWN, ACROSS = Shape::ACROSS, LENGTH = Shape::LENGTH, THREADS = Shape::THREADS;
     struct Shared {
         SharedTiles<T, DOWN, ACROSS> q, k, v, g;
-        u32 for_scores[Shape::CAUSAL ? DOWN * (DOWN + 1) / 2 : DOWN * DOWN][4][32];
+        u32 grad_scores[Shape::CAUSAL ? DOWN * (DOWN + 1) / 2 : DOWN * DOWN][4][32];
         float log_total[16 * DOWN], expected[16 * DOWN];  // the latter is each query's g · out
     };
     Shared& shared = *static_cast<Shared*>(dynamic_shared());
-    auto for_scores = [&](int query_tile, int key_tile) {
-        return shared.for_scores[(Shape::CAUSAL ? query_tile * (query_tile + 1) / 2 : query_tile * DOWN) + key_tile];
+    auto grad_scores = [&](int query_tile, int key_tile) {
+        return shared.grad_scores[(Shape::CAUSAL ? query_tile * (query_tile + 1) / 2 : query_tile * DOWN) + key_tile];
     };
     shared.q.template start_fill<THREADS>(q.of_block<T>(heads), q.row_stride, LENGTH);
     shared.k.template start_fill<THREADS>(k.of_block<T>(heads), k.row_stride, LENGTH);
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) atte
         int query = minimum(own_query(round), LENGTH - 1);
         const T* row = out.of_block<T>(heads) + query * out.row_stride + lane() % 2 * 8;
         UNROLL for (int across = 0; across < ACROSS; across++) outputs[round][across] = fetch<8>(row + 16 * across);
-        own_log_total[round] = log_totals[i64(blockIdx.x) * LENGTH + query];
+        own_log_total[round] = logsumexp[i64(blockIdx.x) * LENGTH + query];
     }
     finish_copies();
     __syncthreads();
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) atte
         UNROLL for (int across = 0; across < ACROSS; across++) {
             keys[across] = shared.k.tile(down, across), values[across] = shared.v.tile(down, across);
         }
-        Sums for_keys[ACROSS] = {}, for_values[ACROSS] = {};
+        Sums grad_keys[ACROSS] = {}, grad_values[ACROSS] = {};
         _Pragma("unroll 1") for (int query_tile = Shape::CAUSAL ? down : 0; query_tile < DOWN; query_tile++) {
             Sums weights = {}, slopes = {};  // rows are keys, and columns queries
             UNROLL for (int across = 0; across < ACROSS; across++) {
@@ -203,25 +203,25 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 5 ? 3 : 1) atte
                 slopes[e] = weight * scale * (slopes[e] * kept - shared.expected[query]);
             }
             Tile dropped = rounded<T>(weights), slope_tile = rounded<T>(slopes);
-            UNROLL for (int i = 0; i < 4; i++) for_scores(query_tile, down)[i][lane()] = slope_tile.quarters[i];
+            UNROLL for (int i = 0; i < 4; i++) grad_scores(query_tile, down)[i][lane()] = slope_tile.quarters[i];
             UNROLL for (int across = 0; across < ACROSS; across++) {
-                multiply<T>(for_values[across], dropped, shared.g.transposed(query_tile, across));
-                multiply<T>(for_keys[across], slope_tile, shared.q.transposed(query_tile, across));
+                multiply<T>(grad_values[across], dropped, shared.g.transposed(query_tile, across));
+                multiply<T>(grad_keys[across], slope_tile, shared.q.transposed(query_tile, across));
             }
         }
-        shared.v.send(down, for_values, for_v.of_block<T>(heads), for_v.row_stride, LENGTH);
-        shared.v.send(down, for_keys, for_k.of_block<T>(heads), for_k.row_stride, LENGTH);
+        shared.v.send(down, grad_values, grad_v.of_block<T>(heads), grad_v.row_stride, LENGTH);
+        shared.v.send(down, grad_keys, grad_k.of_block<T>(heads), grad_k.row_stride, LENGTH);
     });
     __syncthreads();
 
     Shape::for_own_rows([&](int down) {
-        Sums for_queries[ACROSS] = {};
+        Sums grad_queries[ACROSS] = {};
         _Pragma("unroll 2") for (int key_tile = 0; key_tile < Shape::key_tiles(down); key_tile++) {
-            Tile slopes = transposed_tile(&for_scores(down, key_tile)[lane() / 8][lane() % 8 * 4]);
+            Tile slopes = transposed_tile(&grad_scores(down, key_tile)[lane() / 8][lane() % 8 * 4]);
             UNROLL for (int across = 0; across < ACROSS; across++) {
-                multiply<T>(for_queries[across], slopes, shared.k.transposed(key_tile, across));
+                multiply<T>(grad_queries[across], slopes, shared.k.transposed(key_tile, across));
             }
         }
-        shared.q.send(down, for_queries, for_q.of_block<T>(heads), for_q.row_stride, LENGTH);
+        shared.q.send(down, grad_queries, grad_q.of_block<T>(heads), grad_q.row_stride, LENGTH);
     });
 }

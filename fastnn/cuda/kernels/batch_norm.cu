@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(256) channel_moments(const T* __restrict__ x, 
     i64 column = first_column<V>();
     bool in_bounds = column < channels;
     Vec<R, V> shift = load<V>(x + (in_bounds ? column : 0)), first = filled<V>(R(0)), second = first;
-    for_rows<8, true>(
+    grad_rows<8, true>(
         in_bounds ? rows : 0, [&](i64 row) { return fetch<V>(x + row * channels + column); },
         [&](i64, Packed<T, V> values) {
             UNROLL for (int i = 0; i < V; i++) {
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(1024, 1) channel_coefficients(
     R gain = own(weight, 1), offset = own(bias, 0), mean = own(running_mean, 0), variance = own(running_var, 1);
     R shift = writes && parts ? widen(x[channel]) : 0;
     Vec<R, 2> moments = {};
-    for_rows<8>(
+    grad_rows<8>(
         channel < channels ? parts : 0,
         [&](i64 part) { return Vec<R, 2>{sums[2 * part * channels + channel], sums[(2 * part + 1) * channels + channel]}; },
         [&](i64, Vec<R, 2> part) { moments[0] += part[0], moments[1] += part[1]; });
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(256) normalize_channels(
     i64 column = first_column<V>();
     if (column >= channels) return;
     Coefficients<R, V> own(coefficients + column, channels), twin((TWIN ? twin_coefficients : coefficients) + column, channels);
-    for_rows<4>(
+    grad_rows<4>(
         rows,
         [&](i64 row) {
             Inputs in{fetch<V>(x + row * channels + column)};
@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(256, 3 - TWIN) channel_gradient_sums(
     bool in_bounds = column < channels;
     Coefficients<R, V> own(coefficients + (in_bounds ? column : 0), channels);
     Coefficients<R, V> twin((TWIN ? twin_coefficients : coefficients) + (in_bounds ? column : 0), channels);
-    Vec<R, V> for_weight = {}, for_bias = {}, for_twin_weight = {};
-    for_rows<KEEP ? 2 : 4, true>(
+    Vec<R, V> grad_weight = {}, grad_bias = {}, grad_twin_weight = {};
+    grad_rows<KEEP ? 2 : 4, true>(
         in_bounds ? rows : 0,
         [&](i64 row) {
             i64 at = row * channels + column;
@@ -161,19 +161,19 @@ __global__ void __launch_bounds__(256, 3 - TWIN) channel_gradient_sums(
             UNROLL for (int i = 0; i < V; i++) {
                 bool open = GATE == STORED ? in.bits >> i & 1 : passes<GATE>(own.normalize(in.x[i], i));
                 gradient[i] = !open ? 0 : TERMS == 2 ? in.g[i] + in.g_other[i] : in.g[i];
-                for_weight[i] += gradient[i] * (in.x[i] - own.mean[i]);
-                for_bias[i] += gradient[i];
-                if constexpr (TWIN) for_twin_weight[i] += gradient[i] * (in.twin_x[i] - twin.mean[i]);
+                grad_weight[i] += gradient[i] * (in.x[i] - own.mean[i]);
+                grad_bias[i] += gradient[i];
+                if constexpr (TWIN) grad_twin_weight[i] += gradient[i] * (in.twin_x[i] - twin.mean[i]);
             }
             if constexpr (KEEP) store(gated + row * channels + column, gradient);
         });
-    UNROLL for (int i = 0; i < V; i++) for_weight[i] *= own.inverse[i], for_twin_weight[i] *= twin.inverse[i];
+    UNROLL for (int i = 0; i < V; i++) grad_weight[i] *= own.inverse[i], grad_twin_weight[i] *= twin.inverse[i];
     sums += i64(blockIdx.y) * (TWIN ? 4 : 2) * channels + column;
-    store_block_sums(sums, for_weight, in_bounds);
-    store_block_sums(sums + channels, for_bias, in_bounds);
+    store_block_sums(sums, grad_weight, in_bounds);
+    store_block_sums(sums + channels, grad_bias, in_bounds);
     if constexpr (TWIN) {
-        store_block_sums(sums + 2 * channels, for_twin_weight, in_bounds);
-        store_block_sums(sums + 3 * channels, for_bias, in_bounds);
+        store_block_sums(sums + 2 * channels, grad_twin_weight, in_bounds);
+        store_block_sums(sums + 3 * channels, grad_bias, in_bounds);
     }
 }
 
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(256) channel_input_gradient(
     i64 column = first_column<V>();
     if (column >= channels) return;
     InputGradient<R, V> own(coefficients + column, sums + column, channels, share);
-    for_rows<4>(
+    grad_rows<4>(
         rows, [&](i64 row) { return Inputs{fetch<V>(x + row * channels + column), fetch<V>(g + row * channels + column)}; },
         [&](i64 row, Inputs in) {
             Vec<R, V> result;

@@ -32,7 +32,7 @@ inline float quick_gelu_slope(float x) {
 }
 
 template <typename T, bool BACKWARD>
-__global__ void __launch_bounds__(384, 1) gelu_product(
+__global__ void __launch_bounds__(384, 1) gemm_gelu(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap before,
     const __grid_constant__ TensorMap out, const T* bias, float* column_sums, int rows, int columns, int depth) {
     using Pair = Packed<T, 2>;

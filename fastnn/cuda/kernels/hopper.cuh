@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: the tensor copy engine, barriers in shared memory, and warpgroup products.
+// Hopper's asynchronous machinery: TMA, barriers in shared memory, and WGMMA.
 // Shared memory is named by 32-bit addresses throughout. Needs sm_90a.
 #pragma once
 #include "common.cuh"
@@ -46,7 +46,7 @@ struct Barrier {
     }
 };
 
-// Lets the copy engine see this thread's writes to shared memory.
+// Lets TMA see this thread's writes to shared memory.
 inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
@@ -124,7 +124,7 @@ template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
 #define FROM_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
                 "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 // ADD is the operand that says whether to add to the sums. What follows ARGUMENTS is the asm's lists of operands.
-#define PRODUCT(SHAPE, ADD, ARGUMENTS, ...)                                                                       \
+#define WGMMA(SHAPE, ADD, ARGUMENTS, ...)                                                                       \
     if constexpr (same_type<T, bf16>) {                                                                           \
         asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE             \
                      ".f32.bf16.bf16 " ARGUMENTS "; }" __VA_ARGS__);                                              \
@@ -141,12 +141,12 @@ inline void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
 #define INPUTS "l"(a), "l"(b), "r"(int(add)), "n"(int(A_BY_ROWS)), "n"(int(B_BY_ROWS))
     static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96);
     if constexpr (COUNT == 32) {
-        PRODUCT("m64n64k16", "%34", "{" FROM_0 "}, %32, %33, p, 1, 1, %35, %36", : THIRTY_TWO(0) : INPUTS)
+        WGMMA("m64n64k16", "%34", "{" FROM_0 "}, %32, %33, p, 1, 1, %35, %36", : THIRTY_TWO(0) : INPUTS)
     } else if constexpr (COUNT == 64) {
-        PRODUCT("m64n128k16", "%66", "{" FROM_0 FROM_32 "}, %64, %65, p, 1, 1, %67, %68",
+        WGMMA("m64n128k16", "%66", "{" FROM_0 FROM_32 "}, %64, %65, p, 1, 1, %67, %68",
                 : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
     } else {
-        PRODUCT("m64n192k16", "%98", "{" FROM_0 FROM_32 FROM_64 "}, %96, %97, p, 1, 1, %99, %100",
+        WGMMA("m64n192k16", "%98", "{" FROM_0 FROM_32 FROM_64 "}, %96, %97, p, 1, 1, %99, %100",
                 : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64) : INPUTS)
     }
 #undef INPUTS
@@ -161,15 +161,15 @@ inline void multiply(Vec<float, COUNT>& sums, const Vec<u32, 4>& a, u64 b, bool 
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(B_BY_ROWS))
     static_assert(COUNT == 32 || COUNT == 64);
     if constexpr (COUNT == 32) {
-        PRODUCT("m64n64k16", "%37", "{" FROM_0 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", : THIRTY_TWO(0) : INPUTS)
+        WGMMA("m64n64k16", "%37", "{" FROM_0 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", : THIRTY_TWO(0) : INPUTS)
     } else {
-        PRODUCT("m64n128k16", "%69", "{" FROM_0 FROM_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70",
+        WGMMA("m64n128k16", "%69", "{" FROM_0 FROM_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70",
                 : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
     }
 #undef INPUTS
 }
 
-#undef PRODUCT
+#undef WGMMA
 #undef FROM_64
 #undef FROM_32
 #undef FROM_0

@@ -82,13 +82,13 @@ template <typename R, typename Shape, bool WANTED> struct ColumnSums {
 template <typename T, typename Shape, bool CENTERED, bool TOTAL, bool DROPOUT, bool WEIGHT, bool BIAS, bool BRANCH_BIAS>
 __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
     const T* __restrict__ g, const T* __restrict__ g_total, const T* __restrict__ x, const Real<T>* __restrict__ weight,
-    const Real<T>* __restrict__ statistics, T* __restrict__ for_x, T* __restrict__ for_branch, Real<T>* weight_parts,
+    const Real<T>* __restrict__ statistics, T* __restrict__ grad_x, T* __restrict__ grad_branch, Real<T>* weight_parts,
     Real<T>* bias_parts, Real<T>* branch_bias_parts, Mask mask, i64 rows, int width) {
     using R = Real<T>;
     constexpr int V = Shape::V;
-    ColumnSums<R, Shape, WEIGHT> for_weight;
-    ColumnSums<R, Shape, BIAS> for_bias;
-    ColumnSums<R, Shape, BRANCH_BIAS> for_branch_bias;
+    ColumnSums<R, Shape, WEIGHT> grad_weight;
+    ColumnSums<R, Shape, BIAS> grad_bias;
+    ColumnSums<R, Shape, BRANCH_BIAS> grad_branch_bias;
     u64 stream = DROPOUT ? stream_of(mask.key, mask.site) : 0;
     i64 stride = i64(gridDim.x) * Shape::PER_BLOCK;
     for (i64 row = Shape::number(); row - threadIdx.y < rows; row += stride) {
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
             UNROLL for (int i = 0; i < V; i++) {
                 R normal = (input[item][i] - mean) * inverse, value = gradient[item][i];
                 along += value * scale[i] * normal, offset += value * scale[i];
-                for_weight.add(item, i, value * normal);
-                for_bias.add(item, i, value);
+                grad_weight.add(item, i, value * normal);
+                grad_bias.add(item, i, value);
             }
             gradient[item].keep_packed(), input[item].keep_packed();
         });
@@ -120,15 +120,15 @@ __global__ void __launch_bounds__(Shape::THREADS) normalize_rows_backward(
                 result[i] = (gradient[item][i] * result[i] - offset - (input[item][i] - mean) * along) * inverse;
                 if constexpr (TOTAL) result[i] += bypass[item][i];
             }
-            store(for_x + start + column, result);
+            store(grad_x + start + column, result);
             if constexpr (DROPOUT) {
                 mask.apply(result, stream, start + column);
-                store(for_branch + start + column, result);
+                store(grad_branch + start + column, result);
             }
-            UNROLL for (int i = 0; i < V; i++) for_branch_bias.add(item, i, result[i]);
+            UNROLL for (int i = 0; i < V; i++) grad_branch_bias.add(item, i, result[i]);
         });
     }
-    for_weight.write(weight_parts, width);
-    for_bias.write(bias_parts, width);
-    for_branch_bias.write(branch_bias_parts, width);
+    grad_weight.write(weight_parts, width);
+    grad_bias.write(bias_parts, width);
+    grad_branch_bias.write(branch_bias_parts, width);
 }

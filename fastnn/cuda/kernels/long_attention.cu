@@ -78,7 +78,7 @@ template <typename T, bool CAUSAL, bool KEYS>
 __global__ void __launch_bounds__(128, KEYS ? 2 : 3) attend_long_backward(
     const __grid_constant__ TensorMap own_a, const __grid_constant__ TensorMap own_b,
     const __grid_constant__ TensorMap their_a, const __grid_constant__ TensorMap their_b,
-    const __grid_constant__ TensorMap out_a, const __grid_constant__ TensorMap third, const float* log_totals, void* notes,
+    const __grid_constant__ TensorMap out_a, const __grid_constant__ TensorMap third, const float* logsumexp, void* notes,
     int length, int group, float scale) {
     Layout shared{aligned_shared()};
     int tiles = gridDim.x, tile = KEYS ? blockIdx.x : tiles - 1 - blockIdx.x;  // the longest work starts first
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(128, KEYS ? 2 : 3) attend_long_backward(
     UNROLL for (int i = 0; i < 2 * !KEYS; i++) {
         int query = own.x + row_of(2 * i);  // one past the end gets weights of 0
         i64 at = (i64(blockIdx.z) * gridDim.y + blockIdx.y) * length + query;
-        log2_total[i] = query < length ? log_totals[at] * LOG2_E : infinity<float>();
+        log2_total[i] = query < length ? logsumexp[at] * LOG2_E : infinity<float>();
     }
     __syncthreads();
     shared.own_filled().wait(0);
@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(128, KEYS ? 2 : 3) attend_long_backward(
         }
     }
 
-    Sums weights = {}, slopes = {}, for_a = {}, for_v = {};
-    pin(weights), pin(slopes), pin(for_a);
-    if constexpr (KEYS) pin(for_v);
+    Sums weights = {}, slopes = {}, grad_a = {}, grad_v = {};
+    pin(weights), pin(slopes), pin(grad_a);
+    if constexpr (KEYS) pin(grad_v);
     for (int turn = 0, theirs = first; turn < turns; turn++, theirs = theirs == last ? first : theirs + 1) {
         shared.filled(turn).wait(turn / STAGES % 2);
         start_product<T>(weights, shared.own(0), shared.theirs(turn, 0));
@@ -152,22 +152,22 @@ __global__ void __launch_bounds__(128, KEYS ? 2 : 3) attend_long_backward(
             float total = KEYS ? fetch<2>(noted.log2_total + column_of(i & ~1))[i % 2] : log2_total[i / 2 % 2];
             weights[i] = quick_exp2(fma(weights[i], scale * LOG2_E, -total));
         }
-        if constexpr (KEYS) start_adding<T>(for_v, rounded<T>(weights), shared.theirs(turn, 1));
+        if constexpr (KEYS) start_adding<T>(grad_v, rounded<T>(weights), shared.theirs(turn, 1));
         wait_for_products<KEYS>();
         pin(slopes);
         UNROLL for (int i = 0; i < 32; i++) {
             float dot = KEYS ? fetch<2>(noted.g_dot_result + column_of(i & ~1))[i % 2] : g_dot_result[i / 2 % 2];
             slopes[i] = weights[i] * (slopes[i] - dot);
         }
-        start_adding<T>(for_a, rounded<T>(slopes), shared.theirs(turn, 0));
+        start_adding<T>(grad_a, rounded<T>(slopes), shared.theirs(turn, 0));
     }
     wait_for_products<0>();
-    pin(for_a);
-    if constexpr (KEYS) pin(for_v);
+    pin(grad_a);
+    if constexpr (KEYS) pin(grad_v);
 
     __syncthreads();
-    put_slices(shared.own(0), rounded<T>(for_a, scale));
-    if constexpr (KEYS) put_slices(shared.own(1), rounded<T>(for_v));
+    put_slices(shared.own(0), rounded<T>(grad_a, scale));
+    if constexpr (KEYS) put_slices(shared.own(1), rounded<T>(grad_v));
     publish_shared();
     __syncthreads();
     if (threadIdx.x == 0) {

@@ -9,7 +9,7 @@ __global__ void __launch_bounds__(256) activation_gradient(
     struct Inputs { Packed<T, V> g, kept; };
     i64 column = first_column<V>();
     Vec<R, V> total = filled<V>(R(0));
-    for_rows<4, true>(
+    grad_rows<4, true>(
         column < width ? rows : 0,
         [&](i64 row) { return Inputs{fetch<V>(g + row * width + column), fetch<V>(kept + row * width + column)}; },
         [&](i64 row, Inputs in) {

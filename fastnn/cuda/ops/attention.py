@@ -51,29 +51,29 @@ class ShortForm(ExplicitForm):
         tiles = down * (down + 1) // 2 if self.op.causal else down * down
         return 4 * matrix + 512 * tiles + 128 * down if backward else 3 * matrix
 
-    def _launch(self, kernel: str, operands: list[DeviceArray], log_totals: DeviceArray, mask: Any, *more: int) -> None:
+    def _launch(self, kernel: str, operands: list[DeviceArray], logsumexp: DeviceArray, mask: Any, *more: int) -> None:
         q = operands[0]
         batch, heads, length, width = q.shape
         warps = min(blocks_for(length, 16), 8)
         template = [q.dtype, f"Head<{length}, {width}, {warps}, {int(self.op.causal)}>", mask is not None]
         views = [Heads(each.pointer, *each.element_strides[:3]) for each in operands]
-        arguments = (*views, log_totals, in_kernel(mask), heads, self.op.scale_for(q), *more)  # type: ignore[arg-type]
+        arguments = (*views, logsumexp, in_kernel(mask), heads, self.op.scale_for(q), *more)  # type: ignore[arg-type]
         shared = self.shared_bytes(q, kernel.endswith("backward"))
         launch(kernel, template, batch * heads, (32, warps), *arguments, touched=operands, shared_bytes=shared)
 
-    def forward(self, q: Any, k: Any, v: Any, mask: Any, for_backward: bool) -> tuple[Any, Any]:
+    def forward(self, q: Any, k: Any, v: Any, mask: Any) -> tuple[Any, Any]:
         operands = [*map(_readable, (q, k, v)), heads_inside(q, q.shape)]
-        log_totals = arrays.empty(q, q.shape[:3], dtypes.float32)
+        logsumexp = arrays.empty(q, q.shape[:3], dtypes.float32)
         dropout = self.op.dropout.mask(q, (*q.shape[:3], q.shape[2])) if self.op.dropout else None
-        self._launch("attention.attend", operands, log_totals, dropout)
-        return operands[3], (operands, log_totals, dropout)
+        self._launch("attention.attend", operands, logsumexp, dropout)
+        return operands[3], (operands, logsumexp, dropout)
 
-    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
-        operands, log_totals, dropout = kept
+    def backward(self, g: Any, kept: Any, grad_q: Any, grad_k: Any, grad_v: Any) -> None:
+        operands, logsumexp, dropout = kept
         runtime = g.backend.runtime
         resident = runtime.multiprocessors * min(runtime.shared_bytes // self.shared_bytes(g), 3)
-        operands = [*operands, _readable(g), for_q, for_k, for_v]
-        self._launch("attention.attend_backward", operands, log_totals, dropout, resident)
+        operands = [*operands, _readable(g), grad_q, grad_k, grad_v]
+        self._launch("attention.attend_backward", operands, logsumexp, dropout, resident)
 
 
 @dataclass(frozen=True)
@@ -93,36 +93,36 @@ class FusedForm(ExplicitForm):
         launch("clock.attention_seed", [], 1, 1, noise.key, words, noise.site, noise.first)
         return [words[:1], words[2:3]]
 
-    def forward(self, q: Any, k: Any, v: Any, mask: Any, for_backward: bool) -> tuple[Any, Any]:
+    def forward(self, q: Any, k: Any, v: Any, mask: Any) -> tuple[Any, Any]:
         inputs, seed = [_readable(each) for each in (q, k, v)], self._seed(q)
         result, statistics = heads_inside(q, q.shape), arrays.empty(q, (*q.shape[:3], 1), dtypes.float32)
         self._attend(False, *inputs, *seed, result, statistics)
         return result, (inputs, result, statistics, seed)
 
-    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
+    def backward(self, g: Any, kept: Any, grad_q: Any, grad_k: Any, grad_v: Any) -> None:
         inputs, result, statistics, seed = kept
         if _layout(g) != _layout(result) or not is_aligned(g):
             g = arrays.assign(heads_inside(g, g.shape), g)
-        self._attend(True, *inputs, result, g, statistics, *seed, for_q, for_k, for_v)
+        self._attend(True, *inputs, result, g, statistics, *seed, grad_q, grad_k, grad_v)
 
 
 @dataclass(frozen=True)
 class LongForm(FusedForm):
     """cuDNN's forward pass and our own backward pass, for heads of width 64 on Hopper."""
 
-    def backward(self, g: Any, kept: Any, for_q: Any, for_k: Any, for_v: Any) -> None:
-        (q, k, v), result, log_totals, _ = kept
+    def backward(self, g: Any, kept: Any, grad_q: Any, grad_k: Any, grad_v: Any) -> None:
+        (q, k, v), result, logsumexp, _ = kept
         g, (batch, heads, length, width), tiles = _readable(g), q.shape, blocks_for(q.shape[2], _LONG_TILE)
-        notes = arrays.empty(log_totals, (batch, heads, tiles, 2, _LONG_TILE))
+        notes = arrays.empty(logsumexp, (batch, heads, tiles, 2, _LONG_TILE))
         product_flops = 2 * q.size * length // (2 if self.op.causal else 1)
-        for keys, operands in [(False, (q, g, k, v, for_q, result)), (True, (k, v, q, g, for_k, for_v))]:
+        for keys, operands in [(False, (q, g, k, v, grad_q, result)), (True, (k, v, q, g, grad_k, grad_v))]:
             launch(
                 "long_attention.attend_long_backward",
                 [q.dtype, self.op.causal, keys],
                 (tiles, operands[0].shape[1], batch),
                 128,
                 *(tensor_map(each, (1, 1, _LONG_TILE, width)) for each in operands),
-                *(log_totals, notes, length, heads // k.shape[1], self.op.scale_for(q)),
+                *(logsumexp, notes, length, heads // k.shape[1], self.op.scale_for(q)),
                 touched=operands,
                 shared_bytes=_LONG_BYTES,
                 flops=(3 if keys else 2) * product_flops,  # the two products that both passes compute count once

@@ -31,9 +31,9 @@ def normalize_rows_backward(
     (x, statistics), (rows, width) = kept, g.shape
     tiles = tile_rows(width, vector_width(width, g, g_total, x), most_lanes=256)
     blocks = min(tiles.blocks(rows), _BACKWARD_BLOCKS * g.backend.runtime.multiprocessors)
-    for_x, for_branch = arrays.empty_like(g), arrays.empty_like(g) if mask else None
+    grad_x, grad_branch = arrays.empty_like(g), arrays.empty_like(g) if mask else None
     parts = [arrays.empty(statistics, (blocks, width)) if wanted else None for wanted in summed]
     template = [g.dtype, tiles, op.centered, g_total is not None, mask is not None, *summed]
-    arguments = (g, g_total, x, real_vector(weight, g), statistics, for_x, for_branch, *parts, in_kernel(mask))
+    arguments = (g, g_total, x, real_vector(weight, g), statistics, grad_x, grad_branch, *parts, in_kernel(mask))
     launch("layer_norm.normalize_rows_backward", template, blocks, tiles.block, *arguments, rows, width)
-    return RowGradients(for_x, for_x if for_branch is None else for_branch, *parts)
+    return RowGradients(grad_x, grad_x if grad_branch is None else grad_branch, *parts)

@@ -7,7 +7,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
 from fastnn.cuda.launch import aligned, fits_fused_product, launch, vector_width
-from fastnn.cuda.ops import gelu_product
+from fastnn.cuda.ops import gemm_gelu
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
 from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
@@ -73,8 +73,8 @@ _EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
 
 @matmul.activated_product.cuda
 def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
-    if gelu_product.takes(rows, weight, activation):
-        return gelu_product.forward(rows, weight, bias)
+    if gemm_gelu.takes(rows, weight, activation):
+        return gemm_gelu.forward(rows, weight, bias)
     epilogue = _EPILOGUES.get(type(activation))
     if not (epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.capability >= 80):
         before = gemm(rows, weight.T, bias)

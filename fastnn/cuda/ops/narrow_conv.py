@@ -49,30 +49,30 @@ def _blocks(tiled: Any, resident: int) -> int:
     return min(math.prod(_tile_counts(tiled.shape)), resident * tiled.backend.runtime.multiprocessors)
 
 
-def _launch(images: Any, tiled: Any, other: Any, window: Window, for_filters: bool) -> None:
+def _launch(images: Any, tiled: Any, other: Any, window: Window, grad_filters: bool) -> None:
     images, window = aligned(images), _WINDOWS[window, images.shape[3]]
     rows = images.with_layout((*images.shape[:2], *tiled.shape[2:]), images.strides)
     framed = (1, _TILE[1] + window.size[0] - 1, _TILE[2] + window.size[1] - 1, _CHANNELS)
     framed_bytes, tile_bytes = (arrays.round_up(2 * math.prod(box), 1024) for box in (framed, _TILE))
     launch(
-        "narrow_conv.narrow_filter_gradient" if for_filters else "narrow_conv.narrow_convolution",
+        "narrow_conv.narrow_filter_gradient" if grad_filters else "narrow_conv.narrow_convolution",
         [images.dtype, sliding(window)],
-        len(other) if for_filters else _blocks(tiled, resident=2),
-        128 * window.size[0] if for_filters else 128,
+        len(other) if grad_filters else _blocks(tiled, resident=2),
+        128 * window.size[0] if grad_filters else 128,
         *(tensor_map(rows, framed), tensor_map(tiled, _TILE), other, Tiles(*_tile_counts(tiled.shape))),
         touched=[images, tiled],
-        shared_bytes=SPARE_BYTES + (4 * (framed_bytes + tile_bytes) if for_filters else 3 * framed_bytes + tile_bytes),
+        shared_bytes=SPARE_BYTES + (4 * (framed_bytes + tile_bytes) if grad_filters else 3 * framed_bytes + tile_bytes),
         flops=2 * tiled.size * window.taps * _CHANNELS,
     )
 
 
 def convolve(images: Any, filters: Any, window: Window) -> Any:
     result = arrays.empty(images, _result_shape(images, window))
-    _launch(images, result, aligned(filters), window, for_filters=False)
+    _launch(images, result, aligned(filters), window, grad_filters=False)
     return result
 
 
 def filter_gradient(g: Any, images: Any, window: Window, out: Destination) -> None:
     parts = arrays.empty(g, (_blocks(g, resident=1), *out.array.shape), dtypes.float32)
-    _launch(images, aligned(g), parts, window, for_filters=True)
+    _launch(images, aligned(g), parts, window, grad_filters=True)
     arrays.reduce(parts, "sum", (0,), out)

@@ -3,17 +3,17 @@ from typing import Any
 from fastnn.core import arrays
 from fastnn.cuda.launch import C_TYPES, THREADS, blocks_for, launch, launch_flat
 from fastnn.ops import update
-from fastnn.ops.update import Rule, Segments, Supervision
+from fastnn.ops.update import GradScaling, Rule, Segments
 
 _VECTOR = 4
 
 
 @update.supervise_update.cuda
-def supervise_update(gradients: Any, totals: Any, control: Any, supervision: Supervision) -> None:
+def supervise_update(gradients: Any, totals: Any, control: Any, grad_scaling: GradScaling) -> None:
     blocks = min(blocks_for(gradients.size, 4 * THREADS * _VECTOR), 8 * control.backend.runtime.multiprocessors)
     parts = arrays.empty(gradients, (blocks,))
     launch("update.sum_squares", [gradients.dtype], blocks, THREADS, gradients, parts, gradients.size)
-    settings = (supervision.nominal_weight, supervision.clip_norm, supervision.growth_interval)
+    settings = (grad_scaling.nominal_weight, grad_scaling.clip_norm, grad_scaling.growth_interval)
     launch("update.supervise_update", [gradients.dtype], 1, THREADS, parts, totals, control, blocks, *settings)
 
 

@@ -18,7 +18,7 @@ from fastnn.data.settings import ImageSettings
 from fastnn.errors import UserError
 from fastnn.ops.augment import Draw, Rendering, render_batch
 
-_MEASURED_PIXELS = 1 << 21  # enough for a mean and a spread, and quick
+_MEASURED_PIXELS = 1 << 21  # enough for a mean and a standard deviation, and quick
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def kept_size(size: tuple[int, int], crop_fraction: float) -> tuple[int, int]:
 
 
 def measured_ids(samples: int, kept: tuple[int, int]) -> np.ndarray:
-    """Evenly spread training images, on which to measure mean and spread."""
+    """Evenly spread training images, on which to measure mean and standard deviation."""
     count = min(samples, max(256, _MEASURED_PIXELS // (kept[0] * kept[1])))
     return np.arange(count) * samples // count
 

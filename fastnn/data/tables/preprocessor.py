@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnn.data import paths, stored
 from fastnn.data.base import DataInfo, Preprocessor, Task
-from fastnn.data.decoding import read_text
+from fastnn.data.charsets import read_text
 from fastnn.data.labels import listed
 from fastnn.data.tables.cells import Interpreter, Kind
 from fastnn.data.tables.reading import DELIMITERS, PATH, Table, read_table

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastnn.config import likely
-from fastnn.data.decoding import read_text
+from fastnn.data.charsets import read_text
 from fastnn.data.labels import listed
 from fastnn.errors import Key, UserError
 

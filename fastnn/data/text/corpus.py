@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnn.data import cache, paths, stored
 from fastnn.data.base import DataInfo, Dataset, ModelNeeds, Preprocessor
-from fastnn.data.decoding import NotTextError, read_text
+from fastnn.data.charsets import NotTextError, read_text
 from fastnn.data.download import Download, fetch
 from fastnn.data.settings import TextSettings
 from fastnn.data.text import tokenizers

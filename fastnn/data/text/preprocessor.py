@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnn.data import stored
 from fastnn.data.base import ModelNeeds, Preprocessor
-from fastnn.data.decoding import read_text
+from fastnn.data.charsets import read_text
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 

@@ -201,7 +201,7 @@ class StagedReducer:
         self._started: list[tuple[Array, Callable[[], np.ndarray]]] = []
 
     def start(self, array: Array) -> None:
-        with self.backend.aside(array):
+        with self.backend.side_stream(array):
             self._started.append((array, self.backend.download_later(array)))
 
     def finish(self) -> None:

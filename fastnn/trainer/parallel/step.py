@@ -10,7 +10,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.optim import Optimizer
 from fastnn.optim.flat import FlatBuffers
 from fastnn.step.options import Compute
-from fastnn.step.train import Batches, TrainStep
+from fastnn.step.train import BatchSource, TrainStep
 from fastnn.trainer.world import World
 
 # Smaller sums are bound by latency. Larger ones start later, and so hide less behind the backward pass.
@@ -53,7 +53,7 @@ class ParallelStep(TrainStep):
         self,
         loss: Callable[..., Sequence[Tensor]],
         optimizer: Optimizer,
-        batches: Batches,
+        batches: BatchSource,
         compute: Compute,
         *,
         world: World,

@@ -97,7 +97,7 @@ def test_nccl_is_replayed_in_order_with_the_rest_of_a_graph(nccl_reducer):
 
     def work():
         calls.append(backend.capturing)
-        with backend.aside():
+        with backend.side_stream():
             arrays.store(arrays.Destination(count, add=True), 1)
         nccl_reducer.start(count, summed)
         nccl_reducer.finish()

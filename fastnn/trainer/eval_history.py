@@ -7,7 +7,7 @@ from fastnn.trainer.settings import TrainSettings
 
 
 @dataclass(frozen=True)
-class Standing:
+class EvalHistory:
     evaluated_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation
     best_step: int | None = None  # by `best_metric`
@@ -31,8 +31,8 @@ class Standing:
             stalls=0 if progress else self.stalls + 1,
         )
 
-    def without_best(self) -> "Standing":
-        return Standing(self.evaluated_step, self.metrics)
+    def without_best(self) -> "EvalHistory":
+        return EvalHistory(self.evaluated_step, self.metrics)
 
     def is_stalled(self, settings: TrainSettings) -> bool:
         return settings.early_stopping is not None and self.stalls >= settings.early_stopping.patience

@@ -13,7 +13,7 @@ from fastnn.core.op import OPS
 from fastnn.errors import UserError
 from fastnn.nn import registry
 from fastnn.nn.loss_registry import LOSSES
-from fastnn.zoo import own
+from fastnn.zoo import user_model
 from tests.infer.test_commands import rows, run
 from tests.zoo.helpers import build, images
 
@@ -23,7 +23,7 @@ BRIEFLY = {"device": "cpu", "train.steps": 80, "train.report": False}
 
 @pytest.fixture(autouse=True)
 def _registries_restored():
-    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, LOSSES, own._modules)]
+    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, LOSSES, user_model._modules)]
     yield
     for table, contents in before:
         table.clear()
@@ -44,7 +44,7 @@ def test_the_plain_loop_learns():
 
 @pytest.mark.gpu
 def test_the_own_ops_cuda_expression_is_its_numpy_one():
-    softsign, results = own.load_file(EXAMPLES / "own_op.py").softsign, []
+    softsign, results = user_model.load_file(EXAMPLES / "own_op.py").softsign, []
     for device in ("cpu", "cuda"):
         x = fastnn.tensor([-3.0, -0.5, 0.0, 2.0], device=device, requires_grad=True)
         (y := softsign(x)).sum().backward()
@@ -59,7 +59,7 @@ def test_a_checkpoint_holds_its_code_and_runs_it_only_when_trusted(tmp_path):
     fastnn.train(tmp_path / "mine/own_model.yaml", BRIEFLY, out=tmp_path / "run")
     shutil.rmtree(tmp_path / "mine")
     (tmp_path / "ran").unlink()
-    own._modules.clear()
+    user_model._modules.clear()
     for command in (["eval"], ["predict", "a.png"], ["generate", "--prompt", "a"]):
         assert "--trust-code" in run(command[0], tmp_path / "run", *command[1:], status=2)
     assert not (tmp_path / "ran").exists()

@@ -13,7 +13,7 @@ _NEEDS = {"nll": ("log_softmax", "cross_entropy"), "bce": ("sigmoid", "bce_with_
 _TAKE_LOGITS = ("cross_entropy", "focal", "bce_with_logits", "dice", "kl_div")
 
 
-def check_ending(settings: ModelSettings, loss: str) -> None:
+def check_loss_fits_model(settings: ModelSettings, loss: str) -> None:
     """Call it once the model is built, so that the user's own layers are known."""
     if settings.own_class is not None:
         return

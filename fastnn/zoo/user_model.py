@@ -58,7 +58,7 @@ def failure_in(path: Path, error: Exception) -> str:
     return f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 
-def build_own(path: Path, options: dict[str, Any], info: DataInfo) -> nn.Module:
+def build_user_model(path: Path, options: dict[str, Any], info: DataInfo) -> nn.Module:
     options = dict(options)
     name = options.pop("class")
     module = load_file(path)

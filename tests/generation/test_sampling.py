@@ -7,9 +7,9 @@ import fastnn
 from fastnn.core import arrays
 from fastnn.data.text.tokenizers import CharTokenizer
 from fastnn.errors import RunError
+from fastnn.generation.decoder import Decoder
+from fastnn.generation.sampling import Sampling, TextSampler, sample_tokens
 from fastnn.step.options import Compute
-from fastnn.zoo.decoding import Decoder
-from fastnn.zoo.sampling import Sampling, TextSampler, sample_tokens
 from tests.zoo.helpers import build, text
 
 MODELS = {

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from fastnn.zoo.decoding import Decoder
-from fastnn.zoo.sampling import penalized
+from fastnn.generation.decoder import Decoder
+from fastnn.generation.sampling import penalized
 
 
 def beam_search(

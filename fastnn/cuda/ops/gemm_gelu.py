@@ -20,7 +20,7 @@ def _launch(a: Any, b: Any, before: Any, out: Any, backward: bool, bias: Any = N
     a, b, before = map(aligned, (a, b, before))
     tiles = blocks_for(out.shape[0], _SIDE) * blocks_for(out.shape[1], _SIDE)
     launch(
-        "feed_forward.gelu_product",
+        "feed_forward.gemm_gelu",
         [a.dtype, backward],
         min(tiles, a.backend.runtime.multiprocessors),
         3 * 128,

@@ -8,8 +8,8 @@ import numpy as np
 
 from fastnn import nn
 from fastnn.errors import RunError
+from fastnn.generation.decoder import Decoder
 from fastnn.step.options import Compute
-from fastnn.zoo.decoding import Decoder
 
 
 @dataclass(frozen=True)
