@@ -1,26 +1,30 @@
-"""Scaled dot-product attention, explicit (matrix products and our softmax) or fused (one kernel)."""
+"""Scaled dot-product attention. Each pass is one kernel, and no matrix of scores is kept between them."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, as_rows, gemm
+from fastnn.core.arrays import Destination, Formula, as_rows, gemm, pointwise
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.modes import modes
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
-from fastnn.ops.dropout import Dropout
+from fastnn.ops.dropout import Dropout, Mask
 from fastnn.ops.matmul import require_same_floats
+from fastnn.ops.reduce import positions
 from fastnn.ops.shape import broadcasts_to
 from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
 
 _HIDE = Formula(lambda score, seen: np.where(seen, score, -np.inf), "seen ? score : -infinity<real>()")
+_SAME = Formula(lambda a, b: a == b, "a == b")
+_NEAR = Formula(lambda a, b, window: abs(a - b) < window, "a - b < window && b - a < window")
+_SCORES_IN_CACHE = 1 << 18
 
 
 def heads_inside(like: Array, shape: Sequence[int]) -> Array:
@@ -28,65 +32,138 @@ def heads_inside(like: Array, shape: Sequence[int]) -> Array:
     return arrays.empty_in_order(like, shape, (0, 2, 1, 3))
 
 
-@dataclass(frozen=True)
-class ExplicitForm:
-    """All of q, k, v and the result are (B, H, T, D). Keys and values may have fewer heads than queries."""
+class Scoring(NamedTuple):
+    """How queries and keys become weights."""
 
-    op: "Attention"
+    scale: float
+    causal: bool
+    window: int | None
+    mask: Array  # None, or four axes that broadcast to the scores
+    documents: Array  # None, or (B, T)
+    dropout: Mask | None
+    explicit: bool  # rules out the fused kernels
 
-    def forward(self, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, Any]:
-        """The result, and what `backward` needs."""
-        shape = (*q.shape[:3], k.shape[2])
-        q = _grouped(q, k)
-        scores = gemm(q, k.swapaxes(2, 3), scale=self.op.scale_for(q)).reshape(shape)
-        if mask is not None:
-            arrays.pointwise(_HIDE if mask.dtype == dtypes.boolean else arrays.SUM, scores, mask, out=scores)
-        causal_rows = shape[2] if self.op.causal else 0
-        weights = softmax_rows(as_rows(scores), causal_rows=causal_rows, masked_to_zero=True)
-        dropout = self.op.dropout.mask(weights, weights.shape) if self.op.dropout else None
-        dropped = (dropout.apply(weights) if dropout else weights).reshape((*q.shape[:3], shape[3]))
-        return gemm(dropped, v).reshape((*shape[:3], v.shape[3])), (q, k, v, weights, dropout)
+    @property
+    def has_bias(self) -> bool:
+        return self.mask is not None and self.mask.dtype != dtypes.boolean
 
-    def backward(self, g: Array, kept: Any, grad_q: Array, grad_k: Array, grad_v: Array) -> Array:
-        """Fills the three arrays, and returns the gradient of the scores if this form has it."""
-        q, k, v, weights, dropout = kept
-        g, shape, scale = _grouped(g, k), (*q.shape[:3], k.shape[2]), self.op.scale_for(q)
-        dropped = (dropout.apply(weights) if dropout else weights).reshape(shape)
-        gemm(dropped.swapaxes(2, 3), g, out=Destination(grad_v))
-        grad_weights = as_rows(gemm(g, v.swapaxes(2, 3)))
-        grad_weights = dropout.apply(grad_weights) if dropout else grad_weights
-        grad_scores = softmax_rows_backward(grad_weights, weights).reshape(shape)
-        arrays.assign(grad_q, gemm(grad_scores, k, scale=scale).reshape(grad_q.shape))
-        gemm(grad_scores.swapaxes(2, 3), q, scale=scale, out=Destination(grad_k))
-        return grad_scores.reshape((*grad_q.shape[:3], k.shape[2]))
+    def of_samples(self, samples: slice) -> "Scoring":
+        dropout = self.dropout
+        if dropout:
+            noise, sample = dropout.noise, dropout.noise.shape[1:]
+            first, shape = noise.first + samples.start * math.prod(sample), (samples.stop - samples.start, *sample)
+            dropout = dropout._replace(noise=replace(noise, first=first, shape=shape))
+        return self._replace(mask=_part(self.mask, samples), documents=_part(self.documents, samples), dropout=dropout)
+
+
+class Attended(NamedTuple):
+    result: Array
+    # (terms, B, H, T), left by the fused kernels for their backward pass. With a bias it is a sum of two terms,
+    # since a large bias would swallow the rest.
+    logsumexp: Array
+
+
+class Gradients(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    mask: Array  # None if it is not wanted
+
+
+@Kernel
+def attend(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended) -> None:
+    """Arrays are (B, H, T, D), with any strides. Keys and values may have fewer heads than queries."""
+    attend_explicitly(q, k, v, scoring, out, _SCORES_IN_CACHE)
+
+
+@Kernel
+def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, kept: Attended, out: Gradients) -> None:
+    attend_explicitly_backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
+
+
+def attend_explicitly(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended, most_scores: int) -> None:
+    """GEMMs around a softmax, for as many samples at a time as have `most_scores`."""
+    for samples in _runs_of_samples(q, k, most_scores):
+        part, result = scoring.of_samples(samples), out.result[samples]
+        weights = _weights(q[samples], k[samples], part)
+        dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
+        arrays.assign(result, gemm(dropped, v[samples]).reshape(result.shape))
+    arrays.assign(out.logsumexp, 0)
+
+
+def attend_explicitly_backward(
+    g: Array, q: Array, k: Array, v: Array, scoring: Scoring, out: Gradients, most_scores: int
+) -> None:
+    if out.mask is not None:
+        arrays.assign(out.mask, 0)
+    for samples in _runs_of_samples(q, k, most_scores):
+        part, grad_result, grad_q = scoring.of_samples(samples), _grouped(g[samples], k), out.q[samples]
+        weights = _weights(q[samples], k[samples], part)
+        dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
+        gemm(dropped.swapaxes(2, 3), grad_result, out=Destination(out.v[samples]))
+        grad_weights = gemm(grad_result, v[samples].swapaxes(2, 3)).reshape(weights.shape)
+        grad_weights = part.dropout.apply(grad_weights) if part.dropout else grad_weights
+        grad_scores = softmax_rows_backward(as_rows(grad_weights), as_rows(weights)).reshape(weights.shape)
+        if out.mask is not None:
+            arrays.sum_to_shape(grad_scores, part.mask.shape, Destination(_part(out.mask, samples), add=True))
+        grad_scores = _grouped(grad_scores, k)
+        arrays.assign(grad_q, gemm(grad_scores, k[samples], scale=part.scale).reshape(grad_q.shape))
+        gemm(grad_scores.swapaxes(2, 3), _grouped(q[samples], k), scale=part.scale, out=Destination(out.k[samples]))
+
+
+def _runs_of_samples(q: Array, k: Array, most_scores: int) -> list[slice]:
+    count = max(most_scores // max(q.shape[1] * q.shape[2] * k.shape[2], 1), 1)
+    return [slice(first, min(first + count, q.shape[0])) for first in range(0, q.shape[0], count)]
+
+
+def _part(array: Array, samples: slice) -> Array:
+    return array if array is None or array.shape[0] == 1 else array[samples]
 
 
 def _grouped(q: Array, k: Array) -> Array:
     """Query heads that share a key head, as one long run of queries."""
-    return arrays.reshape(q, (*k.shape[:2], q.shape[1] // k.shape[1] * q.shape[2], q.shape[3]))
+    return arrays.reshape(q, (q.shape[0], k.shape[1], q.shape[1] // k.shape[1] * q.shape[2], q.shape[3]))
 
 
-@Kernel
-def fastest_form(q: Array, k: Array, v: Array, mask: Array, op: "Attention") -> ExplicitForm:
-    """The device's best way to attend: an object with the methods of `ExplicitForm`."""
-    return ExplicitForm(op)
+def _weights(q: Array, k: Array, scoring: Scoring) -> Array:
+    queries, keys, documents = q.shape[2], k.shape[2], scoring.documents
+    scores = gemm(_grouped(q, k), k.swapaxes(2, 3), scale=scoring.scale).reshape((*q.shape[:3], keys))
+    if scoring.mask is not None:
+        pointwise(arrays.SUM if scoring.has_bias else _HIDE, scores, scoring.mask, out=scores)
+    if scoring.window:
+        near = pointwise(
+            _NEAR, positions(q, queries)[:, None], positions(q, keys), scoring.window, dtype=dtypes.boolean
+        )
+        pointwise(_HIDE, scores, near, out=scores)
+    if documents is not None:
+        same = pointwise(_SAME, documents[:, None, :, None], documents[:, None, None, :], dtype=dtypes.boolean)
+        pointwise(_HIDE, scores, same, out=scores)
+    weights = softmax_rows(as_rows(scores), causal_rows=queries if scoring.causal else 0, masked_to_zero=True)
+    return weights.reshape(scores.shape)
+
+
+def _room_for_mask_gradient(ctx: Context, position: int, g: Array) -> Array:
+    mask = ctx.saved[3].mask
+    return arrays.empty(g, mask.shape, dtypes.accumulator(g.dtype)) if ctx.needs[position] else None
 
 
 @register
 @dataclass(frozen=True)
 class Attention(Op):
-    """Inputs: q, k, v and a mask, which is True where a query may look, or is added to the scores."""
+    """Inputs: q, k, v; a mask, which is True where a query may look, or is added to the scores; and optionally
+    each position's document. A query sees only its own document, and only keys less than `window` away."""
 
     name = "attention"
     autocast = True
     causal: bool = False
     scale: float | None = None
     dropout: Dropout | None = None
+    window: int | None = None
 
     def scale_for(self, q: Spec) -> float:
         return 1 / math.sqrt(q.shape[3]) if self.scale is None else self.scale
 
-    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None) -> Spec:
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None, documents: Spec | None = None) -> Spec:
         require_same_floats(self, q, k, v, None if mask is None or mask.dtype == dtypes.boolean else mask)
         self.require(
             q.ndim == k.ndim == v.ndim == 4
@@ -99,18 +176,36 @@ class Attention(Op):
         scores = (*q.shape[:3], k.shape[2])
         if mask is not None:
             self.require(broadcasts_to(mask.shape, scores), f"a mask of {mask.shape} does not fit {scores}")
+        if documents is not None:
+            self.require(q.shape[2] == k.shape[2], "documents need as many keys as queries: pass a mask instead")
+            self.require(
+                documents.dtype.kind in "iu" and documents.shape in [(q.shape[0], q.shape[2]), (1, q.shape[2])],
+                f"documents must be {(q.shape[0], q.shape[2])} integers, not {documents.shape} of {documents.dtype}",
+            )
         return Spec((*q.shape[:3], v.shape[3]), q.dtype)
 
-    def forward(self, ctx: Context, q: Array, k: Array, v: Array, mask: Array) -> Array:
-        form = ExplicitForm(self) if modes.explicit_attention else fastest_form(q, k, v, mask, self)
-        result, kept = form.forward(q, k, v, mask)
-        ctx.save(form, kept)
-        return result
+    def forward(self, ctx: Context, q: Array, k: Array, v: Array, mask: Array, documents: Array = None) -> Array:
+        keys = k.shape[2]
+        scoring = Scoring(
+            self.scale_for(q),
+            self.causal,
+            self.window if self.window and self.window < max(q.shape[2], keys) else None,
+            None if mask is None else mask[(None,) * (4 - mask.ndim)],
+            documents,
+            self.dropout.mask(q, (*q.shape[:3], keys)) if self.dropout else None,
+            modes.explicit_attention,
+        )
+        logsumexp = arrays.empty(q, (1 + scoring.has_bias, *q.shape[:3]), dtypes.float32)
+        out = Attended(heads_inside(q, (*q.shape[:3], v.shape[3])), logsumexp)
+        attend(q, k, v, scoring, out=out)
+        ctx.save(q, k, v, scoring, out)
+        return out.result
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
-        form, kept = ctx.saved
-        gradients = [heads_inside(g, spec.shape) for spec in ctx.inputs[:3]]
-        return *gradients, form.backward(g, kept, *gradients)
+        grad_q, grad_k, grad_v = (heads_inside(g, spec.shape) for spec in ctx.inputs[:3])
+        grad_mask = _room_for_mask_gradient(ctx, 3, g)
+        attend_backward(g, *ctx.saved, out=Gradients(grad_q, grad_k, grad_v, grad_mask))
+        return grad_q, grad_k, grad_v, None if grad_mask is None else grad_mask.reshape(ctx.inputs[3].shape)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -119,6 +214,7 @@ class Attention(Op):
         yield Case(cls(causal=True, scale=0.2), (1, 4, 6, 8), (1, 2, 6, 8), (1, 2, 6, 8), None)
         yield Case(cls(), (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), Integers((2, 1, 3, 5), 2, bool))
         yield Case(cls(dropout=Dropout(0.3, site=1)), (2, 1, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), (3, 5))
+        yield Case(cls(window=3), packed, packed, packed, None, Integers((2, 5), 2))
 
 
 @register
@@ -152,9 +248,10 @@ class PackedAttention(FusedOp):
         return self.attention.forward(ctx, q, k, v, mask)
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
-        form, kept = ctx.saved
         grad_packed = arrays.empty(g, ctx.inputs[0].shape)
-        return grad_packed, form.backward(g, kept, *self.unpack(grad_packed))
+        grad_mask = _room_for_mask_gradient(ctx, 1, g)
+        attend_backward(g, *ctx.saved, out=Gradients(*self.unpack(grad_packed), grad_mask))
+        return grad_packed, None if grad_mask is None else grad_mask.reshape(ctx.inputs[1].shape)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -164,6 +164,8 @@ def _linear_cross_entropy(graph: _Graph, loss: Any) -> None:
 
 def _packed_attention(graph: _Graph, attention: Any) -> None:
     """Attention whose q, k and v are the three parts of one projection, however the model cut them out."""
+    if len(attention.inputs) > 4:
+        return
     *parts, mask = attention.inputs
     op = PackedAttention(attention.op, parts[0].shape[1], parts[1].shape[1])
     width = (op.heads + 2 * op.key_heads) * parts[0].shape[3]

@@ -3,6 +3,8 @@ import pytest
 
 import fastnn
 import fastnn.nn.functional as F
+from fastnn.errors import ShapeError
+from fastnn.ops import attention
 from tests.ops.reference import assert_like_torch, normal
 
 PADDING = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], bool).reshape(2, 1, 1, 5)
@@ -51,3 +53,65 @@ def test_dropout_zeroes_some_weights_and_scales_the_rest():
     weights = F.scaled_dot_product_attention(nothing, nothing, identity, dropout_p=0.25).numpy()
     np.testing.assert_allclose(np.unique(weights), [0, 1 / 32 / 0.75])
     assert (weights == 0).mean() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 3, 50])
+def test_a_window_and_documents_hide_what_their_mask_would(causal, window):
+    ids = np.array([[0, 0, 0, 0, 1, 1, 2], [5, 5, 2**40, 2**40 + 1, 5, 5, 5]])
+    apart = np.subtract.outer(np.arange(7), np.arange(7))
+    seen = (
+        (ids[:, None, :, None] == ids[:, None, None, :]) & (abs(apart) < (window or 7)) & (apart >= -7 * (not causal))
+    )
+    options = {"is_causal": causal, "window": window}
+    assert_like_torch(
+        lambda F, q, k, v, ids, seen: F.scaled_dot_product_attention(q, k, v, documents=ids, **options),
+        *[(2, 2, 7, 4)] * 3,
+        *(ids, seen),
+        theirs=lambda F, q, k, v, ids, seen: F.scaled_dot_product_attention(q, k, v, seen),
+    )
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "mask"),
+    [
+        ((5, 4), (6, 4), (5, 6)),
+        ((3, 5, 4), (1, 6, 4), (3, 1, 6)),
+        ((3, 2, 5, 4), (1, 1, 6, 4), (6,)),
+        ((3, 2, 5, 4), (2, 6, 4), (2, 5, 6)),
+        ((2, 3, 2, 5, 4), (2, 3, 2, 6, 4), (3, 1, 5, 6)),
+        ((2, 3, 2, 5, 4), (2, 1, 2, 6, 4), (1, 1, 2, 5, 6)),
+    ],
+)
+def test_leading_axes_broadcast(query, key, mask):
+    assert_like_torch(lambda F, *each: F.scaled_dot_product_attention(*each), query, key, key, mask)
+
+
+@pytest.mark.parametrize("mask", [(3, 1, 1, 5), (2, 5, 5)])
+def test_taking_a_few_samples_at_a_time_changes_nothing(mask, monkeypatch):
+    def results():
+        fastnn.manual_seed(0)
+        inputs = [fastnn.tensor(normal(*shape), requires_grad=True) for shape in [*[(3, 2, 5, 4)] * 3, mask]]
+        result = F.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+        result.square().sum().backward()
+        return [each.numpy() for each in (result, *(each.grad for each in inputs))]
+
+    whole = results()
+    monkeypatch.setattr(attention, "_SCORES_IN_CACHE", 100)
+    for found, expected in zip(results(), whole, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"window": 0}, "window must be a whole number"),
+        ({"window": 2.5}, "window must be a whole number"),
+        ({"documents": fastnn.zeros(2, 5)}, r"documents must be \(2, 5\) integers"),
+        ({"documents": fastnn.zeros(2, 4, dtype=fastnn.int64)}, r"documents must be \(2, 5\) integers"),
+    ],
+)
+def test_a_bad_window_or_documents_are_refused(options, complaint):
+    x = fastnn.zeros(2, 1, 5, 4)
+    with pytest.raises((ValueError, ShapeError), match=complaint):
+        F.scaled_dot_product_attention(x, x, x, **options)

@@ -229,7 +229,9 @@ def _rotary(g: Graph, op: Any, out: Value, x: Value, cos: Value, sin: Value) -> 
 
 
 @translates("attention")
-def _attention(g: Graph, op: Any, out: Value, q: Value, k: Value, v: Value, mask: Value | None) -> str:
+def _attention(
+    g: Graph, op: Any, out: Value, q: Value, k: Value, v: Value, mask: Value | None, ids: Value | None = None
+) -> str:
     if op.dropout:
         raise NotImplementedError("it drops attention weights at random, even in evaluation")
     keys, values, hidden = k.name, v.name, g.constant(-math.inf, out.dtype)
@@ -241,10 +243,16 @@ def _attention(g: Graph, op: Any, out: Value, q: Value, k: Value, v: Value, mask
     if op.causal:
         rows = g.add("Unsqueeze", g.count_along(q, 2), g.ints(1))
         scores = g.add("Where", g.add("LessOrEqual", g.count_along(k, 2), rows), scores, hidden)
+    if op.window:
+        apart = g.add("Sub", g.add("Unsqueeze", g.count_along(q, 2), g.ints(1)), g.count_along(k, 2))
+        scores = g.add("Where", g.add("Less", g.add("Abs", apart), g.ints(op.window)), scores, hidden)
+    if ids:
+        same = g.add("Equal", g.add("Unsqueeze", ids, g.ints(1, 3)), g.add("Unsqueeze", ids, g.ints(1, 2)))
+        scores = g.add("Where", same, scores, hidden)
     if mask:
         scores = g.add("Where", mask, scores, hidden) if mask.dtype == dtypes.boolean else g.add("Add", scores, mask)
     weights = g.add("Softmax", scores, axis=-1)
-    if mask:  # a query that may look nowhere gives zeros
+    if mask or op.window:  # a query that may look nowhere gives zeros
         blind = g.add("Equal", g.add("ReduceMax", scores, g.ints(-1)), hidden)
         weights = g.add("Where", blind, g.constant(0, out.dtype), weights)
     return g.add("MatMul", weights, values)
