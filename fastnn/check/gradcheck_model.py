@@ -72,4 +72,6 @@ def _first_batch(config: RunConfig, dataset: Dataset, backend: Backend, key: Arr
     with closing(dataset.train_batches(backend, size, config.seed, Shard())) as batches:
         batches.prepare(0)
         with no_grad(), random.keyed(backend, key, samples=size):
-            return [each.to(dtypes.float64) if dtypes.is_float(each.dtype) else each for each in batches.batch(key)]
+            return [
+                each.to(dtypes.float64) if dtypes.is_float(each.dtype) else each for each in batches.batch(key).values()
+            ]

@@ -1,18 +1,25 @@
 """What the rest of fastnn knows of a data set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
+from fastnn.errors import UserError
 
-Task = Literal["classification", "regression", "language_model"]
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+TaskName = str  # the `name` of a task in `fastnn.tasks`, which says what its targets look like
+Split = Literal["train", "val", "test"]
+Fields = Mapping[str, np.ndarray]  # a batch on the host
+Sample: TypeAlias = "np.ndarray | Image"  # one input, in memory
 IGNORED = -100  # a class target that does not count
 
 
@@ -20,7 +27,7 @@ IGNORED = -100  # a class target that does not count
 class DataInfo:
     """What a model must fit. Plain JSON values, since a checkpoint stores it."""
 
-    task: Task
+    task: TaskName
     input_kind: Literal["image", "features", "tokens"]
     input_shape: tuple[int, ...]  # of one sample: (C, H, W), (features, ...) or (length,)
     outputs: int  # classes, regression targets, or the vocabulary
@@ -42,6 +49,7 @@ class Preprocessor(ABC):
     """From raw inputs to a model's, exactly as for validation. It is saved in every checkpoint."""
 
     class_names: Sequence[str] | None = None
+    target_names: Sequence[str] = ()  # a regression's
     tokenizer: Any = None  # has encode(text) -> ids, decode(ids) -> text, size, end_of_text
 
     @abstractmethod
@@ -49,8 +57,17 @@ class Preprocessor(ABC):
         """What to store in a checkpoint folder, for `data.load_preprocessor` to read back."""
 
     @abstractmethod
-    def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
+    def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray | Fields]]:
         """For `predict`: names and model-ready batches, from paths to images, folders and tables, or texts."""
+
+    def convert(self, samples: Sequence[Sample]) -> np.ndarray | Fields:
+        """A model-ready batch of samples that are in memory, prepared as `read` would."""
+        raise UserError("this model takes no arrays or images: give it paths or texts")
+
+    def class_map(self, scores: np.ndarray, source: "str | Sample") -> np.ndarray:
+        """For segmentation: from (classes, h, w) scores to class numbers at the size of `source`, which is a name
+        that `read` gave, or a sample that `convert` got."""
+        return scores.argmax(0)
 
     def target_values(self, outputs: np.ndarray) -> np.ndarray:
         """A regression model's outputs, in the target's own units."""
@@ -58,9 +75,12 @@ class Preprocessor(ABC):
 
 
 class Batches(ABC):
-    """Batches of one fixed shape, gathered on the device, so that they can be part of a replayed graph."""
+    """Batches of one fixed shape, gathered on the device, so that they can be part of a replayed graph.
 
-    specs: Sequence[Spec]  # inputs, then targets
+    The built-in tasks read the fields "input" and "target", and give any other to the model as a keyword argument.
+    """
+
+    specs: Mapping[str, Spec]
     first_sample: int = 0  # where this rank's samples start in the whole batch
 
     @abstractmethod
@@ -68,7 +88,7 @@ class Batches(ABC):
         """On the host, before each step. Steps count from 0."""
 
     @abstractmethod
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         """On the device, inside the step. `key` is int64 (seed, step)."""
 
     def close(self) -> None:  # noqa: B027 - most have no workers to stop
@@ -83,7 +103,7 @@ class ValidationBatches(Batches):
 
     @abstractmethod
     def sample_ids(self, step: int) -> np.ndarray:
-        """The validation samples that fill this batch from the front; the rest of it is padding."""
+        """The split's samples that fill this batch from the front; the rest of it is padding."""
 
 
 class Shard(NamedTuple):
@@ -96,9 +116,16 @@ class Dataset(ABC):
     preprocessor: Preprocessor
     fingerprint: str  # changes when the data does
     source: Path | None = None
-    train_samples: int  # in one epoch
-    val_samples: int
-    val_names: Sequence[str] = ()  # where each validation sample is in the user's files, if it has such a place
+    sizes: dict[Split, int]  # samples, of one epoch for "train"; there may be no "test"
+    names: Mapping[Split, Sequence[str]] = {}  # where each sample is in the user's files, if it has such a place
+
+    @property
+    def train_samples(self) -> int:
+        return self.sizes["train"]
+
+    @property
+    def val_samples(self) -> int:
+        return self.sizes["val"]
 
     @abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...
@@ -108,8 +135,12 @@ class Dataset(ABC):
         """This rank's slice of each batch of `batch_size`. The order is a pure function of seed and epoch."""
 
     @abstractmethod
-    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches: ...
+    def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches: ...
 
-    def val_picture(self, sample_id: int) -> np.ndarray | None:
-        """A validation image as uint8 (H, W, C), for reports."""
+    def picture(self, split: Split, sample_id: int) -> np.ndarray | None:
+        """A sample's image as uint8 (H, W, C), for reports."""
+        return None
+
+    def train_targets(self) -> np.ndarray | None:
+        """Every training sample's target, where they are at hand, for `data.balance`."""
         return None

@@ -1,42 +1,37 @@
-"""The ways in. Each type of data is imported only when it is used, to keep the start quick."""
+"""The types of data, which are found in the `settings.py` of each package here, and the ways in to them."""
 
-from __future__ import annotations
-
+import functools
 import importlib
-from collections.abc import Sequence
+import operator
+import pkgutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
 
 from fastnn.data import stored
 from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
+from fastnn.data.settings import DataType
 from fastnn.errors import UserError
 
+
+def _declared_types() -> Iterator[type[DataType]]:
+    for path in sorted(Path(__file__).parent.glob("*/settings.py")):
+        module = importlib.import_module(f"{__package__}.{path.parent.name}.settings")
+        for each in vars(module).values():
+            is_own = isinstance(each, type) and issubclass(each, DataType) and each.__module__ == module.__name__
+            if is_own and hasattr(each, "opener"):
+                yield each
+
+
+TYPES = list(_declared_types())
+_PREPROCESSORS = {kind: name for each in TYPES for kind, name in each.preprocessors.items()}
+
 if TYPE_CHECKING:
-    from fastnn.data.settings import DataSettings
-
-_OPENERS = {
-    "digits": "images.published.open_digits",
-    "mnist": "images.published.open_published",
-    "fashion_mnist": "images.published.open_published",
-    "cifar10": "images.published.open_published",
-    "cifar100": "images.published.open_published",
-    "image_folder": "images.folder.open_image_folder",
-    "csv": "tables.dataset.open_csv",
-    "npz": "npz.open_npz",
-    "text": "text.corpus.open_text",
-    "tokens": "text.shards.open_tokens",
-}
-_PREPROCESSORS = {
-    "image": "images.preprocessor.ImagePreprocessor",
-    "text": "text.preprocessor.TextPreprocessor",
-    "table": "tables.preprocessor.TablePreprocessor",
-    "array": "npz.ArrayPreprocessor",
-}
-
-
-def _imported(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(f"fastnn.data.{module}"), name)
+    DataSettings = DataType
+else:
+    DataSettings = Annotated[functools.reduce(operator.or_, TYPES), Field(discriminator="type")]
 
 
 def open_dataset(settings: DataSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None = None) -> Dataset:
@@ -45,7 +40,7 @@ def open_dataset(settings: DataSettings, needs: ModelNeeds, seed: int, fitted: P
     if fitted is None and getattr(settings, "val_fraction", None) == 1:
         raise UserError("holding out everything leaves nothing to train on: 1 is for `eval`", ("data", "val_fraction"))
     try:
-        return _imported(_OPENERS[settings.type])(settings, needs, seed, fitted)
+        return pkgutil.resolve_name(settings.opener)(settings, needs, seed, fitted)
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:
         raise UserError(f"cannot open {error.filename}: {error.strerror}", ("data", "path")) from error
 
@@ -54,7 +49,7 @@ def load_preprocessor(checkpoint_folder: Path | str) -> Preprocessor:
     folder = Path(checkpoint_folder)
     kind, values = stored.read(folder)
     try:
-        return _imported(_PREPROCESSORS[kind]).load(folder, values)
+        return pkgutil.resolve_name(_PREPROCESSORS[kind]).load(folder, values)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / stored.NAME} is damaged: {error!r}") from error
 
@@ -64,5 +59,5 @@ def published_preprocessor(
 ) -> Preprocessor:
     """For a Hugging Face model that was not trained here."""
     if needs.image:
-        return _imported(_PREPROCESSORS["image"]).published(needs.image, class_names)
-    return _imported(_PREPROCESSORS["text"]).published(Path(folder), needs.context, class_names)
+        return pkgutil.resolve_name(_PREPROCESSORS["image"]).published(needs.image, class_names)
+    return pkgutil.resolve_name(_PREPROCESSORS["text"]).published(Path(folder), needs.context, class_names)

@@ -1,9 +1,9 @@
 """Samples that live on the device, and are gathered into batches inside the step."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, Preprocessor, Shard, ValidationBatches
+from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, Fields, Preprocessor, Shard, Split, ValidationBatches
 from fastnn.data.order import WINDOW, InTurn, Order, Shuffled, whole_batches_in
 from fastnn.ops.clock import read_step_row
 from fastnn.ops.embedding import take_rows
@@ -33,17 +33,23 @@ class IdTable:
         return read_step_row(self.array, key, self.backend.empty(self.array.shape[1:], dtypes.int64))
 
 
-class Samples(NamedTuple):
+@dataclass(frozen=True)
+class Samples:
     inputs: np.ndarray
     targets: np.ndarray
+    extra: Fields = field(default_factory=dict)  # the model's keyword arguments
+
+    def fields(self) -> Fields:
+        return {"input": self.inputs, **self.extra, "target": self.targets}
 
     def take(self, ids: np.ndarray) -> "Samples":
-        return Samples(self.inputs[ids], self.targets[ids])
+        return Samples(self.inputs[ids], self.targets[ids], {name: part[ids] for name, part in self.extra.items()})
 
     def with_padding(self) -> "Samples":
         """One more sample at the end, to fill the last batch. As a class, its target does not count."""
         target = np.full_like(self.targets[:1], IGNORED if self.targets.dtype.kind == "i" else 0)
-        return Samples(np.concatenate([self.inputs, self.inputs[:1]]), np.concatenate([self.targets, target]))
+        extra = {name: np.concatenate([part, part[:1]]) for name, part in self.extra.items()}
+        return Samples(np.concatenate([self.inputs, self.inputs[:1]]), np.concatenate([self.targets, target]), extra)
 
 
 def batch_dtype(stored: np.ndarray) -> dtypes.DType:
@@ -52,20 +58,21 @@ def batch_dtype(stored: np.ndarray) -> dtypes.DType:
 
 class RowBatches(Batches):
     def __init__(self, backend: Backend, samples: Samples, order: Order) -> None:
-        self.specs = [Spec((order.size, *part.shape[1:]), batch_dtype(part)) for part in samples]
+        fields = samples.fields()
+        self.specs = {name: Spec((order.size, *part.shape[1:]), batch_dtype(part)) for name, part in fields.items()}
         self.first_sample = order.first_sample
-        self._tables = [backend.upload(np.ascontiguousarray(part).reshape(len(part), -1)) for part in samples]
+        self._tables = [backend.upload(np.ascontiguousarray(part).reshape(len(part), -1)) for part in fields.values()]
         self._ids = IdTable(backend, order.ids)
 
     def prepare(self, step: int) -> None:
         self._ids.prepare(step)
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         ids = self._ids.read(key)
-        return [
-            Tensor(take_rows(table, ids, spec.dtype).reshape(spec.shape))
-            for table, spec in zip(self._tables, self.specs, strict=True)
-        ]
+        return {
+            name: Tensor(take_rows(table, ids, spec.dtype).reshape(spec.shape))
+            for table, (name, spec) in zip(self._tables, self.specs.items(), strict=True)
+        }
 
 
 class Validation(ValidationBatches):
@@ -82,7 +89,7 @@ class Validation(ValidationBatches):
     def prepare(self, step: int) -> None:
         self._batches.prepare(step)
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         return self._batches.batch(key)
 
     def close(self) -> None:
@@ -93,17 +100,17 @@ class SampleDataset(Dataset):
     """Separate samples, shuffled for each epoch."""
 
     @abstractmethod
-    def batches(self, backend: Backend, order: Order, training: bool) -> Batches: ...
+    def batches(self, backend: Backend, order: Order, split: Split) -> Batches: ...
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return whole_batches_in(self.train_samples, batch_size)
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
-        return self.batches(backend, Shuffled(self.train_samples, batch_size, seed, shard), training=True)
+        return self.batches(backend, Shuffled(self.train_samples, batch_size, seed, shard), "train")
 
-    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
-        order = InTurn(self.val_samples, batch_size, shard)
-        return Validation(self.batches(backend, order, training=False), order)
+    def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
+        order = InTurn(self.sizes[split], batch_size, shard)
+        return Validation(self.batches(backend, order, split), order)
 
 
 class ArrayDataset(SampleDataset):
@@ -112,15 +119,20 @@ class ArrayDataset(SampleDataset):
     def __init__(
         self,
         info: DataInfo,
-        train: Samples,
-        val: Samples,
+        splits: Mapping[Split, Samples],
         preprocessor: Preprocessor,
         fingerprint: str,
         source: Path | None = None,
     ) -> None:
         self.info, self.preprocessor, self.fingerprint, self.source = info, preprocessor, fingerprint, source
-        self.train, self.val = train, val
-        self.train_samples, self.val_samples = len(train.inputs), len(val.inputs)
+        self.splits, self.sizes = splits, {split: len(samples.inputs) for split, samples in splits.items()}
 
-    def batches(self, backend: Backend, order: Order, training: bool) -> Batches:
-        return RowBatches(backend, self.train if training else self.val.with_padding(), order)
+    def samples(self, split: Split) -> Samples:
+        """What an `Order` of that split indexes."""
+        return self.splits[split] if split == "train" else self.splits[split].with_padding()
+
+    def train_targets(self) -> np.ndarray:
+        return self.splits["train"].targets
+
+    def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
+        return RowBatches(backend, self.samples(split), order)

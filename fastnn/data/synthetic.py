@@ -3,12 +3,12 @@
 import numpy as np
 
 from fastnn.core.backend import Backend
-from fastnn.data.base import Batches, DataInfo, Dataset, Shard, ValidationBatches
+from fastnn.data.base import Batches, DataInfo, Dataset, Shard, Split, ValidationBatches
 from fastnn.data.images.dataset import ImageDataset
 from fastnn.data.images.preprocessor import ImagePreprocessor
-from fastnn.data.npz import ArrayPreprocessor
+from fastnn.data.images.settings import AugmentSettings
+from fastnn.data.npz.dataset import ArrayPreprocessor
 from fastnn.data.resident import ArrayDataset, Samples
-from fastnn.data.settings import AugmentSettings
 from fastnn.data.text.dataset import ResidentTokens
 from fastnn.data.text.preprocessor import TextPreprocessor
 from fastnn.data.text.tokenizers import NumberTokenizer
@@ -22,7 +22,7 @@ class SyntheticDataset(Dataset):
     def __init__(self, info: DataInfo, samples: int, augment: AugmentSettings | None = None) -> None:
         self._inner = inner = _filled(info, samples, augment or AugmentSettings())
         self.info, self.preprocessor, self.fingerprint = info, inner.preprocessor, _FINGERPRINT
-        self.train_samples, self.val_samples = inner.train_samples, inner.val_samples
+        self.sizes = inner.sizes
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._inner.steps_per_epoch(batch_size)
@@ -30,8 +30,8 @@ class SyntheticDataset(Dataset):
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
         return self._inner.train_batches(backend, batch_size, seed, shard)
 
-    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
-        return self._inner.val_batches(backend, batch_size, shard)
+    def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
+        return self._inner.eval_batches(split, backend, batch_size, shard)
 
 
 def _filled(info: DataInfo, samples: int, augment: AugmentSettings) -> Dataset:
@@ -52,10 +52,10 @@ def _filled(info: DataInfo, samples: int, augment: AugmentSettings) -> Dataset:
         train = Samples(generator.integers(256, size=(samples, *size, channels), dtype=np.uint8), targets)
         mean, std = (0.5,) * channels, (12**-0.5,) * channels
         images = ImagePreprocessor(size, size, size, mean, std, names, target_mean=scale[0], target_std=scale[1])
-        return ImageDataset(train, train.take(np.arange(held)), images, augment, _FINGERPRINT)
+        return ImageDataset({"train": train, "val": train.take(np.arange(held))}, images, augment, _FINGERPRINT)
     if info.input_kind == "tokens":
         train = Samples(generator.integers(vocabulary, size=(samples, *shape), dtype=np.int32), targets)
     else:
         train = Samples(generator.standard_normal((samples, *shape), np.float32), targets)
     arrays = ArrayPreprocessor(shape, (0.0,), (1.0,), names, *scale)
-    return ArrayDataset(info, train, train.take(np.arange(held)), arrays, _FINGERPRINT)
+    return ArrayDataset(info, {"train": train, "val": train.take(np.arange(held))}, arrays, _FINGERPRINT)

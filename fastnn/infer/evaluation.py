@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fastnn import config as configs
 from fastnn.data import open_dataset
 from fastnn.data.base import DataInfo, ModelNeeds
-from fastnn.data.settings import DataSettings
+from fastnn.data.catalog import DataSettings
 from fastnn.errors import UserError
 from fastnn.infer.source import load
 from fastnn.nn.objective import build_objective

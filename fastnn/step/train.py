@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -30,13 +30,13 @@ _QUOTIENT = Formula(lambda x, y: x / y, "x / y")
 class BatchSource(Protocol):
     """The training batches. Steps count from 0."""
 
-    specs: Sequence[Spec]  # of what `batch` returns: the model's inputs, then the targets
+    specs: Mapping[str, Spec]  # of what `batch` returns
     first_sample: int  # where this process's samples start in the whole batch
 
     def prepare(self, step: int) -> None:
         """On the host, before each step."""
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> Mapping[str, Tensor]:
         """On the device, inside the step. `key` is (seed, step)."""
 
 
@@ -49,10 +49,12 @@ class Record(NamedTuple):
     rate: float  # the schedule's multiplier
     loss_scale: float
     applied: bool  # False if the loss or the gradient was not finite, so that nothing was updated
+    logged: tuple[float, ...] = ()  # the loss function's further results, divided by the weight as the loss is
 
 
 class TrainStep:
-    """`loss(*batch)` returns the loss summed over its samples, and the summed weight to divide that by.
+    """`loss(*fields)` returns the loss summed over its samples, the summed weight to divide that by, and then
+    `logged` more sums, for the records. A batch's weight should be near the size of its targets, or of the batch.
 
     `rate(step)` multiplies the optimizer's learning rates. `frozen` are the parameters that it does not hold.
     `after_update` runs on the device, inside the step.
@@ -69,18 +71,20 @@ class TrainStep:
         rate: Callable[[int], float] = lambda step: 1.0,
         clip_norm: float | None = None,
         accumulate: int = 1,
+        logged: int = 0,
         frozen: Iterable[Tensor] = (),
         after_update: Callable[[], None] | None = None,
     ) -> None:
         self.optimizer, self.batches, self.compute, self.seed = optimizer, batches, compute, seed
         self.backend, self.after_update = optimizer.backend, after_update
         self.loss = Compiled(loss, compute.fusion)
-        self.samples = batches.specs[0].shape[0]
+        self.samples, self.logged = next(iter(batches.specs.values())).shape[0], logged
+        nominal_weight = batches.specs["target"].size if "target" in batches.specs else self.samples
         bounds = [self.samples * micro_step // accumulate for micro_step in range(accumulate + 1)]
         self.micro_batches = [(start, end) for start, end in itertools.pairwise(bounds) if end > start]
         scaled = compute.precision == "fp16"
         self.grad_scaling = GradScaling(
-            batches.specs[-1].size, math.inf if clip_norm is None else clip_norm, _GROWTH_INTERVAL * scaled
+            nominal_weight, math.inf if clip_norm is None else clip_norm, _GROWTH_INTERVAL * scaled
         )
         if scaled:
             arrays.assign(optimizer.slot(Control.LOSS_SCALE), _FIRST_LOSS_SCALE)
@@ -92,7 +96,8 @@ class TrainStep:
         dtype = optimizer.control.dtype
         self.key = self.backend.empty((2,), np.dtype(np.int64))
         self.rates = StepTable(self.backend, lambda step: np.array(rate(step), dtype))
-        self.totals = self.backend.empty((2,), dtype)
+        self.totals = self.backend.empty((2 + logged,), dtype)
+        self.totals_history = self.backend.upload(np.zeros((HISTORY, 2 + logged), dtype))
         self.history = self.backend.upload(np.zeros((HISTORY, len(Control)), dtype))
         self.seek(0)
         self._record()
@@ -121,18 +126,27 @@ class TrainStep:
 
     def _read_history(self) -> Callable[[], list[Record]]:
         steps, download = range(self._collected, self.step), self.backend.download_later(self.history)
+        download_totals = self.backend.download_later(self.totals_history) if self.logged else None
         self._collected = self.step
         columns = [Control.LOSS, Control.GRAD_NORM, Control.RATE, Control.LOSS_SCALE, Control.APPLIED]
 
         def read() -> list[Record]:
             rows = download()[[step % HISTORY for step in steps]][:, columns].tolist()
-            return [Record._make((step + 1, *row[:4], bool(row[4]))) for step, row in zip(steps, rows, strict=True)]
+            totals = download_totals() if download_totals else np.ones((HISTORY, 2))
+            with np.errstate(all="ignore"):
+                logged = (totals[:, 2:] / totals[:, 1:2])[[step % HISTORY for step in steps]].tolist()
+            return [
+                Record._make((step + 1, *row[:4], bool(row[4]), tuple(means)))
+                for step, row, means in zip(steps, rows, logged, strict=True)
+            ]
 
         return read
 
     def _record(self) -> None:
         for start, end in self.micro_batches:
-            specs = [Spec((end - start, *spec.shape[1:]), spec.dtype, self.backend) for spec in self.batches.specs]
+            specs = [
+                Spec((end - start, *spec.shape[1:]), spec.dtype, self.backend) for spec in self.batches.specs.values()
+            ]
             with self.compute.active(), random.keyed(self.backend, self.key):
                 self.loss.record(*map(Tensor, specs))
 
@@ -147,24 +161,27 @@ class TrainStep:
         self.optimizer.zero_grad()
         for start, end in self.micro_batches:
             with self.compute.active(), random.keyed(self.backend, self.key, 0, first_sample + start, end - start):
-                loss, weight = self.loss(*inputs.pop(0))[:2]  # popped, so that backward runs without the inputs
-                self._learn_from(loss, weight, first=start == 0, last=end == self.samples)
+                sums = self.loss(*inputs.pop(0))[: 2 + self.logged]  # popped, so that backward runs without the inputs
+                self._learn_from(sums, first=start == 0, last=end == self.samples)
         modes.running_op = "update"
         self.update()
         if self.after_update:
             self.after_update()
         write_step_row(self.history, self.key, self.optimizer.control)
+        if self.logged:
+            write_step_row(self.totals_history, self.key, self.totals)
         arrays.store(Destination(self.key[1:], add=True), 1)
 
-    def _cut(self, batch: Sequence[Tensor]) -> list[list[Tensor]]:
-        return [[tensor[start:end] for tensor in batch] for start, end in self.micro_batches]
+    def _cut(self, batch: Mapping[str, Tensor]) -> list[list[Tensor]]:
+        return [[batch[name][start:end] for name in self.batches.specs] for start, end in self.micro_batches]
 
-    def _learn_from(self, loss: Tensor, weight: Tensor, first: bool, last: bool) -> None:
+    def _learn_from(self, sums: Sequence[Tensor], first: bool, last: bool) -> None:
+        loss = sums[0]
         if loss.origin is None:
             raise UserError("the loss depends on no parameter that is being trained", ("model",))
-        with self.backend.side_stream(loss.array, weight.array):
-            arrays.store(Destination(self.totals[0, ...], add=not first), loss.array)
-            arrays.store(Destination(self.totals[1, ...], add=not first), weight.array)
+        with self.backend.side_stream(*(each.array for each in sums)):
+            for place, each in enumerate(sums):
+                arrays.store(Destination(self.totals[place, ...], add=not first), each.array)
         # The true weight of the whole batch is known only after its last micro-batch; the update corrects for it.
         scale = self.optimizer.slot(Control.LOSS_SCALE)
         seed = arrays.pointwise(_QUOTIENT, scale, float(self.grad_scaling.nominal_weight), dtype=loss.dtype)

@@ -160,7 +160,7 @@ def assemble(
     except BaseException as error:
         batches.close()
         if isinstance(error, ShapeError):
-            micro_batch = batches.specs[0].shape[0] // config.train.accumulate
+            micro_batch = batches.specs["input"].shape[0] // config.train.accumulate
             raise UserError(
                 f"the model cannot train on {micro_batch} sample(s) at once: {error}", ("model",)
             ) from error

@@ -58,8 +58,8 @@ class Evaluator:
         self.model, self.objective, self.dataset = model, objective, dataset
         self.backend, self.compute, self.world = backend, compute, world or World()
         self.size = max(1, min(batch_size, math.ceil(dataset.val_samples / self.world.size)))
-        self.batches = dataset.val_batches(backend, self.size, self.world.shard)
-        targets, task = self.batches.specs[-1], dataset.info.task
+        self.batches = dataset.eval_batches("val", backend, self.size, self.world.shard)
+        targets, task = self.batches.specs["target"], dataset.info.task
         self._has_classes = not dtypes.is_float(targets.dtype)
         self._classifies = task == "classification" and self._has_classes and targets.ndim == 1
         in_same_units = task == "regression" and not objective.needs_raw_targets
@@ -70,7 +70,9 @@ class Evaluator:
         self._scores = Compiled(self._score, compute.fusion)
         self._scores.recordable = recordable
         with evaluating(model), self._modes():
-            self._scores.record(*(Tensor(Spec(spec.shape, spec.dtype, backend)) for spec in self.batches.specs))
+            self._scores.record(
+                *(Tensor(Spec(spec.shape, spec.dtype, backend)) for spec in self.batches.specs.values())
+            )
         replayed = compute.replay and self._scores.recordable and len(self.batches)
         self._launch = backend.replayable(self._work, rehearse=False) if replayed else self._work
         if replayed:  # so that its kernels compile beside the training step's
@@ -90,7 +92,7 @@ class Evaluator:
 
     def _work(self) -> None:
         with no_grad(), random.keyed(self.backend, self.key, samples=self.size):
-            batch = self.batches.batch(self.key)
+            batch = list(self.batches.batch(self.key).values())
         with self._modes():
             scores = [score.array for score in self._scores(*batch)]
         row, targets = arrays.empty(self.table, self.table.shape[1:]), batch[-1].array

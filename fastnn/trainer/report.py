@@ -42,7 +42,7 @@ def describe_evaluation(step: int, evaluation: Evaluation, dataset: Dataset) -> 
             "label": int(labels[index]),
             "guess": int(guesses[index]),
             "loss": float(evaluation.losses[index]),
-            "png": _png(dataset.val_picture(int(evaluation.samples[index]))),
+            "png": _png(dataset.picture("val", int(evaluation.samples[index]))),
         }
         for index in worst
     ]

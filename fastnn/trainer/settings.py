@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from fastnn.config.base import Settings
-from fastnn.data.settings import DataSettings
+from fastnn.data.catalog import DataSettings
 from fastnn.errors import UserError
 from fastnn.nn.objective import LossSettings
 from fastnn.optim.settings import AdamWSettings, ConstantSchedule, OptimizerSettings, ScheduleSettings

@@ -51,7 +51,10 @@ class FixedBatches:
     first_sample = 0
 
     def __init__(self, device, *columns):
-        self.specs = [Spec(column.shape[1:], column.dtype) for column in columns]
+        self.specs = {
+            name: Spec(column.shape[1:], column.dtype)
+            for name, column in zip(("input", "target"), columns, strict=False)
+        }
         self.tables = [StepTable(get_backend(device), lambda step, c=c: c[step % 2], window=4) for c in columns]
 
     def prepare(self, step):
@@ -59,7 +62,7 @@ class FixedBatches:
             table.prepare(step)
 
     def batch(self, key):
-        return [fastnn.Tensor(table.read(key)) for table in self.tables]
+        return {name: fastnn.Tensor(table.read(key)) for name, table in zip(self.specs, self.tables, strict=True)}
 
 
 def make_step(kind, device, precision="fp32", attention_dropout=0.0, accumulate=1, optimizer=None, **compute):

@@ -5,7 +5,7 @@ from fastnn.core.arrays import assign
 from fastnn.core.backend import get_backend
 from fastnn.data import load_preprocessor, open_dataset
 from fastnn.data.base import ModelNeeds, Shard
-from fastnn.data.settings import DataSettings
+from fastnn.data.catalog import DataSettings
 
 ALONE = Shard()
 
@@ -18,10 +18,10 @@ def draw(batches, steps, device="cpu", seed=0):
     """Inputs and targets for each of `steps`, through a replayed graph as in training."""
     backend = get_backend(device)
     key, kept = backend.upload(np.zeros(2, np.int64)), []
-    outs = [backend.empty(spec.shape, spec.dtype) for spec in batches.specs]
+    outs = [backend.empty(spec.shape, spec.dtype) for spec in batches.specs.values()]
 
     def work():
-        for out, tensor in zip(outs, batches.batch(key), strict=True):
+        for out, tensor in zip(outs, batches.batch(key).values(), strict=True):
             assert (tensor.shape, tensor.dtype) == (out.shape, out.dtype)
             assign(out, tensor.array)
 
@@ -43,7 +43,7 @@ def training(dataset, batch_size, steps, device="cpu", seed=0, shard=ALONE):
 
 def validation(dataset, batch_size=7, device="cpu", shard=ALONE):
     """All of this rank's inputs and targets, without the padding."""
-    batches = dataset.val_batches(get_backend(device), batch_size, shard)
+    batches = dataset.eval_batches("val", get_backend(device), batch_size, shard)
     count = sum(len(batches.sample_ids(step)) for step in range(len(batches)))
     return [np.concatenate(part)[:count] for part in draw(batches, range(len(batches)), device)]
 

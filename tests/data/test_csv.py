@@ -61,12 +61,14 @@ def test_a_spreadsheets_export_is_the_clean_table(table, way):
 def test_scales_and_categories_come_from_training_alone(table):
     numbers = table(written([["n", "kind"], *([str(2 * n), row[3]] for n, row in enumerate(ROWS[1:]))]))
     (column,) = numbers.preprocessor.columns
-    row = 1 + round((numbers.val.inputs[0, 0] * column.std + column.mean) / 2)
+    row = 1 + round((numbers.splits["val"].inputs[0, 0] * column.std + column.mean) / 2)
     changed = table(written([["1e6", "Bern", *old[2:]] if n == row else old for n, old in enumerate(ROWS)]))
     assert changed.preprocessor.columns == table().preprocessor.columns
     assert changed.fingerprint != table().fingerprint
-    np.testing.assert_allclose([changed.train.inputs[:, 0].mean(), changed.train.inputs[:, 0].std()], [0, 1], atol=1e-6)
-    assert changed.val.inputs[0, 1:4].tolist() == [0, 0, 0]
+    np.testing.assert_allclose(
+        [changed.splits["train"].inputs[:, 0].mean(), changed.splits["train"].inputs[:, 0].std()], [0, 1], atol=1e-6
+    )
+    assert changed.splits["val"].inputs[0, 1:4].tolist() == [0, 0, 0]
 
 
 def test_a_missing_number_is_the_mean_and_a_flag_and_a_missing_name_is_a_category(table, tmp_path):
@@ -191,10 +193,10 @@ def test_dates(cell):
 def test_a_second_table_is_validated_whole_with_the_first_ones_scales(table, tmp_path):
     (tmp_path / "b.csv").write_text(written([ROWS[0], ROWS[2], ROWS[4]], ";", european), "utf-8")
     dataset = table(val_path=tmp_path / "b.csv", day_first=True)
-    assert (dataset.train_samples, dataset.val.targets.tolist()) == (20, [1, 1])
-    np.testing.assert_array_equal(dataset.val.inputs, dataset.train.inputs[[1, 3]])
+    assert (dataset.train_samples, dataset.splits["val"].targets.tolist()) == (20, [1, 1])
+    np.testing.assert_array_equal(dataset.splits["val"].inputs, dataset.splits["train"].inputs[[1, 3]])
     again = table(written(ROWS[:3]), fitted=dataset.preprocessor, val_fraction=1)
-    np.testing.assert_array_equal(validation(again)[0], dataset.train.inputs[:2])
+    np.testing.assert_array_equal(validation(again)[0], dataset.splits["train"].inputs[:2])
     with pytest.raises(UserError, match="nothing to train on"):
         table(val_fraction=1)
 
@@ -203,13 +205,13 @@ def test_counts_can_reach_the_loss_as_they_are(table):
     dataset = table(
         written([["x", "y"], *([str(n * n), str(n % 3)] for n in range(20))]), "y", standardize_targets=False
     )
-    assert (dataset.info.task, set(dataset.train.targets[:, 0])) == ("regression", {0, 1, 2})
+    assert (dataset.info.task, set(dataset.splits["train"].targets[:, 0])) == ("regression", {0, 1, 2})
 
 
 def test_validation_rows_are_named_by_their_lines(table):
     dataset = table("A title\n" + CLEAN, target="area")
     areas = dataset.preprocessor.target_values(validation(dataset)[1])[:, 0]
-    assert dataset.val_names == [f"a.csv:{round((area - 900) / 37.25) + 3}" for area in areas]
+    assert dataset.names["val"] == [f"a.csv:{round((area - 900) / 37.25) + 3}" for area in areas]
     assert len(areas) == 2
 
 

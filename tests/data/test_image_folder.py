@@ -132,7 +132,7 @@ def test_workers_and_streaming_change_no_batch_and_epochs_differ(tmp_path, devic
         for got, wanted in zip(batches, resident, strict=True):
             np.testing.assert_array_equal(got, wanted)
     assert not np.array_equal(resident[1][:2], resident[1][2:4])
-    np.testing.assert_array_equal(datasets[0].val_picture(1), datasets[2].val_picture(1))
+    np.testing.assert_array_equal(datasets[0].picture("val", 1), datasets[2].picture("val", 1))
 
 
 def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache_folder):
@@ -144,7 +144,7 @@ def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache_folde
     assert changed.fingerprint != before.fingerprint and len(decoded) == 1
     (entry,) = cache_folder.rglob("*.npz")
     entry.write_bytes(entry.read_bytes()[:999])
-    np.testing.assert_array_equal(photos(tmp_path).train.inputs, changed.train.inputs)
+    np.testing.assert_array_equal(photos(tmp_path).splits["train"].inputs, changed.splits["train"].inputs)
 
 
 def test_a_file_that_vanishes_while_streaming_is_named(tmp_path):

@@ -25,7 +25,7 @@ def test_rows_keep_their_labels_and_padding_does_not_count(npz, device):
     dataset = npz(y=np.arange(12), standardize=False)
     inputs, targets = training(dataset, 4, [0, 1, 2, 256], device)
     np.testing.assert_array_equal(inputs, X.astype(np.float32)[targets])
-    batches = dataset.val_batches(get_backend(device), 4, Shard())
+    batches = dataset.eval_batches("val", get_backend(device), 4, Shard())
     assert (len(batches), batches.sample_ids(1).tolist()) == (2, [4])
     assert draw(batches, [0, 1], device)[1].ravel().tolist() == [0, 1, 2, 3, 4, *[IGNORED] * 3]
 

@@ -36,7 +36,7 @@ def test_digits_have_a_fixed_stratified_split_and_are_standardised(device):
 
 def test_a_picture_is_predicted_from_exactly_as_it_is_validated(tmp_path):
     digits = opened(type="digits", size=12)
-    Image.fromarray(digits.val_picture(3)[..., 0]).convert("RGB").save(tmp_path / "3.png")
+    Image.fromarray(digits.picture("val", 3)[..., 0]).convert("RGB").save(tmp_path / "3.png")
     inputs = read_all(stored_and_loaded(digits, tmp_path / "checkpoint"), tmp_path / "3.png")[1]
     np.testing.assert_array_equal(inputs[0], validation(digits)[0][3])
 
@@ -50,9 +50,12 @@ def test_a_published_model_gets_its_size_channels_and_scaling():
 
 def test_fashion_mnist(fashion_mnist):
     clothes = opened(type="fashion_mnist", path=fashion_mnist)
-    assert np.bincount(clothes.train.targets).tolist() == [6000] * 10
-    assert (clothes.val_samples, clothes.preprocessor.class_names[clothes.val.targets[0]]) == (10000, "Ankle boot")
-    assert clothes.preprocessor.mean[0] == pytest.approx(clothes.train.inputs.mean() / 255, abs=0.005)
+    assert np.bincount(clothes.splits["train"].targets).tolist() == [6000] * 10
+    assert (clothes.val_samples, clothes.preprocessor.class_names[clothes.splits["val"].targets[0]]) == (
+        10000,
+        "Ankle boot",
+    )
+    assert clothes.preprocessor.mean[0] == pytest.approx(clothes.splits["train"].inputs.mean() / 255, abs=0.005)
 
 
 def test_idx_files_are_the_same_data_gzipped_or_in_torchvisions_folders(tmp_path):
@@ -118,7 +121,7 @@ def test_cifar_in_each_published_form_without_executing_a_pickle(tmp_path, name,
     cifar = opened(type=name, path=path, **RAW)
     inputs, targets = validation(cifar)
     np.testing.assert_allclose(inputs, PLANES[10:], atol=1e-4)
-    assert (targets.tolist(), cifar.train.targets.tolist()) == ([1, 2], [0, 1, 2] * 3 + [0])
+    assert (targets.tolist(), cifar.splits["train"].targets.tolist()) == ([1, 2], [0, 1, 2] * 3 + [0])
     assert cifar.preprocessor.class_names == ["ant", "bee", "cow"]
     assert not (tmp_path / "executed").exists()
 

@@ -30,7 +30,9 @@ class ListedBatches:
     first_sample = 0
 
     def __init__(self, batches, device):
-        self.specs = [Spec(each.shape, each.dtype) for each in batches(0)]
+        self.specs = {
+            name: Spec(each.shape, each.dtype) for name, each in zip(("input", "target"), batches(0), strict=True)
+        }
         places = range(len(self.specs))
         self.tables = [StepTable(get_backend(device), lambda step, at=at: batches(step)[at], 8) for at in places]
 
@@ -39,7 +41,7 @@ class ListedBatches:
             table.prepare(step)
 
     def batch(self, key):
-        return [Tensor(table.read(key)) for table in self.tables]
+        return {name: Tensor(table.read(key)) for name, table in zip(self.specs, self.tables, strict=True)}
 
 
 def mlp(dropout=0.0):

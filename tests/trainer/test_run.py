@@ -122,7 +122,7 @@ def test_micro_batches_are_weighed_by_their_targets(tmp_path):
     def first_step(accumulate):
         config = load(table_config(tmp_path, np.eye(18), batch_size=18, accumulate=accumulate), RunConfig).settings
         dataset = open_data(config)
-        inputs = dataset.train_batches(get_backend("cpu"), 18, 0, Shard()).batch(np.zeros(2, np.int64))[0].numpy()
+        inputs = dataset.train_batches(get_backend("cpu"), 18, 0, Shard()).batch(np.zeros(2, np.int64))["input"].numpy()
         dataset.train.targets[inputs.argmax(1)[1:9]] = -100
         setup = assemble(config, dataset)
         logits = setup.model(fastnn.tensor(inputs)).numpy().astype(np.float64)

@@ -19,7 +19,7 @@ def paired_losses(setup: TrainSetup, steps: int) -> tuple[list[float], list[floa
     for number in range(steps):
         setup.batches.prepare(number)
         with no_grad():
-            inputs, targets = (torch.from_numpy(each.numpy()) for each in setup.batches.batch(setup.step.key))
+            inputs, targets = (torch.from_numpy(each.numpy()) for each in setup.batches.batch(setup.step.key).values())
         inputs = inputs if inputs.is_floating_point() else inputs.long()
         for group in peer.optimizer.param_groups:
             group["lr"] = spec["optimizer"]["lr"] * setup.rate(number)

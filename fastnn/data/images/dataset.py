@@ -1,6 +1,6 @@
 """Images that live on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,11 @@ from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.random import Noise
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import Batches
+from fastnn.data.base import Batches, Split
 from fastnn.data.images.preprocessor import ImagePreprocessor
+from fastnn.data.images.settings import AugmentSettings
 from fastnn.data.order import Order
 from fastnn.data.resident import ArrayDataset, IdTable, Samples
-from fastnn.data.settings import AugmentSettings
 from fastnn.errors import UserError
 from fastnn.ops.augment import Draw, render_batch
 from fastnn.ops.embedding import take_rows
@@ -34,10 +34,10 @@ class Renderer:
         self._quantiles = backend.upload(self.how.mix_quantiles()) if self.how.mixes else None
         info = preprocessor.info()
         is_row = self.how.mixes or info.task == "regression"
-        self.specs = [
-            Spec((order.size, *info.input_shape), dtypes.float32),
-            Spec((order.size, info.outputs), dtypes.float32) if is_row else Spec((order.size,), dtypes.int64),
-        ]
+        self.specs = {
+            "input": Spec((order.size, *info.input_shape), dtypes.float32),
+            "target": Spec((order.size, info.outputs), dtypes.float32) if is_row else Spec((order.size,), dtypes.int64),
+        }
 
     def __call__(self, images: Array, labels: Array, ids: Array, key: Array) -> tuple[Array, Array]:
         noise = Noise(key, _SITE, 0, (self.order.whole, len(Draw)))
@@ -49,16 +49,17 @@ class Renderer:
 class ImageBatches(Batches):
     def __init__(self, backend: Backend, samples: Samples, render: Renderer) -> None:
         self.specs, self.first_sample, self._render = render.specs, render.order.first_sample, render
-        self._images, self._targets = (backend.upload(np.ascontiguousarray(part)) for part in samples)
+        self._images, self._targets = (backend.upload(np.ascontiguousarray(part)) for part in samples.fields().values())
         self._ids = IdTable(backend, lambda first, steps: render.order.ids(first, steps, render.partners))
 
     def prepare(self, step: int) -> None:
         self._ids.prepare(step)
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         labels = self._targets if self._targets.ndim == 1 else None
         pixels, targets = self._render(self._images, labels, self._ids.array, key)
-        return Tensor(pixels), Tensor(take_rows(self._targets, self._ids.read(key)) if labels is None else targets)
+        targets = take_rows(self._targets, self._ids.read(key)) if labels is None else targets
+        return {"input": Tensor(pixels), "target": Tensor(targets)}
 
 
 def check_augment(augment: AugmentSettings, preprocessor: ImagePreprocessor) -> None:
@@ -90,20 +91,19 @@ class ImageDataset(ArrayDataset):
 
     def __init__(
         self,
-        train: Samples,
-        val: Samples,
+        splits: Mapping[Split, Samples],
         images: ImagePreprocessor,
         augment: AugmentSettings,
         fingerprint: str,
         source: Path | None = None,
     ) -> None:
         check_augment(augment, images)
-        super().__init__(images.info(), train, val, images, fingerprint, source)
+        super().__init__(images.info(), splits, images, fingerprint, source)
         self._images, self._augment = images, augment
 
-    def batches(self, backend: Backend, order: Order, training: bool) -> Batches:
-        render = Renderer(backend, self._images, self._augment if training else None, order)
-        return ImageBatches(backend, self.train if training else self.val.with_padding(), render)
+    def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
+        render = Renderer(backend, self._images, self._augment if split == "train" else None, order)
+        return ImageBatches(backend, self.samples(split), render)
 
-    def val_picture(self, sample_id: int) -> np.ndarray:
-        return picture(self.val.inputs[sample_id], self._images)
+    def picture(self, split: Split, sample_id: int) -> np.ndarray:
+        return picture(self.splits[split].inputs[sample_id], self._images)

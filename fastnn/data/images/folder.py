@@ -9,14 +9,14 @@ import numpy as np
 
 from fastnn.core.cpu import usable_cores
 from fastnn.data import cache, labels, order, paths, stored
-from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
+from fastnn.data.base import Dataset, ModelNeeds, Preprocessor, Split
 from fastnn.data.images.dataset import ImageDataset
 from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, kept_size, measured_ids, statistics
 from fastnn.data.images.reading import is_image, read_image
+from fastnn.data.images.settings import ImageFolderSettings
 from fastnn.data.images.streaming import StreamedImages
 from fastnn.data.images.survey import survey
 from fastnn.data.resident import Samples
-from fastnn.data.settings import ImageFolderSettings
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
@@ -77,10 +77,10 @@ def open_image_folder(
         images = replace(images, mean=mean, std=std, class_names=class_names)
     fingerprint = cache.fingerprint(found.digests[usable], targets[usable], usable.searchsorted(val), *class_names)
     everything = Samples(np.array(files, object) if stream else found.pixels, targets)
-    parts = everything.take(train), everything.take(val)
-    arguments = *parts, images, settings.augment, fingerprint, settings.path
+    splits: dict[Split, Samples] = {"train": everything.take(train), "val": everything.take(val)}
+    arguments = splits, images, settings.augment, fingerprint, settings.path
     dataset = StreamedImages(*arguments, workers) if stream else ImageDataset(*arguments)
-    dataset.val_names = [os.path.relpath(files[row], settings.path) for row in val]
+    dataset.names = {"val": [os.path.relpath(files[row], settings.path) for row in val]}
     return dataset
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from fastnn.core.random import Noise
 from fastnn.data import stored
 from fastnn.data.base import DataInfo, Preprocessor
-from fastnn.data.settings import ImageSettings
+from fastnn.data.images.settings import ImageSettings
 from fastnn.errors import UserError
 from fastnn.ops.augment import Draw, Rendering, render_batch
 

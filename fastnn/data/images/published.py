@@ -17,8 +17,8 @@ from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
 from fastnn.data.download import Download, fetch
 from fastnn.data.images.dataset import ImageDataset
 from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, measured_ids, statistics
+from fastnn.data.images.settings import DigitsSettings, ImageSettings, PublishedImagesSettings
 from fastnn.data.resident import Samples
-from fastnn.data.settings import DigitsSettings, ImageSettings, PublishedImagesSettings
 from fastnn.errors import UserError
 
 _PATH = ("data", "path")
@@ -102,7 +102,7 @@ def small_images(
     target_scale: tuple[tuple[float, ...], tuple[float, ...]] = ((), ()),
 ) -> Dataset:
     """Images of one size, kept as they are. Any resizing happens on the device."""
-    fingerprint = cache.fingerprint(*train, *val)
+    fingerprint = cache.fingerprint(train.inputs, train.targets, val.inputs, val.targets)
     images = stored.expected(fitted, ImagePreprocessor)
     channels = images.channels if images else len(needs.image.get("mean") or ())
     if channels == 3 and train.inputs.shape[3] == 1:
@@ -118,7 +118,7 @@ def small_images(
         raise UserError("the model was trained on images with other channels or classes than these", ("data",))
     elif (images.kept, images.full_scale) != (kept, full_scale):
         images = replace(images, kept=kept, seen=kept, full_scale=full_scale)
-    return ImageDataset(train, val, images, settings.augment, fingerprint, source)
+    return ImageDataset({"train": train, "val": val}, images, settings.augment, fingerprint, source)
 
 
 def _read_idx_set(folder: Path, torchvision_name: str) -> list[Samples]:

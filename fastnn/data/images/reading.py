@@ -134,7 +134,7 @@ def named_pixels(
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """For `predict`: batches of kept pixels, from image files, folders and globs, or from NumPy files."""
     if are_arrays:
-        from fastnn.data.npz import numbered_batches, read_inputs
+        from fastnn.data.npz.dataset import numbered_batches, read_inputs
 
         for name in inputs:
             yield from numbered_batches(name, _as_kept(read_inputs(Path(name)), how, name), batch_size)

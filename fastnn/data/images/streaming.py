@@ -1,7 +1,7 @@
 """Images that are too many for the device, and are decoded as they are needed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +9,14 @@ import numpy as np
 from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import Batches
+from fastnn.data.base import Batches, Split
 from fastnn.data.images.dataset import ImageDataset, Renderer, picture
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.images.reading import read_image
+from fastnn.data.images.settings import AugmentSettings
 from fastnn.data.order import InTurn, Order
 from fastnn.data.prefetch import Job, Prefetcher
 from fastnn.data.resident import Samples
-from fastnn.data.settings import AugmentSettings
 
 _IMAGES_IN_A_JOB = 4
 _ADVICE = "Raise data.workers if cores are free, save the photos smaller, or set data.stream=false if they fit."
@@ -38,7 +38,7 @@ class StreamedBatches(Batches):
         self._loader = Prefetcher(self._plan, workers, end, _ADVICE)
 
     def _plan(self, step: int) -> tuple[Samples, list[Job]]:
-        files, targets = self._files.take(self._render.order.ids(step, 1, self._render.partners)[0])
+        files, targets = self._files.take(self._render.order.ids(step, 1, self._render.partners)[0]).fields().values()
         pixels = np.empty(self._images.shape, np.uint8)
 
         def fill(start: int) -> None:
@@ -48,12 +48,13 @@ class StreamedBatches(Batches):
         return Samples(pixels, targets), [functools.partial(fill, at) for at in range(0, len(files), _IMAGES_IN_A_JOB)]
 
     def prepare(self, step: int) -> None:
-        pixels, targets = self._loader.get(step)
+        pixels, targets = self._loader.get(step).fields().values()
         self._backend.write(self._images, pixels)
         self._backend.write(self._labels, targets)
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
-        return [Tensor(array) for array in self._render(self._images, self._labels, self._ids, key)]
+    def batch(self, key: Array) -> dict[str, Tensor]:
+        pixels, targets = self._render(self._images, self._labels, self._ids, key)
+        return {"input": Tensor(pixels), "target": Tensor(targets)}
 
     def close(self) -> None:
         self._loader.close()
@@ -64,21 +65,20 @@ class StreamedImages(ImageDataset):
 
     def __init__(
         self,
-        train: Samples,
-        val: Samples,
+        splits: Mapping[Split, Samples],
         images: ImagePreprocessor,
         augment: AugmentSettings,
         fingerprint: str,
         source: Path,
         workers: int,
     ) -> None:
-        super().__init__(train, val, images, augment, fingerprint, source)
+        super().__init__(splits, images, augment, fingerprint, source)
         self._workers = workers
 
-    def batches(self, backend: Backend, order: Order, training: bool) -> Batches:
-        render = Renderer(backend, self._images, self._augment if training else None, order)
-        files = self.train if training else self.val.with_padding()
+    def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
+        render = Renderer(backend, self._images, self._augment if split == "train" else None, order)
+        files = self.samples(split)
         return StreamedBatches(backend, files, self._images, render, self._workers)
 
-    def val_picture(self, sample_id: int) -> np.ndarray:
-        return picture(read_image(self.val.inputs[sample_id], self._images), self._images)
+    def picture(self, split: Split, sample_id: int) -> np.ndarray:
+        return picture(read_image(self.splits[split].inputs[sample_id], self._images), self._images)

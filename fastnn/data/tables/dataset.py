@@ -12,10 +12,10 @@ import numpy as np
 from fastnn.data import cache, labels, order, stored
 from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
 from fastnn.data.resident import ArrayDataset, Samples
-from fastnn.data.settings import CsvSettings
 from fastnn.data.tables.cells import Interpreter, Kind, category
 from fastnn.data.tables.preprocessor import Column, Dialect, TablePreprocessor, column_values
 from fastnn.data.tables.reading import DELIMITERS, PATH, read_table
+from fastnn.data.tables.settings import CsvSettings
 from fastnn.data.text import tokenizers
 from fastnn.data.text.preprocessor import chosen_context
 from fastnn.errors import UserError
@@ -60,9 +60,11 @@ def open_csv(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prepro
     scales = [
         (column.mean, column.std, list(column.categories)) for column in (preprocessor.target, *preprocessor.columns)
     ]
-    fingerprint = cache.fingerprint(*samples, *held, repr(scales))
-    dataset = ArrayDataset(preprocessor.info(), samples.take(train), held, preprocessor, fingerprint, settings.path)
-    dataset.val_names = [f"{cells.table.path.name}:{cells.table.lines[row]}" for row in val.tolist()]
+    fingerprint = cache.fingerprint(samples.inputs, samples.targets, held.inputs, held.targets, repr(scales))
+    dataset = ArrayDataset(
+        preprocessor.info(), {"train": samples.take(train), "val": held}, preprocessor, fingerprint, settings.path
+    )
+    dataset.names = {"val": [f"{cells.table.path.name}:{cells.table.lines[row]}" for row in val.tolist()]}
     return dataset
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.data import paths, stored
-from fastnn.data.base import DataInfo, Preprocessor, Task
+from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.charsets import read_text
 from fastnn.data.labels import listed
 from fastnn.data.tables.cells import Interpreter, Kind
@@ -99,7 +99,7 @@ class TablePreprocessor(Preprocessor):
         return stored.files("table", **values, tokenizer=self.tokenizer.describe()) | self.tokenizer.files()
 
     def info(self) -> DataInfo:
-        task: Task = "classification" if self.class_names else "regression"
+        task = "classification" if self.class_names else "regression"
         outputs = len(self.target.categories) or 1
         if self.text is None:
             return DataInfo(task, "features", (sum(column.width for column in self.columns),), outputs)

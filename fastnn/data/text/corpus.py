@@ -10,10 +10,10 @@ from fastnn.data import cache, paths, stored
 from fastnn.data.base import DataInfo, Dataset, ModelNeeds, Preprocessor
 from fastnn.data.charsets import NotTextError, read_text
 from fastnn.data.download import Download, fetch
-from fastnn.data.settings import TextSettings
 from fastnn.data.text import tokenizers
 from fastnn.data.text.dataset import ResidentTokens, require_one_window
 from fastnn.data.text.preprocessor import TextPreprocessor, chosen_context
+from fastnn.data.text.settings import TextSettings
 from fastnn.data.text.tokenizers import CharTokenizer, SubwordTokenizer, Tokenizer
 from fastnn.errors import UserError
 

@@ -1,6 +1,5 @@
 """Token ids that live on the device."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, Preprocessor, Shard, ValidationBatches
+from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, Preprocessor, Shard, Split, ValidationBatches
 from fastnn.data.order import Drawn, InTurn, Order
 from fastnn.data.resident import IdTable, RowBatches, Samples, Validation
 from fastnn.errors import UserError
@@ -20,7 +19,7 @@ class WindowBatches(Batches):
     """Windows of the text, and the same windows one token on. One gather makes both, so each is contiguous."""
 
     def __init__(self, backend: Backend, tokens: np.ndarray, context: int, order: Order) -> None:
-        self.specs = [Spec((order.size, context), dtypes.int64)] * 2
+        self.specs = dict.fromkeys(("input", "target"), Spec((order.size, context), dtypes.int64))
         self.first_sample = order.first_sample
         self._tokens = backend.upload(tokens[:, None])
         self._places = backend.upload(np.arange(context) + np.arange(2).reshape(2, 1, 1))
@@ -29,10 +28,10 @@ class WindowBatches(Batches):
     def prepare(self, step: int) -> None:
         self._starts.prepare(step)
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         places = arrays.pointwise(arrays.SUM, self._starts.read(key).reshape(1, -1, 1), self._places)
         both = take_rows(self._tokens, places, dtypes.int64).reshape(places.shape)
-        return Tensor(both[0]), Tensor(both[1])
+        return {"input": Tensor(both[0]), "target": Tensor(both[1])}
 
 
 def require_one_window(tokens: int, context: int) -> None:
@@ -54,7 +53,7 @@ class TokenDataset(Dataset):
         self.context = info.input_shape[0]
         if val_targets < 1:
             raise UserError("no token is left for validation: raise data.val_fraction", ("data", "val_fraction"))
-        self.train_samples, self.val_samples = (train_tokens - 1) // self.context, -(-val_targets // self.context)
+        self.sizes = {"train": (train_tokens - 1) // self.context, "val": -(-val_targets // self.context)}
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return max(1, self.train_samples // batch_size)
@@ -80,7 +79,7 @@ class ResidentTokens(TokenDataset):
         order = Drawn(len(self.train) - self.context, batch_size, seed, shard)
         return WindowBatches(backend, self.train, self.context, order)
 
-    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
+    def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
         inputs, targets = np.zeros((2, self.val_samples * self.context), np.int32)
         inputs[0], inputs[1 : len(self.val)] = self.train[-1], self.val[:-1]
         targets[: len(self.val)], targets[len(self.val) :] = self.val, IGNORED

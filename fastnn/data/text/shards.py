@@ -13,14 +13,24 @@ from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.data import cache, paths, stored, unpickled
-from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, ModelNeeds, Preprocessor, Shard, ValidationBatches
+from fastnn.data.base import (
+    IGNORED,
+    Batches,
+    DataInfo,
+    Dataset,
+    ModelNeeds,
+    Preprocessor,
+    Shard,
+    Split,
+    ValidationBatches,
+)
 from fastnn.data.order import WINDOW, Drawn, InTurn, Order
 from fastnn.data.prefetch import Job, Prefetcher
 from fastnn.data.resident import Validation
-from fastnn.data.settings import TokensSettings
 from fastnn.data.text import tokenizers
 from fastnn.data.text.dataset import TokenDataset, require_one_window
 from fastnn.data.text.preprocessor import TextPreprocessor, chosen_context
+from fastnn.data.text.settings import TokensSettings
 from fastnn.data.text.shard_files import Span, open_span
 from fastnn.errors import UserError
 from fastnn.ops.clock import read_step_row
@@ -37,7 +47,10 @@ class ShardBatches(Batches):
 
     def __init__(self, backend: Backend, spans: Sequence[Span], info: DataInfo, stride: int, order: Order) -> None:
         self._context = context = info.input_shape[0]
-        self.specs, self.first_sample = [Spec((order.size, context), dtypes.int64)] * 2, order.first_sample
+        self.specs, self.first_sample = (
+            dict.fromkeys(("input", "target"), Spec((order.size, context), dtypes.int64)),
+            order.first_sample,
+        )
         self._backend, self._spans, self._stride, self._order = backend, spans, stride, order
         self._vocabulary = info.outputs
         self._bounds = np.cumsum(
@@ -74,9 +87,9 @@ class ShardBatches(Batches):
             self._backend.write(self._table, self._loader.get(group))
             self._loaded = group
 
-    def batch(self, key: Array) -> Sequence[Tensor]:
+    def batch(self, key: Array) -> dict[str, Tensor]:
         both = read_step_row(self._table, key, self._backend.empty(self._table.shape[1:], dtypes.int64))
-        return Tensor(both[0]), Tensor(both[1])
+        return {"input": Tensor(both[0]), "target": Tensor(both[1])}
 
     def close(self) -> None:
         self._loader.close()
@@ -96,15 +109,15 @@ class ShardedTokens(TokenDataset):
         longest = max((span.length for span in train), default=0)
         super().__init__(info, longest, targets, text, fingerprint)
         self._train, self._val, self.source = train, val, source
-        self.train_samples = sum(max(0, span.length - 1) // self.context for span in train)
-        self.val_samples = sum(_samples_in(span, self.context, self.context, True) for span in val)
+        self.sizes["train"] = sum(max(0, span.length - 1) // self.context for span in train)
+        self.sizes["val"] = sum(_samples_in(span, self.context, self.context, True) for span in val)
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
         _require_training(self._train, self.context)
         starts = sum(_samples_in(span, self.context, 1, False) for span in self._train)
         return ShardBatches(backend, self._train, self.info, 1, Drawn(starts, batch_size, seed, shard))
 
-    def val_batches(self, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
+    def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
         order = InTurn(self.val_samples, batch_size, shard)
         return Validation(ShardBatches(backend, self._val, self.info, self.context, order), order)
 

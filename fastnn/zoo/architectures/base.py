@@ -9,7 +9,7 @@ from fastnn import nn
 from fastnn.config.base import Settings
 from fastnn.core.modes import using
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import DataInfo, Task
+from fastnn.data.base import DataInfo, TaskName
 from fastnn.errors import UserError
 from fastnn.nn.module import blank
 
@@ -32,7 +32,7 @@ class Architecture(Settings):
     """The keys of one family of models. A card is a set of values for them."""
 
     input_kinds: ClassVar[tuple[str, ...]] = ("image",)
-    tasks: ClassVar[tuple[Task, ...]] = ("classification", "regression")
+    tasks: ClassVar[tuple[TaskName, ...]] = ("classification", "multi_label", "regression")
 
     def build(self, info: DataInfo) -> nn.Module:
         raise NotImplementedError

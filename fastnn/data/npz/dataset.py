@@ -16,8 +16,9 @@ from fastnn.data import cache, labels, stored
 from fastnn.data.base import DataInfo, Dataset, ModelNeeds, Preprocessor
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.images.published import small_images
+from fastnn.data.images.settings import AugmentSettings
+from fastnn.data.npz.settings import NpzSettings
 from fastnn.data.resident import ArrayDataset, Samples
-from fastnn.data.settings import AugmentSettings, NpzSettings
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
@@ -220,4 +221,4 @@ def open_npz(settings: NpzSettings, needs: ModelNeeds, seed: int, fitted: Prepro
     arrays = arrays or ArrayPreprocessor(xs[0].shape[1:], mean, std, class_names, *scale)
     train, val = (Samples(arrays.normalise(xs[n], str(settings.path)), ys[n]) for n in range(2))
     info = DataInfo(task, "features", tuple(arrays.shape), len(class_names or scale[0]))
-    return ArrayDataset(info, train, val, arrays, cache.fingerprint(*four), settings.path)
+    return ArrayDataset(info, {"train": train, "val": val}, arrays, cache.fingerprint(*four), settings.path)
