@@ -11,14 +11,13 @@ from fastnn.core import arrays
 from fastnn.core.backend import Backend, get_backend
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
+from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 from fastnn.step.options import Compute, Precision, choose_precision
 from fastnn.trainer.checkpoint import find_checkpoint, is_checkpoint, read_checkpoint
 from fastnn.zoo import ModelSettings, build_model, model_needs, resolve_model
 from fastnn.zoo.build import MODEL_FILE
 from fastnn.zoo.published import load_weights, open_published
-
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
 @dataclass(frozen=True)
@@ -87,16 +86,16 @@ def _checkpoint(source: str, trust_code: bool) -> Trained:
     except ValueError as error:
         raise UserError(f"{checkpoint.folder} does not fit the model that its config describes: {error}") from None
     preprocessor = load_preprocessor(checkpoint.folder)
-    end = getattr(preprocessor.tokenizer, "end_of_text", None)
+    ends = preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()
     config = checkpoint.config | {"model": block}
-    return Trained(model, checkpoint.info, preprocessor, settings, config, () if end is None else (end,))
+    return Trained(model, checkpoint.info, preprocessor, settings, config, ends)
 
 
 def _published(source: str) -> Trained:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
     needs = model_needs(settings)
-    folder = hub.resolve(source, _TOKENIZER_FILES if needs.tokenizer else ["config.json"])
+    folder = hub.resolve(source, tokenizers.FILES if needs.tokenizer else ["config.json"])
     preprocessor = published_preprocessor(folder, needs, published.class_names)
     model = build_model(settings, published.info, load_pretrained=False)
     load_weights(model, published, new_head=False)

@@ -6,11 +6,12 @@ import pytest
 
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import IGNORED, ModelNeeds, Shard
-from fastnn.data.text import tokenizers
+from fastnn.data.text import pieces, tokenizers
 from fastnn.errors import UserError
-from tests.data.helpers import opened, stored_and_loaded, training, validation
+from tests.data.helpers import opened, read_all, stored_and_loaded, training, validation
 
 PROSE = "".join(f"Line {number}: the café’s fox jumps.\n" for number in range(40))
+UNSPACED = "".join(map(chr, 0x4E00 + np.random.default_rng(0).integers(23, size=1500)))
 DISTINCT = "".join(map(chr, range(0x100, 0x100 + 300)))  # each character's id is its place
 
 
@@ -102,10 +103,61 @@ def test_a_character_outside_the_vocabulary_is_named(text):
     assert other.info.vocabulary == fitted.tokenizer.size and fitted.tokenizer.decode(other.train[:7]) == "the fox"
 
 
-def test_a_long_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
-    tokenizer = tokenizers.SubwordTokenizer.trained([PROSE], 300)
-    monkeypatch.setattr(tokenizers, "_PIECE", 50)
-    assert tokenizer.encode(PROSE) == tokenizer.inner.encode(PROSE).ids
+@pytest.mark.parametrize("content", [PROSE, UNSPACED], ids=["spaced", "unspaced"])
+@pytest.mark.parametrize("marks_start", [False, True])
+def test_a_long_text_in_short_pieces_has_the_tokens_of_the_whole(monkeypatch, content, marks_start):
+    tokenizer = tokenizers.SubwordTokenizer.trained([content], 400)
+    if marks_start:
+        tokenizer.inner.normalizer = pytest.importorskip("tokenizers").normalizers.Prepend("_")
+    monkeypatch.setattr(pieces, "_PIECE", 100)
+    given, encode = [], tokenizer._encode_batch
+    monkeypatch.setattr(tokenizer, "_encode_batch", lambda texts: given.extend(texts) or encode(texts))
+    assert tokenizer.encode(content) == tokenizer.inner.encode(content).ids
+    assert max(map(len, given)) < 300
+
+
+def test_bpe_learns_from_a_bounded_sample_of_text_without_spaces():
+    sample = list(pieces.to_learn_from([UNSPACED * 100, "x" * 100_000], 300))
+    assert sum(map(len, sample)) <= 300 * 64 and {"x"} in map(set, sample) and max(map(len, sample)) == 32
+    assert "".join(pieces.to_learn_from([PROSE * 100], 300)) == PROSE * 100
+
+
+def with_start_token(folder, words=("a", "big", "dog")):
+    library = pytest.importorskip("tokenizers")
+    vocabulary = {word: number for number, word in enumerate(["<s>", "</s>", "<eot>", *words])}
+    inner = library.Tokenizer(library.models.WordLevel(vocabulary, "a"))
+    inner.pre_tokenizer = library.pre_tokenizers.Whitespace()
+    inner.add_special_tokens(["<s>", "</s>", "<eot>"])
+    inner.post_processor = library.processors.TemplateProcessing(
+        "<s> $A", "<s> $A </s> $B:1", [("<s>", 0), ("</s>", 1)]
+    )
+    folder.mkdir()
+    inner.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    return ModelNeeds(context=4, tokenizer=str(folder))
+
+
+def test_start_and_end_tokens_are_used_and_stored(tmp_path):
+    needs = with_start_token(tmp_path / "model")
+    for name in "123":
+        (tmp_path / f"{name}.txt").write_text("a big dog")
+    dataset = opened(needs, type="text", path=tmp_path / "*.txt")
+    assert [*dataset.train, *dataset.val] == [0, 3, 4, 5, 1, 0, 3, 4, 5, 1, 0, 3, 4, 5]
+    stored = stored_and_loaded(dataset, tmp_path / "checkpoint")
+    assert stored.tokenizer.stop_ids == (1, 2)
+    assert read_all(stored, "dog dog a big dog")[1].tolist() == [[0, 3, 4, 5]]
+    ((ids, segments),) = stored.tokenizer.encode_inputs(["a big dog"], ["dog"], 5)
+    assert (ids.tolist(), segments.tolist()) == ([0, 3, 4, 1, 5], [0, 0, 0, 0, 1])
+
+
+def test_another_tokenizer_of_the_same_size_is_refused_unless_allowed(tmp_path):
+    needs, other = with_start_token(tmp_path / "model"), with_start_token(tmp_path / "other", ("a", "dog", "big"))
+    (tmp_path / "a.txt").write_text("a big dog " * 9)
+    settings = {"type": "text", "path": tmp_path / "a.txt"}
+    with pytest.raises(UserError, match="allow_other_tokenizer"):
+        opened(needs, tokenizer=other.tokenizer, **settings)
+    assert opened(needs, tokenizer=other.tokenizer, allow_other_tokenizer=True, **settings).train[2] == 5
+    assert opened(needs, tokenizer=with_start_token(tmp_path / "copy").tokenizer, **settings).train[2] == 4
 
 
 def test_a_published_tokenizer_keeps_ids_past_16_bits_and_parts_documents(tmp_path):
@@ -119,7 +171,7 @@ def test_a_published_tokenizer_keeps_ids_past_16_bits_and_parts_documents(tmp_pa
     needs = ModelNeeds(context=11, tokenizer=str(tmp_path))
     assert set(training(opened(needs, type="text", path=tmp_path / "*.txt"), 4, [0])[1].ravel()) == {1, 2, 70_000}
     assert published_preprocessor(tmp_path, needs).tokenizer.encode("big a") == [70_000, 1]
-    with pytest.raises(UserError, match=r"remove data\.tokenizer"):
+    with pytest.raises(UserError, match="own tokenizer"):
         opened(needs, type="text", path=tmp_path / "*.txt", tokenizer="char")
 
 

@@ -194,7 +194,7 @@ def _fit_text(
         raise UserError(f"{column} cannot be both the text and the target", ("data", "text"))
     texts = cells.table.columns[column]
     seen = [texts[row] for row in train.tolist()]
-    name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer) or "char"
+    name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer) or "char"
     tokenizer: tokenizers.Tokenizer
     if name == "char":
         tokenizer = tokenizers.CharTokenizer.of(seen, has_unknown=True)

@@ -48,14 +48,16 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
     if known := stored.expected(fitted, TextPreprocessor):
         tokenizer = known.tokenizer
     else:
-        name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer) or "char"
+        name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer) or "char"
         if name == "char":
             tokenizer = CharTokenizer.of([*documents, "\n" * (len(documents) > 1)])
         elif name == "bpe":
             tokenizer = SubwordTokenizer.trained([*whole, cut], settings.vocab_size)
         else:
             tokenizer = tokenizers.named(name)
-    train, val = _joined(tokenizer, [*whole, cut]), _joined(tokenizer, rest)
+    start, end = (np.array(tokens, tokenizer.dtype) for tokens in tokenizer.frame)
+    train = np.concatenate([start, *_joined(tokenizer, [*whole, cut])])
+    val = np.concatenate([*_joined(tokenizer, rest), end])
     context = chosen_context(settings.context, needs)
     if not known:
         require_one_window(len(train), context)
@@ -79,7 +81,9 @@ def read_documents(files: Sequence[Path], encoding: str | None, alone: bool) -> 
 
 
 def separator(tokenizer: Tokenizer, document: str) -> np.ndarray:
-    """What goes between `document` and the next."""
+    """What follows `document` and comes before the next one's start tokens."""
+    if ending := tokenizer.frame[1]:
+        return np.array(ending, tokenizer.dtype)
     if tokenizer.end_of_text is not None:
         return np.array([tokenizer.end_of_text], tokenizer.dtype)
     return tokenizer.encode_array("" if document.endswith("\n") else "\n")
@@ -94,8 +98,9 @@ def _split(documents: list[str], val_fraction: float) -> tuple[list[str], str, l
     return documents[:index], documents[index][:inside], [documents[index][inside:], *documents[index + 1 :]]
 
 
-def _joined(tokenizer: Tokenizer, documents: Sequence[str]) -> np.ndarray:
-    parts = []
-    for document in documents[:-1]:
-        parts += [tokenizer.encode_array(document), separator(tokenizer, document)]
-    return np.concatenate([*parts, tokenizer.encode_array(documents[-1])])
+def _joined(tokenizer: Tokenizer, documents: Sequence[str]) -> Iterator[np.ndarray]:
+    start = np.array(tokenizer.frame[0], tokenizer.dtype)
+    *others, last = tokenizer.encode_each(documents)
+    for document, ids in zip(documents, others, strict=False):
+        yield from (ids, separator(tokenizer, document), start)
+    yield last

@@ -72,10 +72,13 @@ def _blocks(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, 
 
 def _shards(blocks: Iterator[tuple[str, bool]], tokenizer: tokenizers.Tokenizer, size: int) -> Iterator[np.ndarray]:
     shard, filled = np.empty(size, np.uint16 if tokenizer.size <= 2**16 else np.uint32), 0
+    start, starts_document = np.array(tokenizer.frame[0], tokenizer.dtype), True
     with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
         for block, ends_file in blocks:
             tokens = tokenizer.encode_array(block)
-            if ends_file:
+            if starts_document:
+                tokens = np.concatenate([start, tokens])
+            if starts_document := ends_file:
                 tokens = np.concatenate([tokens, separator(tokenizer, block)])
             bar.update(len(tokens))
             while len(tokens):

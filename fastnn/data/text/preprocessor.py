@@ -43,7 +43,9 @@ class TextPreprocessor(Preprocessor):
             ids = self.tokenizer.encode_array(read_text(Path(text)) if os.path.isfile(text) else text)
             if not len(ids):
                 raise UserError("an empty text has no tokens to go on")
-            yield [text], ids[None, -(self.context or len(ids)) :].astype(np.int64)
+            before, after = self.tokenizer.frame
+            room = max(1, self.context - len(before) - len(after)) if self.context else len(ids)
+            yield [text], np.array([[*before, *ids[-room:], *after]], np.int64)
 
 
 def chosen_context(configured: int | None, needs: ModelNeeds, default: int = DEFAULT_CONTEXT) -> int:

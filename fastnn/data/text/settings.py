@@ -12,6 +12,8 @@ from fastnn.data.settings import DataType, Fraction
 class TokenizedSettings(DataType):
     tokenizer: NameOrPath | None = None
     """`char`, `byte`, `bpe`, `hf:OWNER/NAME`, or a folder with a tokenizer.json. Default: a published model's."""
+    allow_other_tokenizer: bool = False
+    """Train a pretrained model with a tokenizer whose ids mean other tokens than its own did."""
     vocab_size: Annotated[int, Field(ge=258)] = 4096
     """How many tokens `bpe` learns, at most."""
     context: PositiveInt | None = None
@@ -51,6 +53,8 @@ class TokensSettings(DataType):
     """A folder, a file or a glob. Shards with `val` in their names are the validation set."""
     tokenizer: NameOrPath | None = None
     """What made the ids: `byte`, `hf:OWNER/NAME` or a folder. Default: a published model's, or one by the shards."""
+    allow_other_tokenizer: bool = False
+    """Train a pretrained model with a tokenizer whose ids mean other tokens than its own did."""
     vocab_size: PositiveInt | None = None
     """How many ids there are. Default: the tokenizer's number."""
     context: PositiveInt | None = None

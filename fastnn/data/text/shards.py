@@ -158,8 +158,10 @@ def _tokenizer(settings: TokensSettings, needs: ModelNeeds, folder: Path) -> tok
         found = itertools.takewhile(lambda each: each[0] == each[1][0] and len(str(each[1][1])) == 1, pairs)
         if characters := "".join(str(character) for _, (_, character) in found):
             beside = tokenizers.CharTokenizer(characters)
-    name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer)
+    name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer)
     tokenizer = tokenizers.named(name) if name else beside
+    if beside and needs.tokenizer and not settings.allow_other_tokenizer:
+        tokenizers.require_the_models(beside, f"the shards in {folder}", needs.tokenizer)
     if beside and tokenizer and beside.size != tokenizer.size:
         raise UserError(
             f"the shards in {folder} were made with a tokenizer of {beside.size:,} tokens, not with {name}",

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.data import hub, stored
+from fastnn.data.text import companions, pieces
+from fastnn.data.text.companions import Companions
 from fastnn.errors import UserError
 from fastnn.optional import require
 
 FILE = "tokenizer.json"
+FILES = (FILE, *companions.NAMES, companions.MODEL_CONFIG)
 _KEY = ("data", "tokenizer")
 _END_OF_TEXT = "<|endoftext|>"
-_PIECE = 1 << 16  # characters; a long text is encoded in pieces, on all cores
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    segments: np.ndarray  # transformers' token_type_ids
 
 
 class Tokenizer(ABC):
     size: int
     end_of_text: int | None = None
+    pad_id: int | None = None
+    companions: Companions | None = None  # of a published one
 
     @abstractmethod
     def encode_array(self, text: str) -> np.ndarray: ...
@@ -42,6 +51,35 @@ class Tokenizer(ABC):
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode_array(text) for text in texts]
+
+    def encode_inputs(self, texts: Sequence[str], pairs: Sequence[str] | None, length: int) -> list[Encoded]:
+        """A classifier's inputs, with any special tokens. Of a pair that is over `length`, the longer is cut first."""
+        firsts = self.encode_each(texts)
+        seconds = [ids[:0] for ids in firsts] if pairs is None else self.encode_each(pairs)
+        inputs = []
+        for first, second in zip(firsts, seconds, strict=True):
+            first = first[: max(length - len(second), length - length // 2)]
+            second = second[: length - len(first)]
+            inputs.append(Encoded(np.concatenate([first, second]), np.repeat([0, 1], [len(first), len(second)])))
+        return inputs
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after every text."""
+        return [], []
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end generation."""
+        published = self.companions.stop_ids if self.companions else ()
+        return published or (() if self.end_of_text is None else (self.end_of_text,))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return [*self.frame[0], *self.encode(text), *self.frame[1]]
+
+    def is_byte(self, token: int) -> bool:
+        """Whether it is a byte-fallback token. A run of those is decoded as one, or not at all."""
+        return False
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -127,16 +165,22 @@ def tokenizers_library(feature: str) -> Any:
 class SubwordTokenizer(Tokenizer):
     """One of the `tokenizers` library, trained here or published."""
 
-    def __init__(self, definition: bytes, end_of_text: int | None, origin: Path | str) -> None:
+    def __init__(
+        self, definition: bytes, end_of_text: int | None, origin: Path | str, companions: Companions | None = None
+    ) -> None:
         library = tokenizers_library("a `bpe` or published tokenizer")
         try:
             self.inner = library.Tokenizer.from_buffer(definition)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{origin} is not a tokenizer that the tokenizers library reads: {error}", _KEY) from error
+        padding = self.inner.padding or {}
         self.inner.no_truncation()
         self.inner.no_padding()
-        self.definition, self.end_of_text = definition, end_of_text
+        self.definition, self.end_of_text, self.companions = definition, end_of_text, companions
         self.size = max(self.inner.get_vocab().values()) + 1
+        if companions:
+            pads = [companions.special_tokens.get("pad_token"), padding.get("pad_token"), "[PAD]", "<pad>"]
+            self.pad_id = self._first_known(pads)
 
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> SubwordTokenizer:
@@ -148,56 +192,78 @@ class SubwordTokenizer(Tokenizer):
         trainer = library.trainers.BpeTrainer(
             vocab_size=size, special_tokens=[_END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
         )
-        inner.train_from_iterator((piece for text in texts for piece in _pieces(text)), trainer)
+        inner.train_from_iterator(pieces.to_learn_from(texts, size), trainer)
         return cls(inner.to_str().encode(), inner.token_to_id(_END_OF_TEXT), "bpe")
 
     @classmethod
     def published(cls, folder: Path) -> SubwordTokenizer:
         if not (folder / FILE).is_file():
             raise UserError(f"{folder} has no {FILE}: save one there with `save_pretrained` of transformers", _KEY)
-        tokenizer = cls((folder / FILE).read_bytes(), None, folder / FILE)
-        ends = [_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>"]
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).is_file() and (end := json.loads((folder / name).read_bytes()).get("eos_token")):
-                ends.insert(0, end["content"] if isinstance(end, dict) else end)
-        tokenizer.end_of_text = next((n for n in map(tokenizer.inner.token_to_id, ends) if n is not None), None)
+        beside = Companions.published(folder)
+        tokenizer = cls((folder / FILE).read_bytes(), None, folder / FILE, beside)
+        ends = [beside.special_tokens.get("eos_token"), _END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>"]
+        tokenizer.end_of_text = tokenizer._first_known(ends)
         return tokenizer
 
+    def _first_known(self, tokens: Iterable[str | None]) -> int | None:
+        return next((each for each in map(self.inner.token_to_id, filter(None, tokens)) if each is not None), None)
+
+    def _encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        try:
+            encodings = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            raise UserError("the text is not valid Unicode") from None
+        return [np.array(encoding.ids, self.dtype) for encoding in encodings]
+
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
-        arrays = []
-        for start in range(0, len(texts), 128):  # an encoding takes far more memory than its ids
-            batch = self.inner.encode_batch_fast(list(texts[start : start + 128]), add_special_tokens=False)
-            arrays += [np.array(encoding.ids, self.dtype) for encoding in batch]
-        return arrays
+        return pieces.encode_each(self._encode_batch, texts)
 
     def encode_array(self, text: str) -> np.ndarray:
-        pieces = _pieces(text)
-        if len(pieces) > 1:  # some tokenizers mark the start of a text, so theirs cannot be cut
-            left, right = pieces[0][-64:], pieces[1][:64]
-            *apart, together = self.encode_each([left, right, left + right])
-            pieces = pieces if np.array_equal(np.concatenate(apart), together) else [text]
-        return np.concatenate(self.encode_each(pieces))
+        return self.encode_each([text])[0]
+
+    def encode_inputs(self, texts: Sequence[str], pairs: Sequence[str] | None, length: int) -> list[Encoded]:
+        if self.companions is None:
+            return super().encode_inputs(texts, pairs, length)
+        if length <= (special := self.inner.num_special_tokens_to_add(pairs is not None)):
+            raise UserError(f"a context of {length} has no room beside {special} special tokens", ("data", "context"))
+        inputs: list[Encoded] = []
+        self.inner.enable_truncation(length)
+        try:
+            for firsts in pieces.batches(texts):
+                seconds = None if pairs is None else pairs[len(inputs) : len(inputs) + len(firsts)]
+                given = firsts if seconds is None else list(zip(firsts, seconds, strict=True))
+                for encoding in self.inner.encode_batch_fast(given):
+                    inputs.append(Encoded(np.array(encoding.ids, self.dtype), np.array(encoding.type_ids, np.uint8)))
+        finally:
+            self.inner.no_truncation()
+        return inputs
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """Checkpoints from before companions were kept were trained without one, and go on so."""
+        return self._own_frame() if self.companions else ([], [])
+
+    def _own_frame(self) -> tuple[list[int], list[int]]:
+        framed = self.inner.encode(self.inner.id_to_token(self.size - 1) or "a")
+        inside = [place for place, text in enumerate(framed.sequence_ids) if text is not None]
+        return (framed.ids[: inside[0]], framed.ids[inside[-1] + 1 :]) if inside else (framed.ids, [])
+
+    def encode_prompt(self, text: str) -> list[int]:
+        before, after = self._own_frame()
+        return [*before, *self.encode(text), *after]
+
+    def is_byte(self, token: int) -> bool:
+        return (self.inner.id_to_token(token) or "").startswith("<0x")
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.inner.decode([int(each) for each in ids], skip_special_tokens=False)
 
     def describe(self) -> dict[str, Any]:
-        return {"type": "subword", "end_of_text": self.end_of_text}
+        beside = {"companions": self.companions.describe()} if self.companions else {}
+        return {"type": "subword", "end_of_text": self.end_of_text, **beside}
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: self.definition}
-
-
-def _pieces(text: str) -> list[str]:
-    """Cut before a single space between two letters, which no subword spans."""
-    pieces, start, cut = [], 0, _PIECE
-    while (cut := text.find(" ", cut)) >= 0:
-        if text[cut - 1].isalpha() and text[cut + 1 : cut + 2].isalpha():
-            pieces.append(text[start:cut])
-            start, cut = cut, cut + _PIECE
-        else:
-            cut += 1
-    return [*pieces, text[start:]]
+        return {FILE: self.definition, **(self.companions.files if self.companions else {})}
 
 
 def load(folder: Path, values: dict[str, Any]) -> Tokenizer:
@@ -206,7 +272,8 @@ def load(folder: Path, values: dict[str, Any]) -> Tokenizer:
     if values["type"] == "subword":
         if not (folder / FILE).is_file():
             raise UserError(f"{folder} has no {FILE}: copy the whole checkpoint folder")
-        return SubwordTokenizer((folder / FILE).read_bytes(), values["end_of_text"], folder / FILE)
+        beside = Companions.load(folder, values["companions"]) if "companions" in values else None
+        return SubwordTokenizer((folder / FILE).read_bytes(), values["end_of_text"], folder / FILE, beside)
     return ByteTokenizer() if values["type"] == "byte" else NumberTokenizer(values["size"])
 
 
@@ -219,17 +286,35 @@ def named(name: str) -> Tokenizer:
             f"unknown tokenizer {name!r}: use byte, hf:OWNER/NAME, a folder with a {FILE} or, on text, char or bpe",
             _KEY,
         )
-    folder = hub.resolve(name, [FILE, "tokenizer_config.json", "special_tokens_map.json"], _KEY)
+    folder = hub.resolve(name, FILES, _KEY)
     if (folder / stored.NAME).is_file() and "tokenizer" in (values := stored.read(folder)[1]):
         return load(folder, values["tokenizer"])
     return SubwordTokenizer.published(folder)
 
 
-def chosen_name(configured: str | None, published: str | None) -> str | None:
+def chosen_name(configured: str | None, published: str | None, allow_other: bool = False) -> str | None:
     """The config's tokenizer, else the published model's."""
-    if published and configured in ("char", "byte", "bpe"):
-        raise UserError(
-            f"the pretrained model knows the tokens of {published}, not `{configured}` ones: remove data.tokenizer",
-            _KEY,
-        )
+    if published and configured and configured != published and not allow_other:
+        if configured in ("char", "byte", "bpe"):
+            raise _not_the_models(published, f"`{configured}`")
+        require_the_models(named(configured), configured, published)
     return configured or published
+
+
+def require_the_models(tokenizer: Tokenizer, name: str, published: str) -> None:
+    """It must give the model's tokens the model's ids, and may have more. A model with no tokenizer takes any."""
+    if not (hub.resolve(published, FILES, _KEY) / FILE).is_file():
+        return
+    own = named(published)
+    if not isinstance(own, SubwordTokenizer) or not isinstance(tokenizer, SubwordTokenizer):
+        raise _not_the_models(published, name)
+    if not own.inner.get_vocab().items() <= tokenizer.inner.get_vocab().items():
+        raise _not_the_models(published, name)
+
+
+def _not_the_models(published: str, name: str) -> UserError:
+    return UserError(
+        f"the pretrained model knows the tokens of {published}, and those of {name} are others: use the model's own "
+        "tokenizer, or set data.allow_other_tokenizer to train on these all the same",
+        _KEY,
+    )
