@@ -8,13 +8,14 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO, cast
 
 import click
 
 import fastnn
 from fastnn import commands
 from fastnn.errors import INTERRUPTED, diagnose
+from fastnn.terminal import EscapingStream, escaped
 
 BROKEN_PIPE = 141
 
@@ -33,7 +34,7 @@ class _Notices(logging.Handler):
         bars = sys.modules.get("tqdm")
         write = bars.tqdm.write if bars else print
         with contextlib.suppress(OSError):  # a closed terminal must not end a run
-            write(prefix + self.format(record), file=sys.stderr)
+            write(prefix + escaped(self.format(record)), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -88,16 +89,21 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
-        with _notices_shown(ctx.meta.get("debug", False)):
+        # Standard error is not wrapped whole, since progress bars need their control characters.
+        results = cast(TextIO, EscapingStream(sys.stdout))
+        with _notices_shown(ctx.meta.get("debug", False)), contextlib.redirect_stdout(results):
             try:
                 super().invoke(ctx)
                 sys.stdout.flush()
             except click.NoSuchOption as error:
                 if error.ctx and any(parameter.name == "overrides" for parameter in error.ctx.command.params):
                     hint = "A setting is given as KEY=VALUE, as in optimizer.lr=3e-4."
-                    raise click.UsageError(f"{error.format_message()} {hint}", error.ctx) from None
+                    raise click.UsageError(f"{escaped(error.format_message())} {hint}", error.ctx) from None
                 raise
-            except (click.ClickException, click.exceptions.Exit, click.Abort):
+            except click.ClickException as error:
+                error.message = escaped(error.message)
+                raise
+            except (click.exceptions.Exit, click.Abort):
                 raise
             except BrokenPipeError:
                 # As after `| head`. Python flushes once more on the way out, which must not fail again.
@@ -106,15 +112,16 @@ class _Commands(click.Group):
             except (Exception, KeyboardInterrupt) as error:
                 status, message = diagnose(error)
                 if ctx.meta.get("debug"):
-                    traceback.print_exception(error)
-                click.echo(message if status == INTERRUPTED else f"error: {message}", err=True)
+                    click.echo(escaped("".join(traceback.format_exception(error))), err=True, nl=False)
+                click.echo(message if status == INTERRUPTED else f"error: {escaped(message)}", err=True)
                 ctx.exit(status)
 
 
 @click.group(
     cls=_Commands,
     params=[_debug_option()],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    # Without `color`, click would drop escapes from piped results, and not show them.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "color": True},
     epilog="Start with: fastnn train --config digits-cnn",
 )
 @click.version_option(fastnn.__version__, message="fastnn %(version)s")

@@ -10,6 +10,7 @@ import click
 
 from fastnn.commands._source import SOURCE_HELP, device_options, trust_code
 from fastnn.errors import UserError
+from fastnn.files import atomic
 
 
 @click.command("predict", epilog=SOURCE_HELP)
@@ -54,7 +55,7 @@ def command(
         elif not out:
             click.echo("\t".join(map(_shown, prediction.cells(each).values())))
     if out:
-        with output.staged(out) as path:
+        with atomic(out) as path:
             path.write_text(prediction.as_csv(kept), "utf-8", errors="backslashreplace", newline="")
         logging.getLogger("fastnn").info("Wrote %d predictions to %s", len(kept), out)
 

@@ -1,6 +1,5 @@
 """YAML to nodes. Only PyYAML's parser is used, never its constructors, so a file cannot run code."""
 
-import codecs
 import logging
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import yaml
 from fastnn.config.nodes import MAX_DEPTH, MAX_VALUES, Block, Items, Node, Place, Text
 from fastnn.config.problems import ConfigError, Problem
 from fastnn.errors import Key
+from fastnn.files import decode
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -20,12 +20,6 @@ _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {None, "!", *(_CORE_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060]")
 _WIDE_SPACES = re.compile(r"(?<!\w)[\xa0\u202f\u3000]|[\xa0\u202f\u3000](?!\w)")  # but not inside a name
@@ -46,22 +40,12 @@ def read_text(path: Path, place: Place) -> str:
         raise _refuse(
             f"is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a config: is it the right file?", place
         )
-    return _tidy(_decode(raw, place))
-
-
-def _decode(raw: bytes, place: Place) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and raw[:2].count(0) == 1:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8" or 0 in raw:
-            raise _refuse("is not a text file, or is cut short: a config is YAML, best saved as UTF-8", place) from None
-    text = raw.decode("cp1252", errors="replace")
-    if not re.sub("#.*", "", text).isascii():
-        logging.getLogger("fastnn").warning("%s is not UTF-8; it was read as Windows-1252", place)
-    return text
+    decoded = decode(raw)
+    if decoded is None:
+        raise _refuse("is not a text file, or is cut short: a config is YAML, best saved as UTF-8", place)
+    if decoded.guess and not re.sub("#.*", "", decoded.text).isascii():
+        logging.getLogger("fastnn").warning("%s is not UTF-8; it was read as %s", place, decoded.guess)
+    return _tidy(decoded.text)
 
 
 def _tidy(text: str) -> str:

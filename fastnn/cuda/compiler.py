@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
+from fastnn.files import atomic
 
 KERNELS = Path(__file__).parent / "kernels"
 OVERLAP_FROM = 90  # the compute capability that brought programmatic dependent launch
@@ -84,8 +83,6 @@ def read_entry(path: Path) -> bytes | None:
 
 
 def write_entry(path: Path, content: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a cache, the next start is slower and no less right
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        os.replace(file.name, path)
+    # Without a cache, the next start is slower and no less right.
+    with contextlib.suppress(OSError), atomic(path, durable=False) as partial:
+        partial.write_bytes(hashlib.sha256(content).digest() + content)

@@ -1,7 +1,6 @@
 """The cache of downloads and decoded data, which several processes may fill at once."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
+from fastnn.files import atomic
 
 
 def entry(name: str, write: Callable[[Path], object]) -> Path:
@@ -18,18 +18,12 @@ def entry(name: str, write: Callable[[Path], object]) -> Path:
         return path
     from filelock import FileLock
 
-    partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
-            try:
-                if not path.exists():
+            if not path.exists():
+                with atomic(path) as partial:
                     write(partial)
-                    with partial.open("r+b") as written:
-                        os.fsync(written.fileno())
-                    partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error}. Make room, or set FASTNN_CACHE to another folder") from error
     return path

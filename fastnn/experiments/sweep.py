@@ -20,6 +20,7 @@ from fastnn.errors import UserError
 from fastnn.experiments.compare import differences, show_metric, show_setting
 from fastnn.experiments.grid import Point
 from fastnn.experiments.runs import Run, is_run
+from fastnn.files import atomic
 from fastnn.trainer.children import python_module
 from fastnn.trainer.settings import RunConfig
 
@@ -89,9 +90,8 @@ def _claim_names(points: Sequence[Point], configs: Path) -> list[str]:
             raise UserError(f"{configs.parent} holds a sweep of other settings ({listed}): choose another --out")
         names[index], new[name] = name, point
     for name, point in new.items():
-        partial = configs / f"{name}.partial"
-        partial.write_text(dump(point.config, defaults=False), "utf-8")
-        partial.replace(configs / f"{name}.yaml")
+        with atomic(configs / f"{name}.yaml") as partial:
+            partial.write_text(dump(point.config, defaults=False), "utf-8")
     return names
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from fastnn.data.text.tokenizers import FILE, ByteTokenizer, CharTokenizer, SubwordTokenizer, tokenizers_library
 from fastnn.errors import RunError, UserError
-from fastnn.infer.output import staged
+from fastnn.files import atomic
 from fastnn.infer.source import Trained
 from fastnn.zoo.build import architecture_of
 from fastnn.zoo.published import gpt2, llama
@@ -42,7 +42,7 @@ def export_hf(trained: Trained, out: Path | str) -> None:
     files = {"config.json": _json(config)} | _tokenizer_files(
         trained.preprocessor.tokenizer, trained.info.input_shape[0]
     )
-    with staged(out) as folder:
+    with atomic(out) as folder:
         folder.mkdir()
         for name, contents in files.items():
             (folder / name).write_bytes(contents)

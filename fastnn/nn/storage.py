@@ -10,6 +10,7 @@ import numpy as np
 
 from fastnn.core import dtypes
 from fastnn.core.tensor import Tensor, tensor
+from fastnn.files import atomic
 
 _VERSION = 1
 _LAYOUT_KEY = "fastnn.save"
@@ -38,12 +39,8 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
         return {"value": value.item() if isinstance(value, np.generic) else value}
 
     layout = json.dumps({"version": _VERSION, "root": described(obj, "")})
-    partial = Path(f"{os.fspath(f)}.partial")
-    try:
+    with atomic(Path(f)) as partial:
         save_file(values, partial, {_LAYOUT_KEY: layout})
-        partial.replace(f)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(f: str | os.PathLike[str], map_location: str = "cpu", *, weights_only: bool = True) -> Any:

@@ -19,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 import fastnn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
+from fastnn.files import atomic, sync
 from fastnn.trainer import disk
 from fastnn.trainer.eval_history import EvalHistory
 
@@ -85,38 +86,28 @@ def write_checkpoint(
 ) -> None:
     """`tensors` are the contents of MODEL and OPTIMIZER."""
     folder = checkpoint.folder
-    scratch = folder.with_name(disk.SCRATCH + folder.name)
+    replaced = folder.with_name(REPLACED + folder.name)
 
-    def write(name: str) -> str:
-        if name in files:
-            (scratch / name).write_bytes(files[name])
+    def write(path: Path) -> str:
+        if path.name in files:
+            path.write_bytes(files[path.name])
         else:  # safetensors writes memory as it lies, whatever the strides say
-            save_file({key: np.asarray(value, order="C") for key, value in tensors[name].items()}, scratch / name)
-            shutil.copymode(scratch / STATE, scratch / name)  # it also makes its files private
-        disk.sync(scratch / name)
-        return _digest(scratch / name)
+            save_file({key: np.asarray(value, order="C") for key, value in tensors[path.name].items()}, path)
+        sync(path)  # here, so that the large files wait for the disk together
+        return _digest(path)
 
     with disk.writing(folder, also=(SafetensorError,)):
-        try:
-            scratch.mkdir(parents=True)
-            (scratch / STATE).touch()
-            with ThreadPoolExecutor(3) as pool:
-                digests = dict(zip(names := [*tensors, *files], pool.map(write, names), strict=True))
-            (scratch / STATE).write_text(disk.json_text(_state(checkpoint, digests)))
-            disk.sync(scratch / STATE)
-            disk.sync(scratch)
-            if still_wanted():
-                _publish(scratch, folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _publish(scratch: Path, folder: Path) -> None:
-    replaced = folder.rename(folder.with_name(REPLACED + folder.name)) if folder.exists() else None
-    scratch.rename(folder)
-    disk.sync(folder.parent)
-    if replaced:
-        disk.remove_folder(replaced)
+        with atomic(folder) as partial, ThreadPoolExecutor(3) as pool:
+            partial.mkdir()
+            names = [*tensors, *files]
+            digests = dict(zip(names, pool.map(write, map(partial.joinpath, names)), strict=True))
+            (partial / STATE).write_text(disk.json_text(_state(checkpoint, digests)))
+            if not still_wanted():
+                shutil.rmtree(partial)
+            elif folder.exists():
+                folder.rename(replaced)
+        if replaced.exists():
+            disk.remove_folder(replaced)
 
 
 def _state(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Writing so that a kill, a power cut or a full disk leaves the old contents or the new, and doing it in a thread."""
 
-import errno
 import json
-import os
 import queue
 import shutil
 import threading
@@ -13,35 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from fastnn.errors import RunError
+from fastnn.files import PARTIAL, atomic
 
-SCRATCH = ".partial-"  # starts the name of whatever is half written or half removed
 # A job's Python holds the interpreter's lock. So training first gets to fill the device's queue, which has run dry.
 _HEAD_START_SECONDS = 0.003
 
 
-def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's names, are on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems do not offer it
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def replace_file(path: Path, text: str) -> None:
-    scratch = path.with_name(f"{SCRATCH}{threading.get_native_id()}-{path.name}")
-    with writing(path):
-        try:
-            scratch.write_bytes(text.encode())
-            sync(scratch)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+    with writing(path), atomic(path) as partial:
+        partial.write_bytes(text.encode())
 
 
 def json_text(value: Any) -> str:
@@ -59,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def remove_folder(folder: Path) -> None:
     """It loses its name first, so that no one meets half of it."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{SCRATCH}old-{folder.name}")))
+    shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}old-{folder.name}")))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from fastnn.errors import UserError
+from fastnn.files import PARTIAL, sync
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import REPLACED, folder_name, list_checkpoints
 from fastnn.trainer.eval_history import EvalHistory
@@ -109,11 +110,11 @@ class RunFolder:
         for path in (self.path / name for name in _LOGS):
             if path.exists():
                 with disk.writing(path):
-                    disk.sync(path)
+                    sync(path)
 
     def tidy(self) -> None:
         """Clear away what a killed process left half done."""
-        for path in [*self.path.glob(f"{disk.SCRATCH}*"), *self.path.glob(f"checkpoints/{disk.SCRATCH}*")]:
+        for path in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"checkpoints/{PARTIAL}*")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         for path in list(self.path.glob(f"checkpoints/{REPLACED}*")):
             home = path.with_name(path.name.removeprefix(REPLACED))

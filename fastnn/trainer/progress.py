@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fastnn.terminal import escaped
+
 _LINE_SECONDS = 5.0
 
 
@@ -52,6 +54,7 @@ class Progress:
             self._bar.update(step - self._bar.n)
 
     def say(self, text: str) -> None:
+        text = escaped(text)
         with suppress(OSError):
             if self._bar is None:
                 print(text, file=sys.stderr, flush=True)

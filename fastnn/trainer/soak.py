@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from fastnn.errors import RunError
+from fastnn.files import PARTIAL
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import list_checkpoints, read_checkpoint
 from fastnn.trainer.children import python_module
@@ -101,7 +102,7 @@ def soak(
             landed[number.name] += 1
         for checkpoint in list_checkpoints(broken):
             read_checkpoint(checkpoint, to_train=True)
-        torn = ", in a save" if any(broken.glob(f"checkpoints/{disk.SCRATCH}*")) else ""
+        torn = ", in a save" if any(broken.glob(f"checkpoints/{PARTIAL}*")) else ""
         when = f"at step {_logged_step(broken)} of {steps}{torn}" if status else "after the run had finished"
         say(f"{kill + 1}/{kills}: {number.name} {when}")
     _expect(_start("--resume", broken), 0)

@@ -121,7 +121,7 @@ def test_bad_yaml_names_the_line_and_the_mend(refusal, text, line, hint):
         (b"", "is empty"),
         (b"# nothing\n", "is empty"),
         (b"- a\n", "is a list"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "not a text"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x08\0\0\0\x08\x08", "not a text"),
     ],
 )
 def test_what_is_not_a_config_is_named(write, content, hint):

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import IGNORED, ModelNeeds, Shard
@@ -62,7 +63,8 @@ def test_other_encodings_are_the_same_text(text, content):
     [
         ({"content": "too short"}, "has 8 tokens, and a context of 8 needs at least 9"),
         ({"content": ""}, "holds no text"),
-        ({"content": PROSE.encode() + b"\xff"}, "line 41: the byte 0xff is not utf-8"),
+        ({"content": PROSE.encode() + b"\x81"}, "is not UTF-8, UTF-16 or Windows-1252: .* data.encoding"),
+        ({"content": PROSE.encode() + b"\xff", "encoding": "utf-8"}, "line 41: the byte 0xff is not utf-8"),
         ({"content": bytes(range(256))}, "is not a text file"),
         ({"tokenizer": "words"}, "unknown tokenizer 'words'"),
         ({"encoding": "klingon"}, "not a text encoding"),
@@ -75,8 +77,9 @@ def test_bad_text_is_refused_with_the_reason(text, arguments, message):
 
 def test_a_folder_and_a_glob_join_their_files_in_order(tmp_path):
     (folder := tmp_path / "books [old]/sub").mkdir(parents=True)
-    for name, content in {"b.txt": "b" * 9, "a.txt": "a" * 9 + "\n", ".hidden": "x", "c.png": "\0\1\2\3"}.items():
+    for name, content in {"b.txt": "b" * 9, "a.txt": "a" * 9 + "\n", ".hidden": "x"}.items():
         (folder / name).write_text(content)
+    Image.new("RGB", (8, 8)).save(folder / "c.png")
     (folder / "../z.txt").write_text("z" * 9)
     for path in (folder.parent, folder.parent / "**/*.txt"):
         books = opened(type="text", path=path, context=4)

@@ -1,7 +1,5 @@
 """From text of any size to token shards."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from fastnn.data.text.corpus import read_documents, separator
 from fastnn.data.text.preprocessor import TextPreprocessor
 from fastnn.data.text.shard_files import write_shard
 from fastnn.errors import RunError, UserError
+from fastnn.files import atomic
 
 READ_WHOLE_BYTES = 1 << 26  # a larger file is read in blocks of about this size, as UTF-8
 
@@ -33,10 +32,8 @@ def prepare(
     else:
         tokenizer = tokenizers.named(tokenizer_name)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
-        try:
-            (partial := scratch / "shards").mkdir()
+        with atomic(out) as partial:
+            partial.mkdir()
             counts = []
             for number, tokens in enumerate(_shards(_blocks(files, encoding), tokenizer, shard_tokens)):
                 write_shard(partial / f"shard_{number:06d}.bin", tokens, tokenizer.size)
@@ -45,9 +42,6 @@ def prepare(
                 raise UserError(f"there is no text in {', '.join(map(str, sources))}")
             for name, content in TextPreprocessor(tokenizer).files().items():
                 (partial / name).write_bytes(content)
-            partial.replace(out)
-        finally:
-            shutil.rmtree(scratch)
     except OSError as error:
         raise RunError(f"cannot make {out}: {error}") from error
     return sum(counts), len(counts)

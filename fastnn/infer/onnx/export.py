@@ -10,10 +10,11 @@ from fastnn import nn
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
 from fastnn.errors import HostReadError, UserError
+from fastnn.files import atomic
 from fastnn.infer.onnx.graph import INPUT, Graph, Value
 from fastnn.infer.onnx.ops import TRANSLATIONS
 from fastnn.infer.onnx.sizes import NotGeneralError, Varying, record
-from fastnn.infer.output import require_file_name, staged
+from fastnn.infer.output import require_file_name
 from fastnn.infer.source import Trained
 from fastnn.step.trace import Node, Program, is_symbolic
 from fastnn.zoo.shapes import evaluating
@@ -35,7 +36,7 @@ def export_onnx(trained: Trained, out: Path | str) -> None:
         metadata["class_names"] = json.dumps(list(trained.preprocessor.class_names))
     graph.onnx.helper.set_model_props(model, metadata)
     large = sum(values.nbytes for values in graph.weights.values()) > _ONE_FILE_BYTES
-    with staged(out) as path:
+    with atomic(out) as path:
         graph.onnx.save_model(model, path, "protobuf", save_as_external_data=large, location=f"{path.name}.data")
         graph.onnx.checker.check_model(path)
     if large:

@@ -19,6 +19,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import INTERRUPTED, RunError, UserError, diagnose
 from fastnn.optional import require
 from fastnn.step.train import TrainStep
+from fastnn.terminal import escaped
 from fastnn.trainer.environment import THREAD_VARIABLES
 from fastnn.trainer.parallel.step import ParallelStep, Reducer
 from fastnn.trainer.world import T, World
@@ -137,7 +138,9 @@ class MpiWorld(World):
                 while time.monotonic() < deadline:
                     request.Test()
                     time.sleep(0.01)
-            print(f"error: {'' if self.leads else f'rank {self.rank}: '}{message}", file=sys.stderr, flush=True)
+            print(
+                f"error: {'' if self.leads else f'rank {self.rank}: '}{escaped(message)}", file=sys.stderr, flush=True
+            )
             time.sleep(0.2)  # for the launcher to pass that on
         finally:
             self.all.Abort(status)
