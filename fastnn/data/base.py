@@ -33,6 +33,7 @@ class DataInfo:
     outputs: int  # classes, regression targets, or the vocabulary
     vocabulary: int | None = None  # for tokens
     pad_id: int | None = None  # for texts of uneven length, which are padded on the right
+    separator_id: int | None = None  # for pairs of texts: the tokens after the first of these are of type 1
 
 
 @dataclass(frozen=True)

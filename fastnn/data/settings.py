@@ -1,11 +1,12 @@
 """What the `data:` blocks of all types share. Each type declares its own, in its package's `settings.py`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from fastnn.config.base import Settings
+from fastnn.errors import UserError
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]  # 1 is for `eval`
@@ -30,6 +31,20 @@ class SplitSettings(Settings):
     """The share of the samples, and of each class, that is held out for validation. For `eval`, 1 is all."""
     split_seed: NonNegativeInt | None = None
     """Decides which samples are held out. Default: the run's `seed`."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Divide the samples into this many parts, and hold out one, in place of `val_fraction`."""
+    fold: NonNegativeInt | None = None
+    """Which of the `folds` is held out, counted from 0. Default: 0."""
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold is not None and self.folds is None:
+            raise UserError("fold picks one of several parts: set folds to their number", ("fold",))
+        if self.fold is not None and self.folds is not None and self.fold >= self.folds:
+            raise UserError(f"{self.folds} folds are numbered 0 to {self.folds - 1}", ("fold",))
+        if self.folds is not None and self.val_fraction not in (SplitSettings.model_fields["val_fraction"].default, 1):
+            raise UserError("folds and val_fraction replace one another: keep only one", ("val_fraction",))
+        return self
 
 
 class BalanceSettings(Settings):

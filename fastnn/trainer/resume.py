@@ -25,7 +25,7 @@ AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and 
 _FIXED = [
     *[("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")],
     # A new split would evaluate the model on what it has trained on.
-    *[("data", key) for key in ("val_fraction", "split_seed")],
+    *[("data", key) for key in ("val_fraction", "split_seed", "folds", "fold", "group")],
     # The checkpoint's preprocessor holds these, whatever the config says.
     *[("data", key) for key in ("tokenizer", "vocab_size", "size", "crop_fraction", "mean", "std")],
     *[("data", key) for key in ("standardize", "standardize_targets")],
