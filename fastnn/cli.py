@@ -22,6 +22,7 @@ BROKEN_PIPE = 141
 # The order of `--help`, which is the order of use. Any other command follows these.
 _FIRST = ("train", "check", "eval", "predict", "generate", "export", "sweep", "compare", "report", "models")
 _ALONE = ("sweep", "bench", "prepare")  # copies of these would spoil one another's files or timings
+_VERBATIM = ("generate",)  # a file or a pipe gets their text as the model wrote it
 
 log = logging.getLogger("fastnn")
 
@@ -89,9 +90,7 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
-        # Standard error is not wrapped whole, since progress bars need their control characters.
-        results = cast(TextIO, EscapingStream(sys.stdout))
-        with _notices_shown(ctx.meta.get("debug", False)), contextlib.redirect_stdout(results):
+        with _notices_shown(ctx.meta.get("debug", False)):
             try:
                 super().invoke(ctx)
                 sys.stdout.flush()
@@ -125,8 +124,12 @@ class _Commands(click.Group):
     epilog="Start with: fastnn train --config digits-cnn",
 )
 @click.version_option(fastnn.__version__, message="fastnn %(version)s")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Train CNNs and transformers from a short YAML file."""
+    # Standard error is escaped message by message, since progress bars need their control characters.
+    if context.invoked_subcommand not in _VERBATIM or sys.stdout.isatty():
+        context.with_resource(contextlib.redirect_stdout(cast(TextIO, EscapingStream(sys.stdout))))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -138,9 +138,8 @@ class MpiWorld(World):
                 while time.monotonic() < deadline:
                     request.Test()
                     time.sleep(0.01)
-            print(
-                f"error: {'' if self.leads else f'rank {self.rank}: '}{escaped(message)}", file=sys.stderr, flush=True
-            )
+            where = "" if self.leads else f"rank {self.rank}: "
+            print(f"error: {where}{escaped(message)}", file=sys.stderr, flush=True)
             time.sleep(0.2)  # for the launcher to pass that on
         finally:
             self.all.Abort(status)
