@@ -10,7 +10,7 @@ from fastnn.core.backend import Array, Backend, inverse
 from fastnn.core.cases import Floats, Integers
 from fastnn.core.dtypes import DType
 
-_SPREAD = Formula(lambda noise, low, span: low + noise * span, "low + noise * span")
+_SPREAD = Formula(lambda noise, low, span: low + noise * span)
 _UNIT_VARIANCE = (-math.sqrt(3), math.sqrt(3))
 
 

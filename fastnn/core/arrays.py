@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,26 +12,11 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Array, Kernel, Shape, backend_of, inverse, memory_order
 from fastnn.core.blocks import column_sums
 from fastnn.core.dtypes import DType
+from fastnn.core.expression import Formula as Formula
+from fastnn.core.expression import Scalar as Scalar
 from fastnn.core.random import Noise
 
-Scalar = bool | int | float
 Reduction = Literal["sum", "max", "min"]
-
-
-@dataclass(frozen=True)
-class Formula:
-    """One element's arithmetic, twice: in NumPy, and as a C expression in the same argument names.
-
-    In C, the arguments have the type `real`: float, double, or a 64-bit integer if all operands are integers.
-    """
-
-    numpy: Callable[..., Any]
-    cuda: str
-
-    @cached_property
-    def arguments(self) -> tuple[str, ...]:
-        code = self.numpy.__code__
-        return code.co_varnames[: code.co_argcount]
 
 
 class Destination(NamedTuple):
@@ -46,9 +29,9 @@ class Destination(NamedTuple):
         return Destination(view(self.array), self.add)
 
 
-IDENTITY = Formula(lambda x: x, "x")
-SUM = Formula(lambda x, y: x + y, "x + y")
-MULTIPLY = Formula(lambda x, y: x * y, "x * y")
+IDENTITY = Formula(lambda x: x)
+SUM = Formula(lambda x, y: x + y)
+MULTIPLY = Formula(lambda x, y: x * y)
 
 
 def is_scalar(value: Any) -> bool:
@@ -78,7 +61,8 @@ def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dty
     if formula is IDENTITY and out is not None and getattr(operands[0], "dtype", None) == out.dtype:
         np.copyto(out, operands[0])
         return out
-    values = [operand.to_numpy() if isinstance(operand, Noise) else operand for operand in operands]
+    real = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
+    values = [each.to_numpy().astype(real, copy=False) if isinstance(each, Noise) else each for each in operands]
     if dtypes.is_float(dtype):  # NumPy would take integers to float64, or keep uint8 arithmetic in uint8
         values = [
             value.astype(dtype) if isinstance(value, np.ndarray) and value.dtype.kind in "iu" else value

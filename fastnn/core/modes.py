@@ -17,8 +17,10 @@ class Modes(threading.local):
     explicit_attention = False
     shapes_only = False  # new parameters get a shape and no memory
     recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
+    kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run
     observer: Callable[[str, tuple[Any, ...]], None] | None = None  # sees each op's name and results
     running_op = ""  # for profiles
+    source_line = ""  # of the model, which called that op
 
 
 modes = Modes()

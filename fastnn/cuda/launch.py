@@ -17,6 +17,7 @@ from fastnn.core.arrays import Formula
 from fastnn.cuda import compiler
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.render import c_formula
 
 THREADS = 256
 
@@ -71,7 +72,7 @@ class KernelProblem(Launchable):
     def source(self) -> str:
         if self.formula is None:
             return compiler.source_of(self.file)
-        arguments, expression = ", ".join(f"real {name}" for name in self.formula[0]), " ".join(self.formula[1].split())
+        arguments, expression = ", ".join(f"real {name}" for name in self.formula[0]), self.formula[1]
         return f"#define ARGUMENTS {arguments}\n#define EXPRESSION {expression}\n{compiler.source_of(self.file)}"
 
     def build(self, runtime: Any) -> Plan:
@@ -146,7 +147,7 @@ def launch(
     lists the arrays that only a structure points at.
     """
     file, name = kernel.split(".")
-    text = (formula.arguments, formula.cuda) if formula else None
+    text = (formula.arguments, c_formula(formula)) if formula else None
     problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes, flops)
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):

@@ -10,7 +10,6 @@ from fastnn.ops import (  # noqa: F401
     cross_entropy,
     depthwise,
     dropout,
-    elementwise,
     embedding,
     feed_forward,
     index,

@@ -15,8 +15,8 @@ from fastnn.core.blocks import BLOCK, blocks, column_sums
 from fastnn.core.cases import Case, Floats, image
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
-from fastnn.ops.elementwise import Hardtanh
 from fastnn.ops.matmul import require_same_floats
+from fastnn.ops.pointwise import Hardtanh
 from fastnn.ops.pool import MaxPool2d, max_pool, max_unpool, pooled_spec, winner_dtype
 from fastnn.ops.window import Window
 

@@ -17,12 +17,9 @@ from fastnn.core.tensor import check_dtype
 from fastnn.ops.reduce import positions
 
 _ANCHOR = Integers((1,), 2)
-_ALONG_LINE = Formula(lambda position, start, step: start + position * step, "start + position * step")
-_UNIFORM = Formula(lambda u, below: np.minimum(u, below), "minimum(u, below)")
-_BOX_MULLER = Formula(
-    lambda u, v: np.sqrt(-2 * np.log1p(-u.astype(np.float64))) * np.cos(2 * math.pi * v.astype(np.float64)),
-    f"sqrt(-2 * log1p(-u)) * cos(real({2 * math.pi}) * v)",
-)
+_ALONG_LINE = Formula(lambda position, start, step: start + position * step)
+_UNIFORM = Formula(lambda u, below: np.minimum(u, below))
+_BOX_MULLER = Formula(lambda u, v: np.sqrt(-2 * np.log1p(-u)) * np.cos(2 * math.pi * v))
 
 
 @dataclass(frozen=True)

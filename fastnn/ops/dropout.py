@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from fastnn.core import arrays, random
 from fastnn.core.arrays import Formula
 from fastnn.core.autograd import Context
@@ -12,7 +14,7 @@ from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 
-_DROP = Formula(lambda x, noise, p, scale: x * scale * (noise >= p), "noise >= p ? x * scale : 0")
+_DROP = Formula(lambda x, noise, p, scale: np.where(noise >= p, x * scale, 0))
 
 
 class Mask(NamedTuple):

@@ -15,7 +15,7 @@ from fastnn.ops.embedding import add_rows, take_rows
 from fastnn.ops.reduce import positions
 from fastnn.ops.shape import Slice, broadcasts_to
 
-_ADVANCED = Formula(lambda start, count, stride: start + count * stride, "start + count * stride")
+_ADVANCED = Formula(lambda start, count, stride: start + count * stride)
 
 
 def _summed_rows(rows: Array, ids: Array, count: int) -> Array:

@@ -1,22 +1,20 @@
-"""Pointwise ops. Each is one entry: its value and its derivatives, in NumPy and in C."""
+"""Pointwise ops. Each is one entry: its formula, from which its derivatives follow unless it states them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Formula
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array
-from fastnn.core.cases import Case, Floats, image
+from fastnn.core.cases import Case, Floats, Integers, image
+from fastnn.core.expression import Formula, argument, erf, normal_cdf, rsqrt, sigmoid
 from fastnn.core.op import Op, Spec, register
-from fastnn.ops import special
 
-# A derivative that hands the gradient on as it is, with no kernel.
-PASS = Formula(lambda g: g, "g")
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Pointwise(Op):
         for formula, needed in zip(self.derivatives, ctx.needs, strict=False):
             if formula is None or not needed:
                 gradients.append(None)
-            elif formula is PASS:
+            elif formula.is_traceable and formula.expr == argument("g"):
                 gradients.append(g)
             else:
                 gradients.append(arrays.pointwise(formula, *map(known.get, formula.arguments), dtype=g.dtype))
@@ -75,122 +73,149 @@ class Pointwise(Op):
 
 
 _ANY = [[(3, 5)], [image(2, 8, 3, 2)], [()]]
-_POSITIVE = [[Floats((3, 8), between=(0.3, 3))]]
 _PAIRS: list[list[Any]] = [[(3, 8), (3, 8)], [(2, 1, 5), (3, 1)], [image(2, 8, 2, 3), (8, 1, 1)]]
 _PAIRS += [[(4, 3), 0.7], [-1.5, (4, 3)]]
 
 
 def define(
     name: str,
-    value: Formula,
-    *derivatives: Formula | None,
+    value: Formula | Function,
+    *derivatives: Formula | Function | None,
     samples: Sequence[Sequence[Any]] | None = None,
     result: str = "float",
 ) -> type[Pointwise]:
-    """Register a pointwise op. `result` is its dtype: `float`, `bool`, or `same` to keep integers whole."""
-    fields = {"name": name, "value": value, "derivatives": derivatives, "result": result}
-    fields["samples"] = samples or (_ANY if len(value.arguments) == 1 else _PAIRS)
+    """Register a pointwise op. `result` is its dtype: `float`, `bool`, or `same` to keep integers whole.
+
+    State `derivatives` only where a convention at a corner, or what backward should keep, differs from the formula's.
+    """
+    formula, *slopes = (Formula(each) if callable(each) else each for each in (value, *derivatives))
+    assert formula is not None
+    if not slopes and result != "bool":
+        slopes = [formula.derivative(name) for name in formula.arguments]
+    fields = {"name": name, "value": formula, "derivatives": slopes, "result": result}
+    fields["samples"] = samples or (_ANY if len(formula.arguments) == 1 else _PAIRS)
     return register(type(name.title().replace("_", ""), (Pointwise,), fields))
 
 
-_NEGATED = Formula(lambda g: -g, "-g")
+_POSITIVE = [[Floats((3, 8), between=(0.3, 3))]]
+_WIDE = [[Floats((5, 8), scale=3)]]
 _AWAY_FROM_ZERO = Floats((3, 1), between=(0.5, 2))
+_FLAGS = Integers((3, 8), 2, bool)
+_DIVISIONS = [[Floats((3, 8), scale=3), 0.75], [Integers((3, 8), 20), -3]]
 
-Add = define("add", arrays.SUM, PASS, PASS, result="same")
-define("sub", Formula(lambda x, y: x - y, "x - y"), PASS, _NEGATED, result="same")
-define(
-    "mul",
-    arrays.MULTIPLY,
-    Formula(lambda g, y: g * y, "g * y"),
-    Formula(lambda g, x: g * x, "g * x"),
-    result="same",
-)
-define(
-    "div",
-    Formula(lambda x, y: x / y, "x / y"),
-    Formula(lambda g, y: g / y, "g / y"),
-    Formula(lambda g, out, y: -g * out / y, "-g * out / y"),
-    samples=[[(3, 8), _AWAY_FROM_ZERO], [(3, 8), 0.7], [2, _AWAY_FROM_ZERO]],
-)
+# Arithmetic.
+Add = define("add", arrays.SUM, result="same")
+define("sub", lambda x, y: x - y, result="same")
+define("mul", arrays.MULTIPLY, result="same")
+define("div", lambda x, y: x / y, samples=[[(3, 8), _AWAY_FROM_ZERO], [(3, 8), 0.7], [2, _AWAY_FROM_ZERO]])
 define(
     "pow",
-    Formula(lambda x, y: x**y, "power(x, y)"),
-    Formula(lambda g, x, y: np.where(y == 0, 0, g * y * x ** (y - 1)), "y == 0 ? 0 : g * y * power(x, y - 1)"),
-    Formula(
-        lambda g, out, x, y: np.where((x == 0) & (y >= 0), 0, g * out * np.log(x)),
-        "x == 0 && y >= 0 ? 0 : g * out * log(x)",
-    ),
+    lambda x, y: x**y,
     samples=[[(3, 8), 2], [_AWAY_FROM_ZERO, (3, 4)], [_AWAY_FROM_ZERO, -0.5], [2.0, (5,)]],
     result="same",
 )
-define("clone", arrays.IDENTITY, PASS, result="same")
-define("neg", Formula(lambda x: -x, "-x"), _NEGATED, result="same")
-define("exp", Formula(lambda x: np.exp(x), "exp(x)"), Formula(lambda g, out: g * out, "g * out"))
-define("log", Formula(lambda x: np.log(x), "log(x)"), Formula(lambda g, x: g / x, "g / x"), samples=_POSITIVE)
+define("remainder", lambda x, y: np.remainder(x, y), samples=_DIVISIONS, result="same")
+define("floor_divide", lambda x, y: np.floor_divide(x, y), samples=_DIVISIONS, result="same")
+define("clone", arrays.IDENTITY, result="same")
+define("neg", lambda x: -x, result="same")
+define("abs", lambda x: np.abs(x), result="same")
+define("sign", lambda x: np.where(x > 0, 1, np.where(x < 0, -1, 0)), samples=_WIDE, result="same")
+define("square", lambda x: x * x, lambda g, x: 2 * g * x, samples=_WIDE, result="same")
+define("floor", lambda x: np.floor(x), samples=_WIDE)
+define("round", lambda x: np.rint(x), samples=_WIDE)
+
+# Functions.
+define("exp", lambda x: np.exp(x))
+define("expm1", lambda x: np.expm1(x), samples=[[(3, 8)]])
+define("log", lambda x: np.log(x), samples=_POSITIVE)
+define("log1p", lambda x: np.log1p(x), samples=_POSITIVE)
+define("sqrt", lambda x: np.sqrt(x), samples=_POSITIVE)
+define("rsqrt", lambda x: rsqrt(x), samples=_POSITIVE)
+define("sin", lambda x: np.sin(x), samples=_WIDE)
+define("cos", lambda x: np.cos(x), samples=_WIDE)
+define("erf", lambda x: erf(x), samples=[[(3, 8)]])
+
+# Comparing and choosing.
+define("eq", lambda x, y: x == y, result="bool")
+define("ne", lambda x, y: x != y, result="bool")
+define("lt", lambda x, y: x < y, result="bool")
+define("le", lambda x, y: x <= y, result="bool")
+define("gt", lambda x, y: x > y, result="bool")
+define("ge", lambda x, y: x >= y, result="bool")
+define("logical_not", lambda x: np.logical_not(x), samples=[[_FLAGS]], result="bool")
+define("logical_and", lambda x, y: np.logical_and(x, y), samples=[[_FLAGS] * 2], result="bool")
+define("logical_or", lambda x, y: np.logical_or(x, y), samples=[[_FLAGS] * 2], result="bool")
+define("maximum", lambda x, y: np.maximum(x, y), samples=[[(3, 8), (8,)]], result="same")
+define("minimum", lambda x, y: np.minimum(x, y), samples=[[(3, 8), (8,)]], result="same")
 define(
-    "sqrt",
-    Formula(lambda x: np.sqrt(x), "sqrt(x)"),
-    Formula(lambda g, out: g / (2 * out), "g / (2 * out)"),
-    samples=_POSITIVE,
-)
-define(
-    "abs",
-    Formula(lambda x: np.abs(x), "x < 0 ? -x : x"),
-    Formula(lambda g, x: g * np.sign(x), "g * ((x > 0) - (x < 0))"),
+    "where",
+    lambda chosen, x, y: np.where(chosen, x, y),
+    samples=[[_FLAGS, (2, 3, 8), (8,)], [_FLAGS, -2.0, (3, 8)]],
     result="same",
 )
 define(
     "clamp",
-    Formula(lambda x, low, high: np.clip(x, low, high), "minimum(maximum(x, low), high)"),
-    Formula(lambda g, x, low, high: g * ((x >= low) & (x <= high)), "x >= low && x <= high ? g : 0"),
-    Formula(lambda g, x, low, high: g * ((x < low) & (low < high)), "x < low && low < high ? g : 0"),
-    Formula(lambda g, x, low, high: g * ((x > high) | (high < low)), "x > high || high < low ? g : 0"),
+    lambda x, low, high: np.clip(x, low, high),
+    lambda g, x, low, high: np.where((x >= low) & (x <= high), g, 0),
+    lambda g, x, low, high: np.where((x < low) & (low < high), g, 0),
+    lambda g, x, low, high: np.where((x > high) | (high < low), g, 0),
     samples=[[(4, 8), -0.5, 0.6], [(4, 8), -math.inf, 0.1], [(4, 8), (8,), (4, 1)]],
     result="same",
 )
 
+# Activations.
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u, which is cheaper everywhere
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _gelu_gate(x: Any) -> Any:
+    return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+
+
+def _gelu_tanh_slope(x: Any) -> Any:
+    gate = _gelu_gate(x)
+    return gate + gate * (1 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x))
+
+
 Relu = define(
     "relu",
-    Formula(lambda x: np.maximum(x, np.zeros_like(x)), "x < 0 ? 0 : x"),  # NumPy has no SIMD loop for a scalar 0
-    Formula(lambda g, out: g * (out > 0), "out > 0 ? g : 0"),
+    lambda x: np.maximum(x, np.zeros_like(x)),  # NumPy has no SIMD loop for a scalar 0
+    lambda g, out: np.where(out > 0, g, 0),
     result="same",
 )
 define(
     "leaky_relu",
-    Formula(lambda x, slope: np.where(x > 0, x, x * slope), "x > 0 ? x : x * slope"),
-    Formula(lambda g, x, slope: np.where(x > 0, g, g * slope), "x > 0 ? g : g * slope"),
-    Formula(lambda g, x: g * np.minimum(x, 0), "x > 0 ? 0 : g * x"),
+    lambda x, slope: np.where(x > 0, x, x * slope),
     samples=[[(4, 8), 0.1], [image(2, 3, 2, 2), (3, 1, 1)]],
 )
-define(
-    "sigmoid",
-    Formula(lambda x: special.sigmoid(x), "sigmoid(x)"),
-    Formula(lambda g, out: g * out * (1 - out), "g * out * (1 - out)"),
+define("sigmoid", lambda x: sigmoid(x))
+define("tanh", lambda x: np.tanh(x))
+Silu = define("silu", lambda x: x * sigmoid(x))
+define("swiglu", lambda gate, x: gate * sigmoid(gate) * x, samples=[[(3, 8), (3, 8)]])
+Gelu = define("gelu", lambda x: x * normal_cdf(x))
+GeluTanh = define("gelu_tanh", lambda x: x * _gelu_gate(x), lambda g, x: g * _gelu_tanh_slope(x))
+define("elu", lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), samples=[[(4, 8), 0.7]])
+Hardtanh = define(
+    "hardtanh",
+    lambda x, low, high: np.clip(x, low, high),
+    lambda g, out, low, high: np.where((out > low) & (out < high), g, 0),
+    samples=[[image(2, 8, 3, 2, scale=4), 0.0, 6.0]],
 )
 define(
-    "tanh",
-    Formula(lambda x: np.tanh(x), "tanh(x)"),
-    Formula(lambda g, out: g * (1 - out * out), "g * (1 - out * out)"),
+    "hardsigmoid",
+    lambda x: np.clip(x + 3, 0, 6) / 6,
+    lambda g, x: np.where(np.abs(x) < 3, g / 6, 0),
+    samples=_WIDE,
 )
-Silu = define(
-    "silu",
-    Formula(lambda x: x * special.sigmoid(x), "x * sigmoid(x)"),
-    Formula(lambda g, x: g * special.silu_slope(x), "g * silu_slope(x)"),
+define(
+    "hardswish",
+    lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    lambda g, x: np.where(x <= -3, 0, np.where(x < 3, g * (x / 3 + 0.5), g)),
+    samples=_WIDE,
 )
-Gelu = define(
-    "gelu",
-    Formula(lambda x: x * special.normal_cdf(x), "x * normal_cdf(x)"),
-    Formula(lambda g, x: g * special.gelu_slope(x), "g * gelu_slope(x)"),
+define(
+    "softplus",
+    lambda x, beta, limit: np.where(x * beta > limit, x, np.logaddexp(x * beta, 0) / beta),
+    lambda g, x, beta, limit: np.where(x * beta > limit, g, g * sigmoid(x * beta)),
+    samples=[[Floats((4, 8), scale=3), 2.0, 20.0]],
 )
-GeluTanh = define(
-    "gelu_tanh",
-    Formula(lambda x: special.gelu_tanh(x), "gelu_tanh(x)"),
-    Formula(lambda g, x: g * special.gelu_tanh_slope(x), "g * gelu_tanh_slope(x)"),
-)
-
-define("eq", Formula(lambda x, y: x == y, "x == y"), result="bool")
-define("ne", Formula(lambda x, y: x != y, "x != y"), result="bool")
-define("lt", Formula(lambda x, y: x < y, "x < y"), result="bool")
-define("le", Formula(lambda x, y: x <= y, "x <= y"), result="bool")
-define("gt", Formula(lambda x, y: x > y, "x > y"), result="bool")
-define("ge", Formula(lambda x, y: x >= y, "x >= y"), result="bool")

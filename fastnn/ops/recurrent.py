@@ -14,9 +14,9 @@ from fastnn.core.arrays import MULTIPLY, Destination, Formula, as_matrix, gemm, 
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array
 from fastnn.core.cases import Case, Floats
+from fastnn.core.expression import sigmoid
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
-from fastnn.ops.special import sigmoid
 
 _SIGMOID = Formula(lambda x: sigmoid(x), "sigmoid(x)")
 _CELL = Formula(

@@ -14,12 +14,11 @@ from fastnn.core.backend import Array, Kernel, Shape, memory_order
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 
-_WINS = "(x == best || x != x)"  # a NaN wins, as in PyTorch
-_IS_WINNER = Formula(lambda x, best: (x == best) | (x != x), _WINS)
-_SHARE = Formula(lambda g, x, best, ties: ((x == best) | (x != x)) * g / ties, f"{_WINS} ? g / ties : 0")
-_WHERE_WON = Formula(lambda won, position, past: np.where(won, position, past), "won ? position : past")
-_AT = Formula(lambda g, chosen: g * chosen, "chosen ? g : 0")
-_EQUAL = Formula(lambda x, y: x == y, "x == y")
+_IS_WINNER = Formula(lambda x, best: (x == best) | (x != x))  # a NaN wins, as in PyTorch
+_SHARE = Formula(lambda g, x, best, ties: np.where((x == best) | (x != x), g / ties, 0))
+_WHERE_WON = Formula(lambda won, position, past: np.where(won, position, past))
+_AT = Formula(lambda g, chosen: np.where(chosen, g, 0))
+_EQUAL = Formula(lambda x, y: x == y)
 
 
 @Kernel

@@ -12,7 +12,7 @@ from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 from fastnn.ops.shape import broadcasts_to
 
-_MIXED = Formula(lambda x, a, sign, y, b: x * a + sign * y * b, "x * a + sign * y * b")
+_MIXED = Formula(lambda x, a, sign, y, b: x * a + sign * y * b)
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

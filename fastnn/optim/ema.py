@@ -14,11 +14,8 @@ from fastnn.ops.update import Control
 from fastnn.optim.optimizer import Optimizer, require_within
 
 # Until 1 / count falls to 1 - decay this is the plain mean, so the initial weights leave no trace.
-_SHARE = Formula(
-    lambda count, least, applied: applied * np.maximum(least, 1 / np.maximum(count, 1)),
-    "applied * maximum(least, 1 / maximum(count, real(1)))",
-)
-_TOWARDS = Formula(lambda x, goal, share: x + share * (goal - x), "x + share * (goal - x)")
+_SHARE = Formula(lambda count, least, applied: applied * np.maximum(least, 1 / np.maximum(count, 1)))
+_TOWARDS = Formula(lambda x, goal, share: x + share * (goal - x))
 
 
 class EMA:

@@ -11,13 +11,10 @@ from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control, Segments
 from fastnn.optim.optimizer import Optimizer
 
-_IS_FIRST = Formula(lambda updates: updates == 1, "updates == 1")
-_IS_DUE = Formula(lambda updates, k, applied: applied * (updates % k == 0), "applied && fmod(updates, k) == 0")
-_FOLLOWED = Formula(
-    lambda due, slow, fast, alpha: np.where(due, slow + alpha * (fast - slow), slow),
-    "due ? slow + alpha * (fast - slow) : slow",
-)
-_REPLACED = Formula(lambda due, old, fresh: np.where(due, fresh, old), "due ? fresh : old")
+_IS_FIRST = Formula(lambda updates: updates == 1)
+_IS_DUE = Formula(lambda updates, k, applied: applied * (updates % k == 0))
+_FOLLOWED = Formula(lambda due, slow, fast, alpha: np.where(due, slow + alpha * (fast - slow), slow))
+_REPLACED = Formula(lambda due, old, fresh: np.where(due, fresh, old))
 
 
 class Lookahead(Optimizer):

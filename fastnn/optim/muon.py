@@ -14,10 +14,9 @@ from fastnn.ops.update import Control, Rule, Segments
 from fastnn.optim.adam import States, adam, adam_settings
 from fastnn.optim.optimizer import Optimizer, Parameters, as_groups, require_within
 
-_NORMALISED = Formula(lambda x, squares, eps: x / np.maximum(np.sqrt(squares), eps), "x / maximum(sqrt(squares), eps)")
+_NORMALISED = Formula(lambda x, squares, eps: x / np.maximum(np.sqrt(squares), eps))
 _MOVED = Formula(
-    lambda value, direction, lr, rate, scale, applied: np.where(applied, value - lr * rate * scale * direction, value),
-    "applied ? value - lr * rate * scale * direction : value",
+    lambda value, direction, lr, rate, scale, applied: np.where(applied, value - lr * rate * scale * direction, value)
 )
 
 

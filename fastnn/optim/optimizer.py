@@ -15,8 +15,7 @@ from fastnn.optim.flat import FlatBuffers
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 _CLIPPED = Formula(
-    lambda g, limit, multiplier, applied: np.where(applied, np.clip(g, -limit / multiplier, limit / multiplier), g),
-    "applied ? minimum(maximum(g, -limit / multiplier), limit / multiplier) : g",
+    lambda g, limit, multiplier, applied: np.where(applied, np.clip(g, -limit / multiplier, limit / multiplier), g)
 )
 
 

@@ -17,11 +17,10 @@ from fastnn.ops.batch_norm import CAP, BatchNorm
 from fastnn.ops.convert import Assign
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.dropout import Dropout
-from fastnn.ops.elementwise import Hardtanh
 from fastnn.ops.feed_forward import FeedForward
 from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
 from fastnn.ops.matmul import Linear, LinearActivation
-from fastnn.ops.pointwise import Add, Gelu, GeluTanh, Relu, Silu
+from fastnn.ops.pointwise import Add, Gelu, GeluTanh, Hardtanh, Relu, Silu
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.shape import Reshape, View
 from fastnn.ops.twin_batch_norm import TwinBatchNorm

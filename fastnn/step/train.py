@@ -24,7 +24,7 @@ HISTORY = 1024  # steps whose records the device keeps
 _DATA_SITES = 1 << 32  # augmentation draws apart from the model, so a change to one leaves the other alone
 _FIRST_LOSS_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
-_QUOTIENT = Formula(lambda x, y: x / y, "x / y")
+_QUOTIENT = Formula(lambda x, y: x / y)
 
 
 class BatchSource(Protocol):

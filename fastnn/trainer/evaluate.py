@@ -23,7 +23,7 @@ from fastnn.step.options import Compute
 from fastnn.trainer.world import World
 from fastnn.zoo.shapes import evaluating
 
-_COUNTS = Formula(lambda target: target != IGNORED, f"target != {IGNORED}")
+_COUNTS = Formula(lambda target: target != IGNORED)
 _LOSS, _WEIGHT, _CORRECT, _COUNTED, _KEPT = range(5)  # a sample's columns; its targets and its guesses come last
 _MAX_KEPT_VALUES = 64  # of a regression's sample
 _LARGEST_EXPONENT = 700

@@ -22,6 +22,8 @@ struct Layout {
     Barrier tile_filled(int group) const { return filled(2 * STAGES + group); }
 };
 
+constexpr double GELU_LINEAR = 1.5957691216057308, GELU_CUBIC = 0.044715 * GELU_LINEAR;
+
 inline float gelu_tanh_of(float x) { return quick_tanh(x * (float(GELU_LINEAR / 2) + float(GELU_CUBIC / 2) * (x * x))); }
 
 inline float quick_gelu(float x) { return fma(0.5f * x, gelu_tanh_of(x), 0.5f * x); }

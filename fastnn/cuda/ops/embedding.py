@@ -10,7 +10,7 @@ from fastnn.ops.reduce import positions
 
 _FEW_ROWS = 512  # with so few, each id comes often, and a product with a one-hot matrix is faster than a search
 _WARPS = 8  # as in `kernels/embedding.cu`
-_ONE_HOT = Formula(lambda id, row, skipped: (id == row) & (id != skipped), "id == row && id != skipped")
+_ONE_HOT = Formula(lambda id, row, skipped: (id == row) & (id != skipped))
 
 
 @embedding.take_rows.cuda
