@@ -99,10 +99,9 @@ class _Commands(click.Group):
                     hint = "A setting is given as KEY=VALUE, as in optimizer.lr=3e-4."
                     raise click.UsageError(f"{escaped(error.format_message())} {hint}", error.ctx) from None
                 raise
-            except click.ClickException as error:
-                error.message = escaped(error.message)
-                raise
-            except (click.exceptions.Exit, click.Abort):
+            except click.UsageError as error:
+                raise click.UsageError(escaped(error.format_message()), error.ctx) from None
+            except (click.ClickException, click.exceptions.Exit, click.Abort):
                 raise
             except BrokenPipeError:
                 # As after `| head`. Python flushes once more on the way out, which must not fail again.

@@ -27,7 +27,9 @@ def decode(data: bytes) -> Decoded | None:
 
     fits = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=2, preemptive_behaviour=False)
     best = min(fits, key=lambda fit: _ENCODINGS[fit.encoding], default=None)
-    return best and Decoded(str(best), [None, "Windows-1252", "UTF-16"][_ENCODINGS[best.encoding]])
+    if best is None:
+        return None
+    return Decoded(str(best), [None, "Windows-1252", "UTF-16"][_ENCODINGS[best.encoding]])
 
 
 @contextmanager

@@ -1,11 +1,10 @@
-"""YAML to nodes. Only PyYAML's parser is used, never its constructors, so a file cannot run code."""
+"""YAML to nodes. PyYAML parses and composes, and its constructors are never used, so a file cannot run code."""
 
 import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import yaml
 
@@ -17,9 +16,10 @@ from fastnn.files import decode
 MAX_FILE_BYTES = 1 << 20
 
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
-_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAG = "tag:yaml.org,2002:"
-_HARMLESS_TAGS = {None, "!", *(_CORE_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_NO_TAG = "?"
+_HARMLESS_TAGS = {_NO_TAG, *(_CORE_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060]")
 _WIDE_SPACES = re.compile(r"(?<!\w)[\xa0\u202f\u3000]|[\xa0\u202f\u3000](?!\w)")  # but not inside a name
@@ -56,79 +56,76 @@ def _tidy(text: str) -> str:
     return "".join(pieces)
 
 
-class _Sized(NamedTuple):
-    node: Node
-    values: int
-    depth: int
+class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
+    """It leaves scalars untyped, for the settings to type. libyaml's own would overflow the stack on deep nesting."""
+
+    def __init__(self, text: str) -> None:
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.BaseResolver.__init__(self)
+        # Only libyaml takes tabs between values. Only PyYAML's own parser takes the escapes with which JSON writes
+        # an emoji, and Python a file name that is not UTF-8.
+        in_c = yaml.__with_libyaml__ and not _SURROGATE_ESCAPE.search(text)
+        parser = yaml.CBaseLoader(text) if in_c else yaml.BaseLoader(text)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+
+    def documents(self) -> Iterator[yaml.Node]:
+        """But for empty ones."""
+        while self.check_node():
+            node = self.get_node()
+            if node and not (isinstance(node, yaml.ScalarNode) and not node.value and not node.style):
+                yield node
+
+    def resolve(self, kind: object, value: object, implicit: object) -> str:
+        return _NO_TAG
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again; PyYAML does not
+        return super().compose_node(parent, index)
 
 
 class _Reader:
-    def __init__(self, text: str, place: Place, numbered: bool) -> None:
-        self.events: Iterator[Any] = yaml.parse(text, Loader=_Parser)
+    """From PyYAML's nodes to ours, with aliases written out and `<<` merged."""
+
+    def __init__(self, place: Place, numbered: bool) -> None:
         self.origin = place
         self.numbered = numbered
         self.problems: list[Problem] = []
-        self.anchors: dict[str, _Sized] = {}
         self.values = 0
-        self.deepest = 0
 
-    def place(self, mark: Any) -> Place:
-        return replace(self.origin, line=mark.line + 1) if self.numbered else self.origin
+    def place(self, node: yaml.Node) -> Place:
+        return replace(self.origin, line=node.start_mark.line + 1) if self.numbered else self.origin
 
-    def document(self) -> Node | None:
-        found = None
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent) and not (isinstance(event, yaml.ScalarEvent) and _is_empty(event)):
-                if found is not None:
-                    raise _refuse("a second document starts here: remove the `---`", self.place(event.start_mark))
-                found = self.node(event, ())
-        return found
+    def document(self, text: str) -> Node | None:
+        documents = list(_Composer(text).documents())
+        if len(documents) > 1:
+            raise _refuse("a second document starts here: remove the `---`", self.place(documents[1]))
+        return self.node(documents[0], ()) if documents else None
 
-    def count(self, values: int, depth: int, place: Place) -> None:
-        self.values += values
-        self.deepest = max(self.deepest, depth)
+    def node(self, node: yaml.Node, key: Key) -> Node:
+        place = self.place(node)
+        self.values += 1
         if self.values > MAX_VALUES:
             raise _refuse(f"more than {MAX_VALUES:,} values, counting each use of an alias", place)
-        if depth > MAX_DEPTH:
-            raise _refuse(_TOO_DEEP, place)
-
-    def node(self, event: Any, key: Key) -> Node:
-        place = self.place(event.start_mark)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise _refuse(f"no &{event.anchor} ends before this alias; quote text that starts with *", place, key)
-            anchored = self.anchors[str(event.anchor)]
-            self.count(anchored.values, len(key) + anchored.depth, place)
-            return anchored.node
-        if event.tag not in _HARMLESS_TAGS:
-            tag = event.tag.replace(_CORE_TAG, "!!")
+        if len(key) > MAX_DEPTH:
+            raise _refuse(f"{_TOO_DEEP}, or contains itself", place)
+        if node.tag not in _HARMLESS_TAGS:
+            tag = node.tag.replace(_CORE_TAG, "!!")
             raise _refuse(f"the tag {tag} is not allowed: a config holds plain values, and never runs code", place, key)
-        values_before, deepest_before, self.deepest = self.values, self.deepest, 0
-        self.count(1, len(key), place)
-        node: Node
-        if isinstance(event, yaml.ScalarEvent):
-            node = _text(event, place)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Items(tuple(self.node(item, (*key, index)) for index, item in enumerate(self.children())), place)
-        else:
-            node = self.block(place, key)
-        if event.anchor:
-            self.anchors[event.anchor] = _Sized(node, self.values - values_before, self.deepest - len(key))
-        self.deepest = max(self.deepest, deepest_before)
-        return node
+        if isinstance(node, yaml.ScalarNode):
+            return _text(node, place)
+        if isinstance(node, yaml.SequenceNode):
+            return Items(tuple(self.node(item, (*key, index)) for index, item in enumerate(node.value)), place)
+        return self.block(node.value, place, key)
 
-    def children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield event
-
-    def block(self, place: Place, key: Key) -> Block:
+    def block(self, pairs: list[tuple[yaml.Node, yaml.Node]], place: Place, key: Key) -> Block:
         entries: dict[str, Node] = {}
         merged: dict[str, Node] = {}
-        for event in self.children():
-            name = self.node(event, (*key, "?"))
+        for written_name, written_value in pairs:
+            name = self.node(written_name, (*key, "?"))
             if not isinstance(name, Text):
                 raise _refuse("a key must be a plain name; quote text that holds {braces}", name.place, key)
-            value = replace(self.node(next(self.events), (*key, name.text)), place=name.place)
+            value = replace(self.node(written_value, (*key, name.text)), place=name.place)
             if name.text == "<<" and not name.quoted:
                 for other in value.items if isinstance(value, Items) else [value]:
                     if not isinstance(other, Block):
@@ -143,15 +140,11 @@ class _Reader:
         return Block({**merged, **entries}, place)
 
 
-def _is_empty(event: yaml.ScalarEvent) -> bool:
-    return not event.value and not event.style
-
-
-def _text(event: yaml.ScalarEvent, place: Place) -> Text:
-    text = event.value
-    if not event.style and len(text) > 1 and text[0] + text[-1] in ("“”", "‘’", "„“"):
+def _text(node: yaml.ScalarNode, place: Place) -> Text:
+    text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # joins JSON's pairs
+    if not node.style and len(text) > 1 and text[0] + text[-1] in ("“”", "‘’", "„“"):
         return Text(text[1:-1], True, place)
-    return Text(text, bool(event.style) or event.tag in ("!", _CORE_TAG + "str"), place)
+    return Text(text, bool(node.style) or node.tag == _CORE_TAG + "str", place)
 
 
 def parse(text: str, place: Place, problems: list[Problem], numbered: bool = True) -> Node | None:
@@ -159,9 +152,11 @@ def parse(text: str, place: Place, problems: list[Problem], numbered: bool = Tru
     if control := _CONTROL.search(text):
         at = replace(place, line=text.count("\n", 0, control.start()) + 1) if numbered else place
         raise _refuse(f"holds the control character {control[0]!r}: a config is plain text", at)
-    reader = _Reader(text, place, numbered)
+    reader = _Reader(place, numbered)
     try:
-        root = reader.document()
+        root = reader.document(text)
+    except RecursionError:
+        raise _refuse(_TOO_DEEP, place) from None
     except yaml.MarkedYAMLError as error:
         # YAML allows no tab on an empty line or before a comment. They go only now, since a | block may hold them.
         if (untabbed := re.sub(r"(?m)^ *\t[ \t]*+(?=#|$)", "", text)) != text:

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,20 +22,23 @@ class Download(NamedTuple):
     sha256: str
 
 
-class _TransferError(Exception):
-    """One address did not give the right bytes."""
-
-
 def fetch(collection: str, files: Sequence[Download]) -> Path:
     """The cache folder that holds `files`, all of them checked."""
     folder = cache_root() / "data" / collection
 
     def write(file: Download, partial: Path) -> None:
+        import pooch
+        from requests import RequestException
+
+        pooch.get_logger().setLevel(logging.WARNING)  # it would name the scratch folder
         failures = []
         for url in file.urls:
+            logger.info("Downloading %s", url)
+            downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=1 << 18, timeout=_TIMEOUT_S)
             try:
-                return _transfer(url, file, partial)
-            except _TransferError as error:
+                pooch.retrieve(url, f"sha256:{file.sha256}", partial.name, partial.parent, downloader=downloader)
+                return
+            except (RequestException, ValueError) as error:  # the latter is a wrong hash
                 failures.append(f"  {url}: {error}")
         wanted = [f"  {each.urls[0]} as {each.name}" for each in files if not (folder / each.name).exists()]
         mend = f"Without a network, copy these into {folder}, or set data.path to a copy of your own:"
@@ -54,28 +58,3 @@ def fetch(collection: str, files: Sequence[Download]) -> Path:
 def _is_intact(path: Path, file: Download) -> bool:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
-
-
-def _transfer(url: str, file: Download, partial: Path) -> None:
-    from http.client import HTTPException
-    from urllib.request import urlopen
-
-    from tqdm import tqdm
-
-    def chunks() -> Iterator[bytes]:  # apart from the writing, so that a full disk is not blamed on the network
-        try:
-            with (
-                urlopen(url, timeout=_TIMEOUT_S) as response,
-                tqdm(total=response.length, desc=file.name, unit="B", unit_scale=True, disable=None) as bar,
-            ):
-                while chunk := response.read(1 << 18):
-                    bar.update(len(chunk))
-                    yield chunk
-        except (OSError, HTTPException) as error:
-            raise _TransferError(error) from error
-
-    logger.info("Downloading %s", url)
-    with partial.open("wb") as out:
-        out.writelines(chunks())
-    if not _is_intact(partial, file):
-        raise _TransferError(f"the {partial.stat().st_size:,} bytes that came do not have the SHA-256 {file.sha256}")

@@ -1,13 +1,10 @@
 """Published models and tokenizers, by name."""
 
-import json
+import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
-from fastnn.core.cache import cache_root
-from fastnn.data import cache
 from fastnn.errors import Key, UserError
 from fastnn.optional import require
 
@@ -20,26 +17,21 @@ def resolve(source: str | Path, patterns: Sequence[str], key: Key = ()) -> Path:
             raise UserError(f"{source} is not a folder. For a published model, write hf:OWNER/NAME", key)
         return folder
 
-    # A receipt lists what was fetched. While that is there, the network is left alone and the run starts at once.
-    receipt = cache_root() / "hub" / cache.fingerprint(str(source), *patterns)
-    with suppress(OSError, ValueError):
-        paths = [Path(path) for path in json.loads(receipt.read_bytes())]
-        if all(path.exists() for path in paths):
-            return paths[0]
-
     name, _, revision = str(source).removeprefix("hf:").partition("@")
     hub = require("huggingface_hub", str(source))
+    download = functools.partial(hub.snapshot_download, name, revision=revision or None, allow_patterns=list(patterns))
+    # The network is left alone if the library can vouch for its copy, which takes its listing of the repository.
+    with suppress(Exception):
+        hub.get_cached_repo_tree(name, revision=revision or None)
+        return Path(download(local_files_only=True))
     try:
-        folder = Path(hub.snapshot_download(name, revision=revision or None, allow_patterns=list(patterns)))
+        return Path(download())
     except Exception as error:  # its HTTP library, and so the classes of its errors, change between releases
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise UserError(
-            f"cannot fetch {source}: {reason}\nCheck the name and the network, or give a folder that holds its files",
-            key,
-        ) from error
-    with suppress(Exception):  # offline, what the library had cached may be only a part, so it gets no receipt
-        files = hub.list_repo_files(name, revision=revision or None)
-        wanted = [str(folder / file) for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.write_text(json.dumps([str(folder), *wanted]))
-    return folder
+        mend = "Check the name and the network, or give a folder that holds its files"
+        if isinstance(error, hub.errors.RepositoryNotFoundError | hub.errors.GatedRepoError):
+            mend = (
+                "Check the name. For a gated or private model, get access on its page, then log in with "
+                "`hf auth login` or set HF_TOKEN"
+            )
+        reason = "\n".join(filter(None, str(error).splitlines())) or type(error).__name__
+        raise UserError(f"cannot fetch {source}: {reason}\n{mend}", key) from error

@@ -58,6 +58,15 @@ def test_a_file_as_people_save_it_equals_the_clean_one(write, form):
     assert (settings.name, settings.optimizer.lr, settings.train.steps) == ("café", 0.001, 10000)
 
 
+def test_escapes_that_json_and_python_write(settings):
+    assert settings(r'train: {sample: {prompt: "\ud83d\ude00"}}').train.sample.prompt == "😀"
+    assert settings(r'data: {type: npz, path: "caf\uDCE9.npz"}').data.path.name == "caf\udce9.npz"
+
+
+def test_an_anchor_may_be_defined_again(settings):
+    assert settings("seed: &n 1\ntrain: {steps: &n 2, log_every: *n}").train.log_every == 2
+
+
 def test_json_is_read_too(write):
     settings = load(write("clean.yaml", CLEAN), RunConfig).settings
     text = json.dumps({"$schema": "schema.json", **to_mapping(settings)}, indent="\t")
@@ -146,7 +155,7 @@ _CHAINED = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range
         pytest.param("a: " + "[" * 100_000, "nested more than 64", id="nesting"),
         pytest.param(_DOUBLING, "more than 100,000 values", id="aliases"),
         pytest.param(_CHAINED, "nested more than 64", id="nesting through aliases"),
-        pytest.param("a: &a [*a]", "no &a ends before", id="alias of itself"),
+        pytest.param("a: &a [*a]", "contains itself", id="alias of itself"),
         pytest.param("seed: " + "9" * 5000, "whole number", id="digits"),
         pytest.param("seed: 1e999999999", "whole number", id="exponent"),
         pytest.param("optimizer: {lr: " + "9" * 399 + "}", "number", id="past a float"),

@@ -51,7 +51,7 @@ def test_mirrors_are_tried_in_turn_and_the_file_is_cached(server):
     assert server.asked == paths
 
 
-@pytest.mark.parametrize(("path", "reason"), [("/absent", "404"), ("/cut", "100 bytes"), ("/wrong", "SHA-256")])
+@pytest.mark.parametrize(("path", "reason"), [("/absent", "404"), ("/cut", "100 bytes read"), ("/wrong", "SHA256")])
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(server, cache_folder, path, reason):
     with pytest.raises(UserError, match=reason) as raised:
         fetch("plays", [server.file(path)])

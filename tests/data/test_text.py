@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastnn.data import hub, load_preprocessor, published_preprocessor
+from fastnn.data import load_preprocessor, published_preprocessor
 from fastnn.data.base import IGNORED, ModelNeeds, Shard
 from fastnn.data.text import pieces, tokenizers
 from fastnn.errors import UserError
@@ -186,24 +186,6 @@ def test_a_preprocessor_that_cannot_be_loaded_says_why(tmp_path, content, messag
         (tmp_path / "preprocessor.json").write_text(content)
     with pytest.raises(UserError, match=message):
         load_preprocessor(tmp_path)
-
-
-def test_hub_files_are_asked_for_again_only_when_one_is_gone(tmp_path, monkeypatch):
-    library, asked = pytest.importorskip("huggingface_hub"), []
-
-    def download(name, **options):
-        asked.append((name, options["revision"]))
-        (tmp_path / "config.json").touch()
-        return tmp_path
-
-    monkeypatch.setattr(library, "snapshot_download", download)
-    monkeypatch.setattr(library, "list_repo_files", lambda name, revision: ["config.json", "weights.bin"])
-    assert hub.resolve("hf:a/b@v1", ["*.json"]) == hub.resolve("hf:a/b@v1", ["*.json"]) == tmp_path
-    assert asked == [("a/b", "v1")]
-    (tmp_path / "config.json").unlink()
-    monkeypatch.setattr(library, "snapshot_download", lambda *_, **__: 1 / 0)
-    with pytest.raises(UserError, match="cannot fetch hf:a/b@v1: division by zero"):
-        hub.resolve("hf:a/b@v1", ["*.json"])
 
 
 @pytest.mark.slow
