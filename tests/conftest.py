@@ -4,15 +4,19 @@ from pathlib import Path
 import pytest
 
 import fastnn
+from fastnn.cuda.generations import GENERATIONS
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--emulate", action="store_true", help="run the GPU tests on an emulator (needs g++)")
     parser.addoption("--unpooled", action="store_true", help="give each GPU array an allocation of its exact size")
+    parser.addoption("--generation", choices=list(GENERATIONS), help="choose GPU kernels as for this generation")
 
 
 def pytest_configure(config):
+    if generation := config.getoption("--generation"):
+        GENERATIONS["auto"] = GENERATIONS[generation]
     if config.getoption("--emulate"):
         from tests import emulator
 

@@ -4,9 +4,11 @@ import functools
 import importlib.util
 
 from fastnn.core.backend import Backend, get_backend
+from fastnn.cuda.generations import choose_kernels_for
 from fastnn.errors import DeviceUnavailableError
 
 __all__ = [
+    "choose_kernels_for",
     "current_device",
     "device_count",
     "get_device_name",

@@ -53,7 +53,7 @@ class CudaBackend(Backend):
 
     def __init__(self, runtime: Any) -> None:
         self.runtime, self.device = runtime, f"cuda:{runtime.index}"
-        self.fastest_dtype = dtypes.bfloat16 if runtime.capability >= 80 else dtypes.float16
+        self.fastest_dtype = dtypes.bfloat16 if runtime.generation.capability >= 80 else dtypes.float16
         self.stream = runtime.main  # where work is being queued
         self.bytes_in_use = self.peak_bytes = 0
         self.rehearsing = self.capturing = False

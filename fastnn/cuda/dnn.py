@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 
 
 def _data_type(dtype: DType) -> Any:
-    names = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT", "int64": "INT64"}
+    names = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT"}
     return getattr(_library().data_type, names[dtype.name])
 
 
@@ -153,13 +153,12 @@ class ConvolutionProblem(_GraphProblem):
 
 @dataclass(frozen=True)
 class AttentionProblem(_GraphProblem):
-    """The inputs are q, k, v, then for `backward` the result, its gradient and the softmax statistics, then
-    with `dropout` a seed and an offset. The outputs are the result and statistics, or the three gradients."""
+    """The inputs are q, k, v, then for `backward` the result, its gradient and the softmax statistics.
+    The outputs are the result and statistics, or the three gradients."""
 
     backward: bool
     causal: bool
     scale: float
-    dropout: float
 
     @property
     def label(self) -> str:
@@ -177,8 +176,6 @@ class AttentionProblem(_GraphProblem):
     def connect(self, graph: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         named = dict(zip(("q", "k", "v", "o", "dO", "stats")[: 6 if self.backward else 3], inputs, strict=False))
         options = {**named, "attn_scale": self.scale, "use_causal_mask": self.causal}
-        if self.dropout:
-            options["dropout"] = (self.dropout, *inputs[-2:])
         if self.backward:
             return graph.sdpa_backward(use_deterministic_algorithm=self.deterministic, **options)
         return graph.sdpa(generate_stats=True, **options)

@@ -14,6 +14,7 @@ from cupy.cuda import runtime as cudart
 
 from fastnn.core.backend import Shape
 from fastnn.cuda import blas, compiler, dnn
+from fastnn.cuda.generations import Generation, chosen_on
 from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import OutOfMemoryError, RunError
 
@@ -48,6 +49,11 @@ class Runtime:
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
         self._staged: collections.deque[tuple[Any, Any]] = collections.deque()
+
+    @property
+    def generation(self) -> Generation:
+        """What the rules choose kernels for. `capability` is the card's own, and is what they are compiled for."""
+        return chosen_on(Generation(self.capability, self.shared_bytes))
 
     def activate(self) -> None:
         """Make this GPU the calling thread's."""

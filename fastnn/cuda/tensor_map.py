@@ -13,7 +13,7 @@ class TensorMap(ctypes.Structure):
 
 
 def is_hopper(like: DeviceArray) -> bool:
-    return like.backend.runtime.capability == 90
+    return like.backend.runtime.generation.capability == 90
 
 
 def tensor_map(array: DeviceArray, box: Shape) -> TensorMap:

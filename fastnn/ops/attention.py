@@ -47,6 +47,11 @@ class Scoring(NamedTuple):
     def has_bias(self) -> bool:
         return self.mask is not None and self.mask.dtype != dtypes.boolean
 
+    @property
+    def is_plain(self) -> bool:
+        """Nothing but `causal` hides or changes a score."""
+        return self.mask is None and self.documents is None and self.window is None
+
     def of_samples(self, samples: slice) -> "Scoring":
         dropout = self.dropout
         if dropout:

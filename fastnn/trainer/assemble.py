@@ -59,6 +59,7 @@ def choose_device(config: RunConfig, world: World | None = None) -> Backend:
 
 
 def choose_compute(config: RunConfig, backend: Backend) -> Compute:
+    cuda.choose_kernels_for(config.compute.generation)
     return Compute(
         choose_precision(config.precision, backend),
         config.deterministic,

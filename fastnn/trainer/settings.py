@@ -83,6 +83,8 @@ class ComputeSettings(Settings):
     """`explicit` is our im2col and a matrix product; `auto` takes the fastest form that the device has."""
     attention: Literal["auto", "explicit"] = "auto"
     """`explicit` is batched matrix products and a softmax; `auto` takes a fused form where there is one."""
+    generation: Literal["auto", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx"] = "auto"
+    """Choose kernels as for this generation of GPU, to try its routes on another card."""
     fusion: bool = True
     """Merge neighbouring memory-bound ops."""
     replay: bool = True

@@ -67,7 +67,7 @@ def test_a_launch_checks_its_arguments(out, count, complaint):
         launch_flat("reduce.positions", [], 2, out(), count)
 
 
-@pytest.mark.parametrize("width", [64, 128], ids=["ours", "cudnn"])
+@pytest.mark.parametrize("width", [64, 128], ids=["short", "flash"])
 def test_attention_dropout_keeps_the_mean_and_one_mask_for_both_passes(width):
     shape = (2, 2, width, width)
     q, identity = on_gpu(np.zeros(shape), fastnn.bfloat16), np.broadcast_to(np.eye(width), shape)

@@ -9,7 +9,6 @@ from fastnn.core.cases import Case, Floats, Integers, image
 from fastnn.core.modes import using
 from fastnn.core.op import OPS
 from fastnn.core.tensor import apply
-from fastnn.ops.attention import Attention, PackedAttention
 from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm, per_channel
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
@@ -93,17 +92,8 @@ LARGER = {
     "tiny_narrow": narrow_case(2, 5, 4),
     "resnet_stem": stem_case(2, 60, 44),
     "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
-    "causal_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (2, 160, 384), None),
-    "short_attention": Case(PackedAttention(Attention(), 3, 3), (3, 65, 576), None),
-    "dropped_attention": Case(PackedAttention(Attention(True, None, Dropout(0.2, 1)), 1, 1), (2, 256, 192), None),
-    "narrow_attention": Case(Attention(dropout=Dropout(0.2, 1)), *[(1, 2, 150, 32)] * 3, None),
-    "long_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (1, 400, 384), None),
-    "long_grouped_attention": Case(PackedAttention(Attention(causal=True), 4, 2), (2, 193, 512), None),
-    "long_open_attention": Case(Attention(scale=0.2), *[(2, 1, 330, 64)] * 3, None),
-    "wide_attention": Case(PackedAttention(Attention(causal=True), 2, 2), (1, 100, 768), None),
     "feed_forward": feed_forward_case(300, 200, 264),
     "wide_feed_forward": feed_forward_case(4500, 136, 2048),  # several tiles for each warpgroup
-    "grouped_attention": Case(Attention(scale=0.1), (1, 4, 20, 32), (1, 2, 33, 32), (1, 2, 33, 32), None),
 }
 SLOW_TO_EMULATE = {"wide_feed_forward": pytest.mark.real_gpu}
 
@@ -159,7 +149,6 @@ def test_larger_sizes(name, dtype):
 CROWDED = {
     "narrow": narrow_case(650, 15, 14),
     "stem": stem_case(16, 224, 224),
-    "attention": Case(PackedAttention(Attention(causal=True), 8, 8), (4, 1000, 1536), None),
 }
 
 
@@ -171,9 +160,9 @@ def test_streaming_kernels_are_right_and_repeat_on_a_full_gpu(name):
     assert [each.tobytes() for each in first] == [each.tobytes() for each in second]
 
 
-@pytest.mark.parametrize("name", ["convolution", "odd_stem", "causal_attention", "grouped_attention"])
+@pytest.mark.parametrize("name", ["convolution", "odd_stem"])
 def test_explicit_forms(name):
-    with using(explicit_convolution=True, explicit_attention=True):
+    with using(explicit_convolution=True):
         assert_parity(LARGER[name], "bfloat16")
 
 

@@ -16,6 +16,7 @@ from fastnn.core import backend
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.blas import GemmProblem
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
+from fastnn.cuda.generations import Generation, chosen_on
 from fastnn.cuda.launch import KernelProblem
 from fastnn.cuda.plan import Plan
 from fastnn.errors import OutOfMemoryError
@@ -74,6 +75,10 @@ class EmulatedRuntime:
         self.graph = None
         self.spare = {}
         self.problems = []
+
+    @property
+    def generation(self):
+        return chosen_on(Generation(self.capability, self.shared_bytes))
 
     def activate(self):
         pass

@@ -47,7 +47,8 @@ def host_kernel(problem):
             run_grid([](void** values) {{ call({problem.instance}, values); }}, parameters, extents);
         }}"""
     source = (HERE / "device.h").read_text() + problem.source + entry
-    level = "-O2" if "hopper.cuh" in problem.source else "-O0"  # the others take longer to optimise than to run
+    heavy = "hopper.cuh" in problem.source or "flash_forward" in problem.source
+    level = "-O2" if heavy else "-O0"  # the others take longer to optimise than to run
     library = ctypes.PyDLL(_shared_library(source, level, "-Wl,-Bsymbolic"))  # PyDLL holds the GIL: one grid at a time
 
     def start(grid, block, parameters):

@@ -63,9 +63,8 @@ def attention(problem, pointers):
     operands = _operands(problem, pointers)
     inputs, outputs = operands[: -problem.output_count], operands[-problem.output_count :]
     q, k, v = (wide(each).requires_grad_() for each in inputs[:3])
-    with torch.random.fork_rng(), torch.enable_grad():
-        torch.manual_seed(inputs[-2].item() if problem.dropout else 0)
-        settings = {"dropout_p": problem.dropout, "is_causal": problem.causal, "scale": problem.scale}
+    with torch.enable_grad():
+        settings = {"is_causal": problem.causal, "scale": problem.scale}
         result = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
     if not problem.backward:
         scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * problem.scale

@@ -2,19 +2,9 @@
 //
 // Each array is then read once, and no sum crosses a block: the backward pass is deterministic for free.
 // threadIdx.x is the lane and threadIdx.y the warp. A warp owns rows of tiles, 16 queries or keys each.
+#include "heads.cuh"
 #include "random.cuh"
 #include "tiles.cuh"
-
-// A (batch, heads, length, width) array whose last axis is contiguous.
-struct Heads {
-    void* data;
-    i64 batch_stride, head_stride, row_stride;
-
-    template <typename T> T* of_block(int heads, u32 later = 0) const {
-        u32 block = blockIdx.x + later;
-        return static_cast<T*>(data) + block / heads * batch_stride + block % heads * head_stride;
-    }
-};
 
 template <int LENGTH_, int WIDTH, int WARPS_, bool CAUSAL_> struct Head {
     static constexpr int LENGTH = LENGTH_, WARPS = WARPS_, THREADS = 32 * WARPS;
@@ -41,12 +31,6 @@ template <int LENGTH_, int WIDTH, int WARPS_, bool CAUSAL_> struct Head {
         return random_bits(stream, u32(position), u32(position >> 32)) >= mask.threshold;
     }
 };
-
-// Over the four lanes that share a row.
-template <typename Combine> inline float along_row(float value, Combine combine) {
-    value = combine(value, __shfl_xor_sync(0xffffffffu, value, 1));
-    return combine(value, __shfl_xor_sync(0xffffffffu, value, 2));
-}
 
 // `logsumexp` gets each query's log₂ of the sum of its exponentials.
 template <typename T, typename Shape, bool DROPOUT>
@@ -89,7 +73,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
             }
             float fade[2];
             UNROLL for (int row = 0; row < 2; row++) {
-                raised[row] = along_row(raised[row], [](float a, float b) { return fmax(a, b); });
+                raised[row] = row_max(raised[row]);
                 fade[row] = quick_exp2((largest[row] - raised[row]) * scale);
                 largest[row] = raised[row], total[row] *= fade[row];
             }
@@ -110,7 +94,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
         }
         float share[2];
         UNROLL for (int row = 0; row < 2; row++) {
-            total[row] = along_row(total[row], [](float a, float b) { return a + b; });
+            total[row] = row_sum(total[row]);
             share[row] = (DROPOUT ? float(mask.scale) : 1) / total[row];
             int query = 16 * down + row_of(2 * row);
             if (query < LENGTH && lane() % 4 == 0) {

@@ -12,12 +12,16 @@ inline u64 mix(u64 word) {
 
 inline u64 stream_of(const i64* key, i64 site) { return mix(mix(mix(key[0]) + key[1]) + site); }
 
-// 24 random bits. A keyed 32-bit hash is cheap enough to hide behind the memory traffic of any kernel.
-inline u32 random_bits(u64 stream, u32 position_low, u32 position_high) {
-    u32 bits = position_low * 0x9E3779B1u + u32(stream);
+// A keyed 32-bit hash is cheap enough to hide behind the memory traffic of any kernel.
+inline u32 random_word(u64 stream, u32 position_low, u32 position_high) {
+    u32 bits = position_low * 0x9E3779B1u + u32(stream), high = u32(stream >> 32) + position_high;
     bits = (bits ^ (bits >> 16)) * 0x21F0AAADu;
-    bits ^= u32(stream >> 32) + position_high;
-    return ((bits ^ (bits >> 15)) * 0x735A2D97u) >> 8;
+    return (bits ^ (bits >> 15) ^ (high ^ (high >> 15))) * 0x735A2D97u;
+}
+
+// Its best 24 bits.
+inline u32 random_bits(u64 stream, u32 position_low, u32 position_high) {
+    return random_word(stream, position_low, position_high) >> 8;
 }
 
 inline float uniform(u64 stream, i64 position) {

@@ -8,9 +8,9 @@ struct Tile { u32 quarters[4]; };
 // float32 sums. A lane holds 8 of the 256; `row_of` and `column_of` say which.
 using Sums = Vec<float, 8>;
 
-inline int lane() { return threadIdx.x; }
+inline int lane() { return threadIdx.x % 32; }
 inline int row_of(int element) { return lane() / 4 + (element & 2) * 4; }
-inline int column_of(int element) { return lane() % 4 * 2 + element % 2 + (element & 4) * 2; }
+inline int column_of(int element) { return lane() % 4 * 2 + element % 2 + element / 4 * 8; }
 
 #ifdef __CUDA_ARCH__  // the tests' emulator has its own
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -65,6 +65,14 @@ template <typename T> inline Tile rounded(const Sums& sums) {
     UNROLL for (int i = 0; i < 4; i++) tile.quarters[i] = narrow_pair<T>(sums[2 * i], sums[2 * i + 1]);
     return tile;
 }
+
+// Over the four lanes that share a row.
+template <typename Combine> inline float along_row(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(0xffffffffu, value, 1));
+    return combine(value, __shfl_xor_sync(0xffffffffu, value, 2));
+}
+inline float row_sum(float value) { return along_row(value, [](float a, float b) { return a + b; }); }
+inline float row_max(float value) { return along_row(value, [](float a, float b) { return fmax(a, b); }); }
 
 // A matrix in shared memory. Its rows are padded by 16 bytes, which puts a tile's rows in different banks.
 template <typename T, int DOWN, int ACROSS> struct SharedTiles {

@@ -76,7 +76,7 @@ def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) 
     if gemm_gelu.takes(rows, weight, activation):
         return gemm_gelu.forward(rows, weight, bias)
     epilogue = _EPILOGUES.get(type(activation))
-    if not (epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.capability >= 80):
+    if not (epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.generation.capability >= 80):
         before = gemm(rows, weight.T, bias)
         after = arrays.pointwise(activation.value, before)
         return after, after if "out" in matmul.derivative_of(activation).arguments else before

@@ -1,0 +1,197 @@
+"""Our flash attention, which takes any mask: see `kernels/flash_attention.cu`."""
+
+import ctypes
+import math
+from typing import NamedTuple
+
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import Destination
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.heads import Heads, as_heads
+from fastnn.cuda.launch import blocks_for, launch
+from fastnn.cuda.ops.dropout import Mask, in_kernel
+from fastnn.cuda.tensor_map import is_hopper
+from fastnn.ops.attention import Attended, Gradients, Scoring
+
+_SIDE = 64  # of a tile
+_NOTES_BYTES = 3 * _SIDE * 4
+_ALIGNMENT_BYTES = 1024
+_NO_LIMIT = 1 << 30
+
+
+class MaskView(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("sizes", ctypes.c_int32 * 4), ("strides", ctypes.c_int64 * 4))
+
+
+class Sight(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int32) for name in ("own_length", "their_length", "before", "after")),
+        ("states", ctypes.c_void_p),
+        ("mask", ctypes.c_void_p),
+        ("mask_strides", ctypes.c_int32 * 4),
+        ("documents", ctypes.c_void_p),
+        ("documents_stride", ctypes.c_int32),
+    )
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, Heads) for name in ("q", "k", "v", "result", "g")),
+        ("sight", Sight),
+        ("dropout", Mask),
+        *((name, ctypes.c_int32) for name in ("samples", "heads", "group")),
+        ("scale", ctypes.c_float),
+    )
+
+
+class _Block(NamedTuple):
+    """How a pass divides its work."""
+
+    warpgroups: int
+    stages: int
+    resident: int  # blocks on a multiprocessor, which caps the registers
+    shared_bytes: int
+
+
+def _tiles(length: int) -> int:
+    return blocks_for(length, _SIDE)
+
+
+def _tile_bytes(array: DeviceArray) -> int:
+    return _SIDE * arrays.round_up(array.shape[3], 64) * 2
+
+
+TUNING: dict = {}
+
+
+def _block(kind: str, q: DeviceArray, v: DeviceArray, own_length: int) -> _Block | None:
+    """None if the heads are too wide for the card's shared memory."""
+    pair, boxes = _tile_bytes(q) + _tile_bytes(v), _tiles(max(q.shape[3], v.shape[3]))
+    warpgroups = 2 if kind == "forward" and own_length > _SIDE else 1
+    # Warpgroups that fit in a multiprocessor's registers.
+    room = {"forward": (4, 2), "queries": (3, 2), "keys": (3, 2), "bias": (2, 2)}[kind][boxes > 1]
+    warpgroups, room = TUNING.get(kind, (warpgroups, room))
+    for groups, stages in [(warpgroups, 2), (1, 2), (1, 1)]:
+        own = {"forward": groups * _tile_bytes(q), "bias": stages * pair}.get(kind, groups * pair)
+        size = _ALIGNMENT_BYTES + own + stages * (pair + _NOTES_BYTES)
+        if size <= q.backend.runtime.generation.shared_bytes:
+            return _Block(groups, stages, room // groups, size)
+    return None
+
+
+def fits(q: DeviceArray, v: DeviceArray) -> bool:
+    return max(q.shape[3], v.shape[3]) <= 256 and _block("keys", q, v, 1) is not None
+
+
+class _Pass:
+    """What the kernels share that own queries, or else keys."""
+
+    def __init__(self, operands: list[DeviceArray], scoring: Scoring, keys: bool = False) -> None:
+        q, k, v = operands[:3]
+        self.q, self.v, self.scoring, self.touched = q, v, scoring, list(operands)
+        reach = scoring.window - 1 if scoring.window else _NO_LIMIT
+        lengths, band = (q.shape[2], k.shape[2]), (reach, 0 if scoring.causal else reach)
+        sight = Sight(*lengths[::-1], *band[::-1]) if keys else Sight(*lengths, *band)
+        if scoring.mask is not None:
+            self._pack_mask(sight, scoring.mask.swapaxes(2, 3) if keys else scoring.mask)
+        if scoring.documents is not None:
+            self._pack_documents(sight, arrays.contiguous(arrays.cast(scoring.documents, dtypes.int64)))
+        views = [as_heads(each) for each in operands] + [Heads()] * (5 - len(operands))
+        sizes = (*q.shape[:2], q.shape[1] // k.shape[1])
+        self.problem = Problem(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale)
+        self.scores = (
+            math.prod(q.shape[:2]) * min(band[0] + band[1] + 1, lengths[1] // (1 + scoring.causal)) * lengths[0]
+        )
+
+    def _pack_mask(self, sight: Sight, mask: DeviceArray) -> None:
+        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.strides)]  # undoes an `expand`
+        shape = (*mask.shape[:2], *map(_tiles, mask.shape[2:]))
+        bits = 1 if mask.dtype == dtypes.boolean else 16
+        states = arrays.empty(mask, shape, dtypes.uint8)
+        tiles = arrays.empty(mask, (*shape, _SIDE * _SIDE * bits // 8), dtypes.uint8)
+        view = MaskView(mask.pointer, mask.shape, mask.element_strides)
+        launch("flash_masks.pack_mask", [mask.dtype], states.size, 128, view, tiles, states, touched=[mask])
+        sight.states, sight.mask = states.pointer, tiles.pointer
+        sight.mask_strides = tuple(stride * (size > 1) for size, stride in zip(shape, states.strides, strict=True))
+        self.touched += [states, tiles]
+
+    def _pack_documents(self, sight: Sight, ids: DeviceArray) -> None:
+        samples, length = ids.shape
+        tiles = arrays.empty(ids, (samples * _tiles(length), 2 + _SIDE))
+        launch("flash_masks.pack_documents", [], len(tiles), 32, ids, tiles, length)
+        sight.documents, sight.documents_stride = tiles.pointer, _tiles(length) * (samples > 1)
+        self.touched.append(tiles)
+
+    def block(self, kind: str) -> _Block:
+        block = _block(kind, self.q, self.v, self.problem.sight.own_length)
+        assert block is not None
+        return block
+
+    def grid(self, block: _Block, own: DeviceArray) -> int:
+        return math.prod(own.shape[:2]) * blocks_for(own.shape[2], _SIDE * block.warpgroups)
+
+    def launch(
+        self, name: str, flags: list[bool], block: _Block, grid: tuple[int, int], *arguments: object, gemms: int = 0
+    ) -> None:
+        q, scoring = self.q, self.scoring
+        form = [
+            "Wgmma" if is_hopper(q) else "MmaSync",
+            *(q.shape[3], self.v.shape[3]),
+            "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
+            *(int(scoring.documents is not None), int(scoring.dropout is not None), *block[:3]),
+        ]
+        launch(
+            f"flash_attention.{name}",
+            [q.dtype, f"FlashForm<{', '.join(map(str, form))}>", *flags],
+            grid,
+            128 * block.warpgroups,
+            *(self.problem, *arguments),
+            touched=self.touched,
+            shared_bytes=block.shared_bytes,
+            flops=gemms * 2 * self.scores * q.shape[3],
+        )
+
+
+def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
+    queries = _Pass([q, k, v, out.result], scoring)
+    block = queries.block("forward")
+    queries.launch("flash_forward", [], block, (queries.grid(block, q), 1), out.logsumexp, gemms=2)
+
+
+def backward(
+    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
+) -> None:
+    notes = arrays.empty(g, (*q.shape[:2], _tiles(q.shape[2]), _NOTES_BYTES), dtypes.uint8)
+
+    def run(side: _Pass, kind: str, a: DeviceArray, b: DeviceArray, wanted: tuple[bool, bool], gemms: int) -> None:
+        block, flags = side.block(kind), [kind == "keys", *wanted]
+        arguments = (as_heads(a), as_heads(b), kept.logsumexp, notes)
+        side.launch("flash_backward", flags, block, (side.grid(block, a), 1), *arguments, gemms=gemms)
+
+    operands = [q, k, v, kept.result, g]
+    queries, keys = _Pass(operands, scoring), _Pass(operands, scoring, keys=True)
+    run(queries, "queries", out.q, out.q, (True, False), 3)  # the two GEMMs that every pass repeats count once
+    if _tiles(q.shape[3]) + _tiles(v.shape[3]) <= 4:
+        run(keys, "keys", out.k, out.v, (True, True), 2)
+    else:
+        run(keys, "keys", out.k, out.v, (True, False), 1)
+        run(keys, "keys", out.k, out.v, (False, True), 1)
+    if out.mask is not None:
+        _bias_gradient(queries, notes, out.mask)
+
+
+def _bias_gradient(queries: _Pass, notes: DeviceArray, out: DeviceArray) -> None:
+    (samples, heads, rows, keys), q = out.shape, queries.q
+    if keys == 1:  # a softmax is blind to what all of a row's scores share
+        arrays.assign(out, 0)
+        return
+    rows = rows if rows > 1 else min(q.shape[2], _SIDE)
+    blocks = samples * heads * _tiles(rows) * _tiles(keys)
+    sharers = math.prod(q.shape[:2]) * _tiles(q.shape[2]) * _tiles(keys) // blocks
+    splits = max(min(sharers, 4 * q.backend.runtime.multiprocessors // blocks), 1)
+    direct = (splits, rows) == (1, out.shape[2]) and arrays.is_contiguous(out)
+    parts = out if direct else arrays.empty(out, (splits, samples, heads, rows, keys))
+    arguments = (notes, parts, samples, heads, rows)
+    queries.launch("flash_bias_gradient", [], queries.block("bias"), (blocks, splits), *arguments)
+    if not direct:
+        arrays.sum_to_shape(parts, out.shape, Destination(out))
