@@ -65,6 +65,10 @@ class Preprocessor(ABC):
         """A model-ready batch of samples that are in memory, prepared as `read` would."""
         raise UserError("this model takes no arrays or images: give it paths or texts")
 
+    def reading_with(self, **keys: object) -> "Preprocessor":
+        """With some keys of the `data` block changed, to read files that are written another way."""
+        raise UserError("predict reads this model's inputs as it was trained on them", ("data", next(iter(keys))))
+
     def class_map(self, scores: np.ndarray, source: "str | Sample") -> np.ndarray:
         """For segmentation: from (classes, h, w) scores to class numbers at the size of `source`, which is a name
         that `read` gave, or a sample that `convert` got."""
@@ -141,6 +145,9 @@ class Dataset(ABC):
     def picture(self, split: Split, sample_id: int) -> np.ndarray | None:
         """A sample's image as uint8 (H, W, C), for reports."""
         return None
+
+    def verify(self) -> None:  # noqa: B027 - most are checked whole when they are opened
+        """For `check`: read whatever is otherwise checked only as it is loaded."""
 
     def train_targets(self) -> np.ndarray | None:
         """Every training sample's target, where they are at hand, for `data.balance`."""

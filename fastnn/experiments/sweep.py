@@ -46,7 +46,7 @@ def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome
             status = 0
             if Run(folder / name).status != "finished":
                 log.info("%s", place)
-                status = trainer.train(name, own_code=point.config.model.file is not None)
+                status = trainer.train(name, own_code=bool(point.config.code_files))
             if trainer.signal:
                 return Outcome(signal=trainer.signal)
             run = Run(folder / name)

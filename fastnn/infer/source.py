@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastnn import cuda, nn
-from fastnn.config import validate
+from fastnn.config import own_code, validate
 from fastnn.core import arrays
 from fastnn.core.backend import Backend, get_backend
 from fastnn.data import hub, load_preprocessor, published_preprocessor
@@ -16,7 +16,6 @@ from fastnn.errors import UserError
 from fastnn.step.options import Compute, Precision, choose_precision
 from fastnn.trainer.checkpoint import find_checkpoint, is_checkpoint, read_checkpoint
 from fastnn.zoo import ModelSettings, build_model, model_needs, resolve_model
-from fastnn.zoo.build import MODEL_FILE
 from fastnn.zoo.published import load_weights, open_published
 
 
@@ -68,19 +67,11 @@ def _checkpoint(source: str, trust_code: bool) -> Trained:
     checkpoint = read_checkpoint(find_checkpoint(source))
     block: dict[str, Any] = dict(checkpoint.config["model"], freeze=[])
     if block.get("file") is not None:
-        block["file"] = str(checkpoint.folder / MODEL_FILE)
+        block["file"] = str(own_code.copy_in(checkpoint.folder, "model", Path(block["file"])))
         if not trust_code:
             raise UserError(f"this model is Python code, in {block['file']}. Read it, then pass --trust-code to run it")
     settings = validate(ModelSettings, block, ("model",))
-    try:
-        model = build_model(settings, checkpoint.info, load_pretrained=False)
-    except UserError as error:
-        if not isinstance(error.__cause__, ModuleNotFoundError):
-            raise
-        raise UserError(
-            f"{error}\nA checkpoint holds only {Path(checkpoint.config['model']['file']).name}, not what that imports. "
-            f"Install the package, or copy your other files into {checkpoint.folder}, or put their folder in PYTHONPATH"
-        ) from error
+    model = build_model(settings, checkpoint.info, load_pretrained=False)
     try:
         model.load_state_dict(checkpoint.weights())
     except ValueError as error:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastnn.config import to_mapping
+from fastnn.config import own_code, to_mapping
 from fastnn.errors import RunError
 from fastnn.step.train import Record
 from fastnn.trainer import disk
@@ -21,7 +21,6 @@ from fastnn.trainer.loggers import Logger
 from fastnn.trainer.progress import Progress, metrics_text
 from fastnn.trainer.report import Reporter, describe_evaluation
 from fastnn.trainer.state import LiveState
-from fastnn.zoo import model_files
 
 _BACKLOG_BYTES = 1 << 28  # small checkpoints may queue up to this much, and large ones wait for the one before
 _TIMING_SECONDS = 2.0
@@ -57,7 +56,7 @@ class RunJournal(Journal):
     ) -> None:
         self.setup, self.state, self.folder, self.loggers = setup, state, folder, loggers
         self.settings, self.config, step = setup.config.train, to_mapping(setup.config), setup.step.step
-        self.files = setup.dataset.preprocessor.files() | model_files(setup.config.model)
+        self.files = setup.dataset.preprocessor.files() | own_code.copies(setup.config.code_files)
         self.parameters = sum(parameter.numel() for parameter in setup.model.parameters())
         self._started = time.monotonic() - folder.seconds_so_far()
         self._window = 0, 0.0  # steps and seconds since the last row of timing.jsonl

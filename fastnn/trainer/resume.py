@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastnn.config import ConfigError, Loaded, Problem, load, to_mapping
+from fastnn.config import ConfigError, Loaded, Problem, load, own_code, to_mapping
 from fastnn.config.loader import Overrides
 from fastnn.data import load_preprocessor, open_dataset
 from fastnn.data.base import Dataset
@@ -16,7 +16,7 @@ from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
 from fastnn.trainer.folder import CONFIG, ENV
 from fastnn.trainer.settings import RunConfig
-from fastnn.zoo import model_files, model_needs
+from fastnn.zoo import model_needs
 
 logger = logging.getLogger("fastnn")
 
@@ -95,7 +95,7 @@ class Resumption:
     loaded: Loaded[RunConfig]
     checkpoint: Checkpoint | None
     changes: list[Change]  # since the checkpoint
-    asked_for_code: bool
+    trusted: list[str]  # the blocks whose Python files may be run
 
     @classmethod
     def open(cls, source: Path, checkpoint: Checkpoint | None, overrides: Overrides, trust_code: bool) -> "Resumption":
@@ -111,7 +111,8 @@ class Resumption:
         if checkpoint:  # loaded, so that keys which are newer than the checkpoint have their defaults
             before = to_mapping(load(checkpoint.config, RunConfig).settings)
             changes = [*differences(before, to_mapping(loaded.settings))]
-        resumption = cls(loaded, checkpoint, changes, trust_code or "model.file" in given)
+        trusted = [block for block in loaded.settings.code_files if trust_code or f"{block}.file" in given]
+        resumption = cls(loaded, checkpoint, changes, trusted)
         with loaded.located():
             resumption._refuse_what_cannot_apply()
         return resumption
@@ -142,20 +143,17 @@ class Resumption:
         return at_end or checkpoint.history.is_stalled(train)
 
     def check_code(self) -> None:
-        model = self.loaded.settings.model
-        if model.file is None:
-            return
-        if not self.asked_for_code:
-            raise UserError(
-                f"to go on, fastnn must run the Python file {model.file}. If you trust it, add --trust-code",
-                ("model", "file"),
-            )
-        model_needs(model)  # reads the file
-        for name, source in model_files(model).items() if self.checkpoint else ():
-            assert self.checkpoint
-            copy = self.checkpoint.folder / name
-            if not copy.is_file() or copy.read_bytes() != source:
-                logger.warning("%s has changed since the checkpoint, which has the old code as %s", model.file, copy)
+        for block, file in self.loaded.settings.code_files.items():
+            if block not in self.trusted:
+                raise UserError(
+                    f"to go on, fastnn must run the Python file {file}. If you trust it, add --trust-code",
+                    (block, "file"),
+                )
+            own_code.load_file(file, (block, "file"))
+            for name, source in own_code.copies({block: file}).items() if self.checkpoint else ():
+                assert self.checkpoint
+                if (copy := self.checkpoint.folder / name).is_file() and copy.read_bytes() != source:
+                    logger.warning("%s has changed since the checkpoint, which has the old code as %s", file, copy)
 
     def open_data(self, allow_change: bool) -> Dataset:
         """With the checkpoint's vocabulary, classes and normalisation, since the weights were trained on those."""

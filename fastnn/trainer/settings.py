@@ -1,6 +1,7 @@
 """The config of a run: its top level, and the blocks that belong to the trainer."""
 
 import re
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -116,6 +117,11 @@ class RunConfig(Settings):
     """Batch size, length, evaluation and checkpoints."""
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     """Switches for comparing the tuned path with the plain one."""
+
+    @property
+    def code_files(self) -> dict[str, Path]:
+        """The user's Python files, by the block that names each."""
+        return {block: file for block, settings in self if (file := getattr(settings, "file", None)) is not None}
 
     @field_validator("name")
     @classmethod

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from fastnn import nn
-from fastnn.config import validate
+from fastnn.config import own_code, validate
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.errors import HostReadError, UserError
@@ -19,8 +19,6 @@ from fastnn.zoo.settings import ModelSettings
 from fastnn.zoo.shapes import SAMPLES, dry_run, symbolic_input
 
 logger = logging.getLogger("fastnn")
-
-MODEL_FILE = "model.py"
 
 
 def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
@@ -45,7 +43,7 @@ def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
 def model_needs(settings: ModelSettings) -> ModelNeeds:
     """What the model asks of the data, before the data is read."""
     if settings.file is not None:
-        user_model.load_file(settings.file)
+        own_code.load_file(settings.file)
     if settings.layers is not None or settings.own_class is not None:
         given = {"context": settings.options.get("context")}
         return ModelNeeds(validate(ContextOption, given, ("model",)).context)
@@ -73,15 +71,10 @@ def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
     )
 
 
-def model_files(settings: ModelSettings) -> dict[str, bytes]:
-    """What a checkpoint must hold, beside its weights and config, to rebuild the model anywhere."""
-    return {} if settings.file is None else {MODEL_FILE: user_model.source_of(settings.file)}
-
-
 def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool = True) -> nn.Module:
     """The model on the CPU, in training mode. Under `using(shapes_only=True)` its weights take no memory."""
     if settings.file is not None:
-        user_model.load_file(settings.file)
+        own_code.load_file(settings.file)
     if settings.layers is not None:
         model = build_layers(settings.layers, info)
         if settings.file is not None:
@@ -123,7 +116,7 @@ def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) ->
         if settings.file is None or isinstance(error, UserError):
             raise
         raise UserError(
-            f"on samples of shape {info.input_shape}, {user_model.failure_in(settings.file, error)}", key
+            f"on samples of shape {info.input_shape}, {own_code.failure_in(settings.file, error)}", key
         ) from error
     if not isinstance(outputs, Tensor):
         raise UserError(f"`forward` must return one tensor, and returns a {type(outputs).__name__}", key)

@@ -1,13 +1,12 @@
 """The zoo's cards: YAML files in models/, each a set of values for one architecture."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import yaml
 
 from fastnn import shipped
-from fastnn.config import likely
+from fastnn.config.arguments import did_you_mean
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
 from fastnn.zoo.architectures import ARCHITECTURES
@@ -37,8 +36,3 @@ def read_card(name: str) -> Card:
         return Card("", name, {}, {})
     hint = did_you_mean(name, files)
     raise UserError(f"the zoo has no model `{name}`.{hint} `fastnn models` lists them all", ("name",))
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    close = likely(word, choices)
-    return f" Did you mean `{close}`?" if close else ""

@@ -8,14 +8,13 @@ from pydantic import Field
 
 from fastnn import nn
 from fastnn.config import validate
+from fastnn.config.arguments import Problems, did_you_mean, parameters_of, require_arguments, typed_arguments
 from fastnn.config.base import Settings
 from fastnn.config.scalars import spelling
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
 from fastnn.errors import HostReadError, Key, ShapeError, UserError
 from fastnn.nn.registry import LAYERS, inferred_arguments
-from fastnn.zoo.arguments import Problems, parameters_of, require_arguments, typed_arguments
-from fastnn.zoo.cards import did_you_mean
 from fastnn.zoo.shapes import dry_run, symbolic_input
 
 logger = logging.getLogger("fastnn")

@@ -5,10 +5,10 @@ import pytest
 
 import fastnn
 from fastnn import nn
+from fastnn.config.arguments import typed_arguments
 from fastnn.core.op import OPS
 from fastnn.nn.registry import INFERRED, LAYERS, inferred_arguments
 from fastnn.step.compile import Compiled
-from fastnn.zoo.arguments import typed_arguments
 from tests.ops.reference import assert_like_torch
 
 FILTERS, BLOCK = {"out_channels": 2, "kernel_size": 3}, {"nhead": 2, "dim_feedforward": 8}

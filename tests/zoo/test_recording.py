@@ -8,9 +8,9 @@ import pytest
 
 import fastnn
 from fastnn import infer
+from fastnn.config import own_code
 from fastnn.errors import UserError
 from fastnn.nn import registry
-from fastnn.zoo import user_model
 from tests.zoo.helpers import build, images
 
 NET = """import random
@@ -64,7 +64,7 @@ def test_weights_and_buffers_that_would_be_lost_are_refused(made, done, message,
 
 def test_an_own_layer_is_checked_too(tmp_path, monkeypatch):
     net(tmp_path, "self.a = [nn.Linear(64, 64)]", "")
-    monkeypatch.setitem(registry.LAYERS, "net", user_model.load_file(tmp_path / "net.py").Net)
+    monkeypatch.setitem(registry.LAYERS, "net", own_code.load_file(tmp_path / "net.py").Net)
     monkeypatch.setitem(registry.INFERRED, "net", {})
     with pytest.raises(UserError, match=r"Net\.a is a plain list"):
         build(images(), file=str(tmp_path / "net.py"), layers=["net"])
@@ -99,7 +99,7 @@ def test_a_counter_counts_each_step_in_training_and_for_evaluation(tmp_path, cap
 )
 def test_a_draw_on_the_host_is_made_at_every_step(made, draw, tmp_path, caplog):
     train(tmp_path, made, f"x = x * {draw}")
-    assert sum(user_model.load_file(tmp_path / "net.py").seen) >= STEPS
+    assert sum(own_code.load_file(tmp_path / "net.py").seen) >= STEPS
     assert "use fastnn.rand" in caplog.text
 
 

@@ -9,11 +9,11 @@ import pytest
 
 import fastnn
 from fastnn import infer
+from fastnn.config import own_code
 from fastnn.core.op import OPS
 from fastnn.errors import UserError
 from fastnn.nn import registry
 from fastnn.nn.loss_registry import LOSSES
-from fastnn.zoo import user_model
 from tests.infer.test_commands import rows, run
 from tests.zoo.helpers import build, images
 
@@ -23,7 +23,7 @@ BRIEFLY = {"device": "cpu", "train.steps": 80, "train.report": False}
 
 @pytest.fixture(autouse=True)
 def _registries_restored():
-    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, LOSSES, user_model._modules)]
+    before = [(table, dict(table)) for table in (OPS, registry.LAYERS, LOSSES, own_code._modules)]
     yield
     for table, contents in before:
         table.clear()
@@ -44,7 +44,7 @@ def test_the_plain_loop_learns():
 
 @pytest.mark.gpu
 def test_the_own_ops_cuda_expression_is_its_numpy_one():
-    softsign, results = user_model.load_file(EXAMPLES / "own_op.py").softsign, []
+    softsign, results = own_code.load_file(EXAMPLES / "own_op.py").softsign, []
     for device in ("cpu", "cuda"):
         x = fastnn.tensor([-3.0, -0.5, 0.0, 2.0], device=device, requires_grad=True)
         (y := softsign(x)).sum().backward()
@@ -59,7 +59,7 @@ def test_a_checkpoint_holds_its_code_and_runs_it_only_when_trusted(tmp_path):
     fastnn.train(tmp_path / "mine/own_model.yaml", BRIEFLY, out=tmp_path / "run")
     shutil.rmtree(tmp_path / "mine")
     (tmp_path / "ran").unlink()
-    user_model._modules.clear()
+    own_code._modules.clear()
     for command in (["eval"], ["predict", "a.png"], ["generate", "--prompt", "a"]):
         assert "--trust-code" in run(command[0], tmp_path / "run", *command[1:], status=2)
     assert not (tmp_path / "ran").exists()
@@ -67,20 +67,44 @@ def test_a_checkpoint_holds_its_code_and_runs_it_only_when_trusted(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_a_neighbour_that_the_checkpoint_lacks_is_named_with_a_mend_that_works(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    shutil.copytree(EXAMPLES, tmp_path / "mine")
-    (tmp_path / "mine/own_model.py").rename(tmp_path / "mine/my_blocks.py")
-    (tmp_path / "mine/own_model.py").write_text("from my_blocks import ResidualMLP")
-    result = fastnn.train(tmp_path / "mine/own_model.yaml", BRIEFLY, out=tmp_path / "run")
-    del sys.modules["my_blocks"]
-    sys.path.remove(str(tmp_path / "mine"))
-    with pytest.raises(UserError, match=r"'my_blocks'\n.*only own_model\.py.*copy your other files into"):
+def with_a_neighbour(folder, imports, neighbour):
+    shutil.copytree(EXAMPLES, folder)
+    (folder / neighbour).parent.mkdir(exist_ok=True)
+    (folder / "own_model.py").rename(folder / neighbour)
+    (folder / "own_model.py").write_text(imports)
+    return fastnn.train(folder / "own_model.yaml", BRIEFLY | {"train.steps": 5}, out=folder.with_name("run"))
+
+
+@pytest.mark.parametrize(("module", "neighbour"), [("model", "model.py"), ("my_parts.mlp", "my_parts/mlp.py")])
+def test_a_checkpoint_holds_the_neighbours_that_its_code_imports(module, neighbour, tmp_path):
+    result = with_a_neighbour(tmp_path / "mine", f"from {module} import ResidualMLP", neighbour)
+    shutil.rmtree(tmp_path / "mine")
+    assert infer.evaluate(tmp_path / "run", trust_code=True)["accuracy"] == result.val_accuracy
+    assert Path(sys.modules[module].__file__).parent == result.best_checkpoint
+
+
+def test_a_neighbour_that_the_checkpoint_lacks_is_named_with_a_mend_that_works(tmp_path):
+    result = with_a_neighbour(tmp_path / "mine", "ResidualMLP = __import__('my_blocks').ResidualMLP", "my_blocks.py")
+    (tmp_path / "mine").rename(tmp_path / "gone")
+    with pytest.raises(UserError, match=r"'my_blocks'\n.*holds own_model\.py.*copy your other files into"):
         infer.load(tmp_path / "run", trust_code=True)
-    shutil.copy(tmp_path / "mine/my_blocks.py", result.best_checkpoint)
+    shutil.copy(tmp_path / "gone/my_blocks.py", result.best_checkpoint)
     importlib.invalidate_caches()
     assert infer.evaluate(tmp_path / "run", trust_code=True)["accuracy"] == result.val_accuracy
-    del sys.modules["my_blocks"]
+
+
+def test_two_files_each_get_their_own_neighbour_of_one_name(tmp_path):
+    for name in ("teacher", "student"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "my_sizes.py").write_text(f"NAME = {name!r}")
+        (tmp_path / name / "net.py").write_text("from my_sizes import NAME")
+        assert name == own_code.load_file(tmp_path / name / "net.py").NAME
+
+
+def test_a_model_that_its_constructor_left_in_eval_mode_trains_in_training_mode(tmp_path):
+    (tmp_path / "net.py").write_text(NET.format("self.head(x.flatten(1))").replace("width)\n", "width); self.eval()\n"))
+    model = build(images(), **{"file": str(tmp_path / "net.py"), "class": "Net"})
+    assert all(module.training for module in model.modules())
 
 
 NET = """from fastnn import nn

@@ -1,17 +1,22 @@
 """Check values from a config against the signature of a layer or of the user's class."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from pydantic import PydanticUserError
 
-from fastnn.config import ConfigError, Problem, validate
+from fastnn.config.loader import validate
+from fastnn.config.problems import ConfigError, Problem, likely
 from fastnn.errors import Key, UserError
-from fastnn.zoo.cards import did_you_mean
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = likely(word, choices)
+    return f" Did you mean `{close}`?" if close else ""
 
 
 class Problems(list[Problem]):
