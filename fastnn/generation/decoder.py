@@ -42,7 +42,7 @@ class KVCache:
         self.positions = Tensor(self.clock[1:])
         self.visible = self.places <= self.positions
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         for part, new in enumerate((k, v)):
             rows, table = new.array.transpose(2, 0, 1, 3), self.table[layer, part]
             if self.visible is None:
@@ -50,10 +50,11 @@ class KVCache:
             else:
                 write_step_row(table, self.clock, arrays.contiguous(rows[0]))
         if self.visible is None:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, window=window)
         keys, values = (Tensor(self.table[layer, part].transpose(1, 2, 0, 3)) for part in (0, 1))
+        visible = self.visible if window is None else self.visible & (self.positions - self.places < window)
         with using(explicit_attention=True):  # one query is two thin matrix products
-            return F.scaled_dot_product_attention(q, keys, values, self.visible, enable_gqa=True)
+            return F.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
 
     def reorder(self, parents: np.ndarray, filled: int) -> None:
         used = self.table[:, :, :filled]

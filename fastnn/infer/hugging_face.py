@@ -15,16 +15,14 @@ from fastnn.errors import RunError, UserError
 from fastnn.files import atomic
 from fastnn.infer.source import Trained
 from fastnn.zoo.build import architecture_of
-from fastnn.zoo.published import gpt2, llama
+from fastnn.zoo.published.export import to_transformers
 
 logger = logging.getLogger("fastnn")
-
-_EXPORTS: dict[str | None, Any] = {"gpt": gpt2.export, "llama": llama.export}
 
 
 def export_hf(trained: Trained, out: Path | str) -> None:
     out = Path(out)
-    if trained.settings.name not in _EXPORTS:
+    if trained.settings.name not in ("gpt", "llama"):
         kind = trained.settings.name or "not from the zoo"
         raise UserError(
             f"only gpt and llama models have a Hugging Face form, and this one is {kind}: use --format onnx"
@@ -32,7 +30,7 @@ def export_hf(trained: Trained, out: Path | str) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and is not an empty folder: choose another --out")
     weights = {name: tensor.numpy() for name, tensor in trained.model.state_dict().items()}
-    config, weights = _EXPORTS[trained.settings.name](architecture_of(trained.settings)[1], weights)
+    config, weights = to_transformers(architecture_of(trained.settings)[1], weights, trained.info)
     ends = list(trained.end_of_text)
     config |= {
         "bos_token_id": None,

@@ -12,6 +12,7 @@ from fastnn.optim.patterns import matching
 from fastnn.zoo import recording, user_model
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
+from fastnn.zoo.architectures.unet import UNetSettings
 from fastnn.zoo.cards import read_card
 from fastnn.zoo.layers import ContextOption, build_layers
 from fastnn.zoo.published import load_weights, open_published
@@ -31,6 +32,10 @@ def architecture_of(settings: ModelSettings) -> tuple[str, Architecture]:
         name, values = card.architecture, card.settings
     else:
         published = open_published(settings.pretrained)
+        if name == "unet":
+            return name, validate(
+                UNetSettings, UNetSettings.over(published.architecture, published.values, options), ("model",)
+            )
         if name and read_card(name).architecture != published.architecture:
             raise UserError(
                 f"{settings.pretrained} is a {published.architecture}, and {name} is not: leave `name` out",

@@ -61,7 +61,7 @@ class ModelSettings(Settings):
     @property
     def is_resolved(self) -> bool:
         """It names an architecture and gives all its keys, so it needs no card and no network."""
-        return self.name in ARCHITECTURES and self.options.keys() >= ARCHITECTURES[self.name].model_fields.keys()
+        return self.name in ARCHITECTURES and ARCHITECTURES[self.name].is_complete(self.options)
 
     @property
     def options(self) -> dict[str, Any]:

@@ -1,26 +1,24 @@
-"""Tiny models of transformers with random weights, saved as their publishers would."""
+"""Tiny models of transformers and timm with random weights, saved as their publishers would."""
 
 import json
+import sys
+from importlib.util import find_spec
+from unittest.mock import MagicMock
 
 import pytest
 
 WORDS = "abcdefghijklmnopqrstuvwxyz .,"
 END = len(WORDS)
-_LLAMA = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 24,
-}
+LABELS = {0: "cat", 1: "dog", 2: "eel"}
+_BLOCKS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = {**_BLOCKS, "max_position_embeddings": 24}
+_GROUPED = {**_LLAMA, "num_key_value_heads": 2}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
-KINDS = {
-    "gpt2": ("GPT2LMHeadModel", {"n_layer": 2, "n_head": 2, "n_embd": 16, "n_positions": 24}),
-    "gpt2-untied": (
-        "GPT2LMHeadModel",
-        {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 24, "n_inner": 24, "tie_word_embeddings": False},
-    ),
-    "llama": ("LlamaForCausalLM", {**_LLAMA, "num_key_value_heads": 2, "tie_word_embeddings": True}),
+_GPT2 = {"n_layer": 2, "n_head": 2, "n_embd": 16, "n_positions": 24}
+LANGUAGE_MODELS = {
+    "gpt2": ("GPT2LMHeadModel", _GPT2),
+    "gpt2-untied": ("GPT2LMHeadModel", {**_GPT2, "n_layer": 1, "n_inner": 24, "tie_word_embeddings": False}),
+    "llama": ("LlamaForCausalLM", {**_GROUPED, "tie_word_embeddings": True}),
     "llama3": (
         "LlamaForCausalLM",
         {**_LLAMA, "head_dim": 16, "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3}},
@@ -29,28 +27,84 @@ KINDS = {
         "LlamaForCausalLM",
         {**_LLAMA, "attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     ),
-    "vit": (
-        "ViTForImageClassification",
-        {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-        | {"image_size": 8, "patch_size": 4, "id2label": {0: "cat", 1: "dog", 2: "eel"}},
+    "mistral": ("MistralForCausalLM", {**_GROUPED, "sliding_window": 5}),
+    "qwen2": ("Qwen2ForCausalLM", {**_GROUPED, "sliding_window": 3, "tie_word_embeddings": True}),
+    "qwen2-window": (
+        "Qwen2ForCausalLM",
+        {**_GROUPED, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    ),
+    "qwen3": ("Qwen3ForCausalLM", {**_GROUPED, "head_dim": 16}),
+}
+TEXT_CLASSIFIERS = {
+    "bert": ("BertForSequenceClassification", _LLAMA),
+    "distilbert": (
+        "DistilBertForSequenceClassification",
+        {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 24},
+    ),
+    "roberta": (
+        "RobertaForSequenceClassification",
+        {**_BLOCKS, "max_position_embeddings": 26, "type_vocab_size": 1, "pad_token_id": 1},
+    ),
+    "gpt2-classifier": ("GPT2ForSequenceClassification", _GPT2),
+    "qwen3-classifier": ("Qwen3ForSequenceClassification", {**_GROUPED, "head_dim": 8}),
+}
+_PATCHES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+IMAGE_CLASSIFIERS = {
+    "vit": ("ViTForImageClassification", {**_PATCHES, "intermediate_size": 24}),
+    "dinov2": ("Dinov2ForImageClassification", _PATCHES),
+    "dinov2-gated": ("Dinov2ForImageClassification", {**_PATCHES, "use_swiglu_ffn": True}),
+    "resnet": ("ResNetForImageClassification", {"embedding_size": 4, "hidden_sizes": [8, 12], "depths": [2, 1]}),
+    "resnet-v1": (
+        "ResNetForImageClassification",
+        {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+        | {"downsample_in_first_stage": True, "downsample_in_bottleneck": True},
+    ),
+    "resnet-basic": (
+        "ResNetForImageClassification",
+        {"embedding_size": 4, "hidden_sizes": [4, 6], "depths": [1, 1], "layer_type": "basic"},
+    ),
+    "convnext": ("ConvNextForImageClassification", {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [2, 1]}),
+    "efficientnet": (
+        "EfficientNetForImageClassification",
+        {"width_coefficient": 0.1, "depth_coefficient": 0.4, "hidden_dim": 128, "depthwise_padding": [2]},
     ),
 }
-LANGUAGE_MODELS = [kind for kind in KINDS if kind != "vit"]
+KINDS = LANGUAGE_MODELS | TEXT_CLASSIFIERS | IMAGE_CLASSIFIERS
+
+
+def stirred(model):
+    """So that no bias is zero, no scale is near zero, and attention is far from even."""
+    torch = pytest.importorskip("torch")
+    for name, tensor in model.eval().requires_grad_(False).state_dict().items():
+        if tensor.ndim == 4:
+            tensor.normal_(std=tensor[0].numel() ** -0.5)
+        elif ("norm" in name or "bn" in name) and name.endswith("weight"):
+            tensor.uniform_(0.7, 1.3)
+        elif tensor.is_floating_point():
+            tensor += 0.3 * torch.randn_like(tensor)
+    if norms := [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]:
+        for norm in norms:  # with statistics that do not fit, a deep model's input fades away
+            norm.train().momentum = 1.0
+        model(torch.randn(16, 3, 40, 40))
+    return model.eval()
 
 
 def save_original(kind, folder, **saving):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     name, values = KINDS[kind]
-    if kind != "vit":
+    if kind in LANGUAGE_MODELS:
         values = {**values, "vocab_size": END + 1, "bos_token_id": END, "eos_token_id": END}
+    elif kind in TEXT_CLASSIFIERS:
+        values = {"vocab_size": END + 1, "pad_token_id": 0, "id2label": LABELS, **values}
+    else:
+        values = {**values, "id2label": LABELS}
     torch.manual_seed(0)
     model_class = getattr(transformers, name)
-    model = model_class(model_class.config_class(**values)).eval().requires_grad_(False)
-    for parameter in model.parameters():  # so that no bias is zero, and attention is far from even
-        parameter += 0.3 * torch.randn_like(parameter)
+    model = stirred(model_class(model_class.config_class(**values)))
     model.save_pretrained(folder, **saving)
-    if kind == "vit":
-        (folder / "preprocessor_config.json").write_text(json.dumps({"size": 8, "image_mean": [0.4, 0.5, 0.6]}))
+    if kind in IMAGE_CLASSIFIERS:
+        settings = {"size": 8, "crop_size": 8, "image_mean": [0.4, 0.5, 0.6]}
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     else:
         tokenizers = pytest.importorskip("tokenizers")
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(WORDS)}, []))
@@ -60,24 +114,20 @@ def save_original(kind, folder, **saving):
     return model
 
 
-def timm_resnet(weights, x):
-    """timm's ResNet in evaluation, written from its weights' names alone."""
-    F = pytest.importorskip("torch").nn.functional
+def import_timm():
+    """timm's models use nothing of torchvision, which has no build for our version of PyTorch."""
+    torch = pytest.importorskip("torch")
+    parts = () if find_spec("torchvision") else ("", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
+    stand_in = MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (torch.nn.Module,), {}))
+    with pytest.MonkeyPatch.context() as patch:
+        for part in parts:
+            patch.setitem(sys.modules, f"torchvision{part}", stand_in)
+        return pytest.importorskip("timm")
 
-    def unit(x, conv, norm, stride=1):
-        weight = weights[f"{conv}.weight"]
-        statistics = [weights[f"{norm}.{each}"] for each in ("running_mean", "running_var", "weight", "bias")]
-        return F.batch_norm(F.conv2d(x, weight, None, stride, weight.shape[-1] // 2), *statistics)
 
-    x = F.max_pool2d(unit(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
-    blocks = {name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")}
-    for block in sorted(blocks, key=lambda name: (name[5], int(name[7:]))):
-        stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
-        strides = [1, stride, 1] if f"{block}.conv3.weight" in weights else [stride, 1]
-        y = x
-        for number, each in enumerate(strides, 1):
-            y = unit(y.relu(), f"{block}.conv{number}", f"{block}.bn{number}", each)
-        if f"{block}.downsample.0.weight" in weights:
-            x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-        x = (x + y).relu()
-    return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+def save_timm(name, folder, **arguments):
+    timm = import_timm()
+    model = stirred(timm.create_model(name, num_classes=len(LABELS), **arguments))
+    labels = {"label_names": list(LABELS.values())}
+    timm.models._hub.save_for_hf(model, folder, labels, arguments, safe_serialization=True)
+    return model

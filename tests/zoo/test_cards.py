@@ -43,7 +43,34 @@ CARDS = {
 }
 
 
-@pytest.mark.parametrize("name", shipped.files("models"))
+PARAMETERS = {
+    "convnext-atto": 3_695_520,
+    "convnext-tiny": 28_589_128,
+    "convnext-small": 50_223_688,
+    "convnext-base": 88_591_464,
+    "efficientnet-b0": 5_288_548,
+    "efficientnet-b3": 12_233_232,
+    "dinov2-small": 22_397_800,
+    "dinov2-base": 87_261_928,
+    "bert-base": 109_483_778,
+    "distilbert": 66_955_010,
+    "roberta-base": 124_647_170,
+    "qwen2-0.5b": 494_032_768,
+    "qwen3-0.6b": 596_049_920,
+    "mistral-7b": 7_241_732_096,
+    "unet": 14_331_189,
+}
+
+
+@pytest.mark.parametrize("name", sorted(shipped.files("models").keys() - CARDS.keys()))
+def test_each_card_has_its_originals_parameters(name):
+    info = read_card(name).typical_data()
+    with using(shapes_only=True):
+        model = build(info, name=name)
+    assert sum(row.parameters for row in describe_layers(model, info)) == count(model) == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", CARDS)
 def test_each_card_has_its_parameters_and_fusions(name):
     info = read_card(name).typical_data()
     with using(shapes_only=True):

@@ -1,7 +1,8 @@
 """What every architecture declares, and the pieces that several are made of."""
 
-from collections.abc import Callable
-from typing import Annotated, ClassVar, Literal
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -12,6 +13,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, TaskName
 from fastnn.errors import UserError
 from fastnn.nn.module import blank
+from fastnn.zoo.architectures.family import Family
 
 Count = Annotated[int, Field(ge=1)]
 Depth = Annotated[int, Field(ge=1, le=1000)]
@@ -33,9 +35,49 @@ class Architecture(Settings):
 
     input_kinds: ClassVar[tuple[str, ...]] = ("image",)
     tasks: ClassVar[tuple[TaskName, ...]] = ("classification", "multi_label", "regression")
+    families: ClassVar[tuple[Family, ...]] = ()  # the published models that it can load
+    added_keys: ClassVar[tuple[str, ...]] = ()  # older checkpoints lack them, and their defaults give those models
+
+    @classmethod
+    def is_complete(cls, keys: Collection[str]) -> bool:
+        """Whether `keys` are all that a checkpoint stores."""
+        return all(key in keys or key in cls.added_keys for key in cls.model_fields)
+
+    def filled(self, info: DataInfo) -> Self:
+        """With the defaults that follow from other keys, and from the data."""
+        defaults = self.defaults(info)
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+
+    def defaults(self, info: DataInfo) -> dict[str, object]:
+        """For the keys whose default is None."""
+        return {}
 
     def build(self, info: DataInfo) -> nn.Module:
         raise NotImplementedError
+
+
+class Encoder(nn.Module):
+    """A convolutional classifier whose stages a U-Net can read."""
+
+    head_layers: ClassVar[tuple[str, ...]]  # the attributes that `feature_maps` does not use
+
+    def feature_maps(self, x: Tensor) -> Iterator[Tensor]:
+        """What each stage makes of the one before it."""
+        raise NotImplementedError
+
+    def last_map(self, x: Tensor) -> Tensor:
+        return deque(self.feature_maps(x), maxlen=1).pop()
+
+
+class StagedSequential(nn.Sequential, Encoder):
+    """A list of `features`, then a `classifier`."""
+
+    head_layers = ("classifier",)
+    features: nn.Sequential
+
+    def feature_maps(self, x: Tensor) -> Iterator[Tensor]:
+        for layer in self.features:
+            yield (x := layer(x))
 
 
 def require_divisible(settings: Architecture, whole: str, parts: str) -> None:
@@ -46,12 +88,24 @@ def require_divisible(settings: Architecture, whole: str, parts: str) -> None:
 
 def vocabulary_size(wanted: int | None, info: DataInfo) -> int:
     """A published table may have more rows than its tokenizer has tokens."""
-    if wanted is not None and wanted < info.outputs:
+    tokens = info.vocabulary or info.outputs
+    if wanted is not None and wanted < tokens:
         raise UserError(
-            f"the model knows {wanted} tokens and the data has {info.outputs}: use the model's own tokenizer",
+            f"the model knows {wanted} tokens and the data has {tokens}: use the model's own tokenizer",
             ("model", "vocabulary"),
         )
-    return wanted or info.outputs
+    return wanted or tokens
+
+
+def rounded_channels(wanted: float) -> int:
+    """The nearest multiple of 8 that is not more than a tenth too few."""
+    nearest = max(8, int(wanted + 4) // 8 * 8)
+    return nearest + 8 if nearest < 0.9 * wanted else nearest
+
+
+def drop_path_rates(last: float, blocks: int) -> Iterator[float]:
+    """Stochastic depth (Huang et al., 2016) rises evenly, from none in the first block."""
+    return (last * index / max(blocks - 1, 1) for index in range(blocks))
 
 
 # These make a layer without its default weights and then draw them once, which halves a large model's start.
@@ -59,6 +113,10 @@ def vocabulary_size(wanted: int | None, info: DataInfo) -> int:
 
 def normal_parameter(*shape: int, std: float = 0.02) -> nn.Parameter:
     return nn.Parameter(nn.init.normal_(blank(shape), std=std))
+
+
+def constant_parameter(width: int, value: float) -> nn.Parameter:
+    return nn.Parameter(nn.init.constant_(blank((width,)), value))
 
 
 def normal_linear(inputs: int, outputs: int, bias: bool = True, std: float = 0.02) -> nn.Linear:

@@ -5,7 +5,7 @@ from pydantic import Field
 from fastnn import nn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
-from fastnn.zoo.architectures.base import Architecture, Count, Depth, Probability
+from fastnn.zoo.architectures.base import Architecture, Count, Depth, Probability, StagedSequential
 
 
 class ConvNetSettings(Architecture):
@@ -39,4 +39,4 @@ class ConvNetSettings(Architecture):
             nn.Dropout(self.dropout),
             nn.Linear(self.hidden, info.outputs),
         )
-        return nn.Sequential({"features": features, "classifier": classifier})
+        return StagedSequential({"features": features, "classifier": classifier})

@@ -4,7 +4,15 @@ from typing import Literal
 
 from fastnn import nn
 from fastnn.data.base import DataInfo
-from fastnn.zoo.architectures.base import Architecture, Positive, Probability, he_conv, normal_linear
+from fastnn.zoo.architectures.base import (
+    Architecture,
+    Positive,
+    Probability,
+    StagedSequential,
+    he_conv,
+    normal_linear,
+    rounded_channels,
+)
 
 # Each stage's expansion, channels, blocks and first stride.
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
@@ -20,24 +28,18 @@ class MobileNetV2Settings(Architecture):
 
     def build(self, info: DataInfo) -> nn.Module:
         early_stride = 1 if self.stem == "small" else 2
-        inputs = _channels(32 * self.width_multiplier)
+        inputs = rounded_channels(32 * self.width_multiplier)
         features = nn.Sequential(_unit(info.input_shape[0], inputs, 3, early_stride))
         for number, (expansion, channels, blocks, stride) in enumerate(_STAGES):
-            outputs = _channels(channels * self.width_multiplier)
+            outputs = rounded_channels(channels * self.width_multiplier)
             for each in [early_stride if number == 1 else stride] + [1] * (blocks - 1):
                 features.append(_inverted_residual(inputs, inputs * expansion, outputs, each))
                 inputs = outputs
-        last = _channels(1280 * max(1.0, self.width_multiplier))
+        last = rounded_channels(1280 * max(1.0, self.width_multiplier))
         features.append(_unit(inputs, last, 1))
         pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         classifier = nn.Sequential(nn.Dropout(self.dropout), normal_linear(last, info.outputs, std=0.01))
-        return nn.Sequential({"features": features, "pool": pool, "classifier": classifier})
-
-
-def _channels(wanted: float) -> int:
-    """The nearest multiple of 8 that is not more than a tenth too few."""
-    nearest = max(8, int(wanted + 4) // 8 * 8)
-    return nearest + 8 if nearest < 0.9 * wanted else nearest
+        return StagedSequential({"features": features, "pool": pool, "classifier": classifier})
 
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
