@@ -1,231 +1,268 @@
-"""What a cell means: missing, a number, a date or a name. Where spelling leaves doubt, nothing is guessed."""
+"""What a column means: numbers, dates or names. Where spelling leaves doubt, nothing is guessed."""
 
+import logging
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import cache, cached_property
-from typing import Literal
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fastnn.data.tables.reading import PATH, Table, tidy
+from fastnn.data import labels
+from fastnn.data.tables import spellings
+from fastnn.data.tables.settings import ReadingSettings
+from fastnn.data.tables.table import PATH, Table, is_filled, may_hold
 from fastnn.errors import UserError
 
+logger = logging.getLogger("fastnn")
 Kind = Literal["number", "date", "category"]
-
-_SPREADSHEET_ERRORS = {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
-_ABSENT = {"", "na", "n/a", "nan", "null", "\\n", "<na>", "?"} | _SPREADSHEET_ERRORS
-_NO_NUMBER = _ABSENT | {"none", "nil", "-", "--", "–", "—", ".", "..", "nat", "missing"}  # elsewhere, these are names
-_TRUTHS = ("true", "false", "yes", "no")
-
-_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|kr\.?)"
-_AMOUNT = re.compile(rf"([-+(]?) ?{_CURRENCY}? ?([-+(]?)([\d.,' ]*\d[.,]?(?:[eE][-+]?\d+)?) ?(%?){_CURRENCY}? ?([-)]?)")
-_DIGITS = {
-    mark: re.compile(
-        rf"(?:\d*|[1-9]\d{{0,2}}([{group}' ])(?:\d{{2,3}}\1)*\d{{3}})(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?", re.ASCII
-    )
-    for mark, group in (".,", ",.")
-}
-_SPELLINGS = str.maketrans("−–’", "--'")
-_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-
-_DATE = re.compile(r"(\w{1,9})[-/. ]+(\w{1,9})[-/., ]+(\d{1,4})(?:,? (\d{1,2}):(\d\d)(?::(\d\d))? ?([ap]m)?)?")
-_MONTHS = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-]
+Way = TypeVar("Way", str, bool)
+FIRST_YEAR = 1940
+_SAMPLE = 1000  # cells that decide a column's kind
+_EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_UNIT = re.compile(r"\D*([a-zA-Z^][23]|10\^\d+|1/|100 ?[a-z])?\D*")  # kg, m2, 10^9/L, 1/s, g/100 ml
 
 
-def category(cell: str) -> str:
-    """The cell as a name, or "" if it is missing."""
-    name = tidy(cell)
-    lower = name.lower()
-    return "" if lower in _ABSENT else lower if lower in _TRUTHS else name
+@dataclass(frozen=True)
+class Dialect:
+    """How the training table was written, which settles what a later one leaves open."""
+
+    delimiter: str | None = ","
+    decimal: str | None = None
+    day_first: bool | None = None
+    encoding: str | None = None
+    first_year: int = 1969  # of checkpoints that store none
+    missing: Sequence[str] = ()
 
 
-def _lacks_value(cell: str) -> bool:
-    return tidy(cell).lower() in _NO_NUMBER
-
-
-def parse_number(cell: str, mark: str) -> float | None:
-    """`mark` is the decimal mark. Takes thousands separators, currencies, percent and accountants' minus signs."""
-    cell = tidy(cell).translate(_SPELLINGS)
-    match = _AMOUNT.fullmatch(cell[2:-1] if cell.startswith('="') else cell.removeprefix("'"))
-    if not match:
-        return None
-    first, second, digits, percent, last = match.groups()
-    sign = first + second + last
-    if sign not in ("", "+", "-", "()") or not _DIGITS[mark].fullmatch(digits):
-        return None
-    mantissa, _, exponent = re.sub(rf"[^\d{mark}e+-]", "", digits.lower()).replace(",", ".").partition("e")
-    return float(f"{'-' * (sign in ('-', '()'))}{mantissa}e{int(exponent or 0) - 2 * bool(percent)}")
-
-
-def parse_date(cell: str, day_first: bool) -> float | None:
-    """Days since 1970."""
-    cell = tidy(cell)
-    with suppress(ValueError):
-        if re.match(r"\d{4}-\d\d-\d\d", cell):
-            moment = datetime.fromisoformat(cell)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
-    if not (match := _DATE.fullmatch(re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", cell.lower()))):
-        return None
-    *parts, hour, minute, second, half = match.groups()
-    if len(parts[0]) == 4 and parts[0].isdigit():
-        year, month, day = parts
-    else:
-        month_first = parts[0].isalpha() or (parts[1].isdigit() and not day_first)
-        month, day, year = parts if month_first else (parts[1], parts[0], parts[2])
-    month = next((n for n, name in enumerate(_MONTHS, 1) if len(month) > 2 and name.startswith(month)), month)
-    with suppress(ValueError):
-        year = datetime.strptime(year, "%y" if len(year) == 2 else "%Y").year
-        hour = int(hour or 0) % 12 + 12 * (half == "pm") if half else int(hour or 0)
-        return (
-            datetime(year, int(month), int(day), hour, int(minute or 0), int(second or 0), 0, UTC).timestamp() / 86400
-        )
-    return None
-
-
-def _plain_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
-    """The quick way, for a column that Python itself reads once its decimal marks are points."""
-    joined = "\0".join(cells)
-    if "_" in joined or (mark == "," and "." in joined):
-        return None
-    with suppress(ValueError):
-        values = np.array([float(cell or "nan") for cell in joined.replace(mark, ".").split("\0")])
-        return None if np.isinf(values).any() else values
-    return None
+class Survey(NamedTuple):
+    kind: Kind  # what most cells are
+    stray: str | None = None  # a cell that is not, if there are too many such to be slips
 
 
 @dataclass
 class Interpreter:
-    """Reads a table's columns. `decimal` and `day_first` are the user's word; None leaves it to the file.
-
-    The `usual_` values settle what the file leaves open: they are those of the table that a model was trained on.
-    """
+    """Reads a table's columns: as the user says, else as the file shows, else as the `usual` table was."""
 
     table: Table
-    decimal: str | None = None
-    day_first: bool | None = None
-    usual_decimal: str | None = None
-    usual_day_first: bool | None = None
+    given: ReadingSettings
+    usual: Dialect | None = None
+    _surveys: dict[str, Survey] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.kind = cache(self._kind)
+    @classmethod
+    def of(cls, table: Table, given: ReadingSettings, usual: Dialect | None = None) -> "Interpreter":
+        missing = given.missing or (usual.missing if usual else ())
+        if usual and usual.delimiter != table.delimiter:  # another delimiter means another locale
+            usual = replace(usual, decimal=None, day_first=None)
+        return cls(table.emptied(missing), given, usual)
 
-    def _kind(self, column: str) -> Kind:
-        """What most of its cells are. Up to 1,000 of them, evenly spread, decide."""
-        cells = list(filter(None, self.table.columns[column]))
-        cells = cells[:: len(cells) // 1000 + 1]
-        if cells and (plain := _plain_numbers(cells, ".")) is not None and not np.isnan(plain).any():
-            return "number"
-        cells = [cell for cell in cells if not _lacks_value(cell)]
-        if 2 * sum(any(parse_number(cell, mark) is not None for mark in ".,") for cell in cells) > len(cells):
-            return "number"
-        if 2 * sum(any(parse_date(cell, way) is not None for way in (True, False)) for cell in cells) > len(cells):
-            return "date"
-        return "category"
+    def keep(self, wanted: np.ndarray) -> "Interpreter":
+        return self if wanted.all() else Interpreter(self.table.keep(wanted), self.given, self.usual)
 
-    def categories(self, column: str) -> list[str]:
-        names = {cell: category(cell) for cell in set(self.table.columns[column])}
-        return [names[cell] for cell in self.table.columns[column]]
+    def dialect(self) -> Dialect:
+        given = self.given
+        day_first = self._file_day_first if given.day_first is None else given.day_first
+        decimal = given.decimal or self._file_decimal
+        return Dialect(self.table.delimiter, decimal, day_first, given.encoding, self._first_year, given.missing)
+
+    def survey(self, column: str) -> Survey:
+        if column not in self._surveys:
+            is_typed = _is_numeric(self.table.columns[column])
+            self._surveys[column] = Survey("number") if is_typed else _survey(self.table.cells(column))
+        return self._surveys[column]
+
+    def kind(self, column: str) -> Kind:
+        return self.survey(column).kind
 
     def values(self, column: str, kind: Kind) -> np.ndarray:
         """Float64, with NaN where a cell is missing."""
         return self._dates(column) if kind == "date" else self._numbers(column)
 
+    def without_units(self, numeric: Collection[str] = (), used: Collection[str] = ()) -> "Interpreter":
+        """Leaves out a first row that has words over the numbers, and no value of any other column.
+
+        `numeric` are columns that are known to hold numbers or dates, whatever they look like. Only the
+        columns `used` are looked at, if any are given.
+        """
+        units = []
+        for column in (name for name in self.table.columns if name in used or not used):
+            cells = self.table.cells(column, slice(1))
+            if spellings.lack_value(cells)[0]:
+                continue
+            cell = cells[0].as_py()
+            if column in numeric or self.kind(column) != "category":
+                if not _UNIT.fullmatch(cell):
+                    return self
+                units.append(cell)
+            elif pc.index(self.table.cells(column), cell, start=1).as_py() > 0:
+                return self
+        if not units or len(self.table) == 1:
+            return self
+        place = f"{self.table.unit} {self.table.lines[0]}"
+        logger.warning("%s: skipping %s (%s), as a row of units.", self.table.path, place, labels.listed(units, 3))
+        return self.keep(np.arange(len(self.table)) > 0)
+
+    def without_footer(self, is_data: Callable[[int], bool]) -> "Interpreter":
+        """Leaves out the totals and notes below the table, but for the rows that `is_data` claims."""
+        table, wanted = self.table, np.ones(len(self.table), bool)
+        for row in np.flatnonzero(np.isin(table.lines, list(table.footer))).tolist():
+            wanted[row] = is_data(row)
+            if not wanted[row]:
+                place = f"{table.unit} {table.lines[row]} ({table.footer[table.lines[row]].text[:40]!r})"
+                logger.warning("%s: skipping %s, as a note or a total below the table.", table.path, place)
+        return self.keep(wanted)
+
     def _numbers(self, column: str) -> np.ndarray:
         cells = self.table.columns[column]
-        mark = self.decimal or _decimal_shown(cells) or self.file_decimal or self.usual_decimal
-        if mark is None and _has_marks(cells):
-            # A point in a file with commas or tabs is a decimal point, unless something shows otherwise.
-            doubtful = ".," if self.table.delimiter == ";" or _seems_grouped(cells) else ","
-            self._refuse_doubt(
+        if _is_numeric(cells):
+            values, mark = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), "."
+        else:
+            cells, mark = self.table.cells(column), self._decimal_mark(column)
+            if (values := spellings.plain_numbers(cells, mark)) is None:
+                return self._parsed(
+                    column, lambda cells: spellings.parse_numbers(cells, mark), f"number like 1234{mark}5"
+                )
+        self._refuse(column, np.isinf(values), "is not a number that a model can take. Mend or empty the cell")
+        return values
+
+    def _decimal_mark(self, column: str) -> str:
+        if column in self.table.typed_numbers:
+            return "."
+        cells = self.table.cells(column)
+        usual = self.usual.decimal if self.usual else None
+        if mark := self.given.decimal or _decimal_shown(cells) or self._file_decimal or usual:
+            return mark
+        # A point in a file with commas or tabs is a decimal point, unless something shows otherwise.
+        doubtful = ".," if self.table.delimiter == ";" or _seems_grouped(cells) else ","
+        if may_hold(cells, doubtful):
+            cells = pc.if_else(pc.match_substring_regex(cells, f"[{doubtful}]"), cells, "")
+            self._refuse(
                 column,
-                lambda cell: any(m in cell for m in doubtful) and parse_number(cell, ".") != parse_number(cell, ","),
+                _differ(spellings.parse_numbers(cells, "."), spellings.parse_numbers(cells, ",")),
                 "may have a decimal mark or a thousands separator: set data.decimal to '.' or ','",
             )
-        if (values := _plain_numbers(cells, mark or ".")) is not None:
-            return values
-        return self._parsed(column, lambda cell: parse_number(cell, mark or "."), f"number like 1234{mark or '.'}5")
+        return "."
 
     def _dates(self, column: str) -> np.ndarray:
-        ways = (self.day_first, _day_first_shown(self.table.columns[column]), self.file_day_first, self.usual_day_first)
+        cells, first_year = self.table.cells(column), self._first_year
+        if (values := spellings.plain_dates(cells)) is not None:
+            return values
+        ways = self.given.day_first, _day_first_shown(cells), self._file_day_first, self.usual and self.usual.day_first
         day_first = next((way for way in ways if way is not None), None)
         if day_first is None:
-            self._refuse_doubt(
+            self._refuse(
                 column,
-                lambda cell: parse_date(cell, True) != parse_date(cell, False),
+                _by_distinct(cells, lambda cells: _differ(*(_dates(cells, way) for way in (True, False)))),
                 "may start with the day or the month: set data.day_first to true or false",
             )
-        return self._parsed(column, lambda cell: parse_date(cell, bool(day_first)), "date like the others")
+        if self.given.first_year is None and (short := _by_distinct(cells, spellings.have_short_years)).any():
+            place, years = self._quoted(column, short), f"{first_year} to {first_year + 99}"
+            logger.warning("%s has no century, and is read as a year from %s (see data.first_year).", place, years)
+        return self._parsed(
+            column, lambda cells: spellings.parse_dates(cells, bool(day_first), first_year), "date like the others"
+        )
+
+    @property
+    def _first_year(self) -> int:
+        return self.given.first_year or (self.usual.first_year if self.usual else FIRST_YEAR)
 
     @cached_property
-    def file_decimal(self) -> str | None:
-        columns = self.table.columns
-        shown = (_decimal_shown(columns[name]) for name in columns if self.kind(name) == "number")
-        marks = {mark for mark in shown if mark}
-        return marks.pop() if len(marks) == 1 else None
+    def _file_decimal(self) -> str | None:
+        return self._shown_by_all("number", _decimal_shown)
 
     @cached_property
-    def file_day_first(self) -> bool | None:
-        columns = self.table.columns
-        ways = {_day_first_shown(columns[name]) for name in columns if self.kind(name) == "date"} - {None}
+    def _file_day_first(self) -> bool | None:
+        return self._shown_by_all("date", _day_first_shown)
+
+    def _shown_by_all(self, kind: Kind, shown: Callable[[pa.Array], Way | None]) -> Way | None:
+        texts = (name for name, cells in self.table.columns.items() if pa.types.is_string(cells.type))
+        names = (name for name in texts if name not in self.table.typed_numbers and self.kind(name) == kind)
+        ways = {shown(self.table.cells(name)) for name in names} - {None}
         return ways.pop() if len(ways) == 1 else None
 
-    def _refuse_doubt(self, column: str, is_doubtful: Callable[[str], bool], problem: str) -> None:
-        for row, cell in enumerate(self.table.columns[column]):
-            if is_doubtful(cell):
-                raise UserError(f"{self.table.place(column, row)}: {cell!r} {problem}", PATH)
+    def _parsed(self, column: str, parse: Callable[[pa.Array], np.ndarray], wanted: str) -> np.ndarray:
+        cells = self.table.cells(column)
+        values = _by_distinct(cells, parse)
+        wrong = ~np.isfinite(values)
+        wrong[wrong] = ~spellings.lack_value(cells.filter(wrong))
+        self._refuse(
+            column,
+            wrong,
+            f"is not a {wanted}. Mend or empty the cell, or list it in data.missing; "
+            "for training, you can also list the column in data.categorical or data.ignore",
+        )
+        return values
 
-    def _parsed(self, column: str, parse: Callable[[str], float | None], wanted: str) -> np.ndarray:
-        cells = self.table.columns[column]
-        values = {cell: np.nan if _lacks_value(cell) else parse(cell) for cell in dict.fromkeys(cells)}
-        for cell, value in values.items():
-            if value is None or abs(value) == np.inf:
-                raise UserError(
-                    f"{self.table.place(column, cells.index(cell))}: {cell[:60]!r} is not a {wanted}. Mend or empty "
-                    "the cell; for training, you can also list the column in data.categorical or data.ignore",
-                    PATH,
-                )
-        return np.array([values[cell] for cell in cells], np.float64)
+    def _refuse(self, column: str, wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            raise UserError(f"{self._quoted(column, wrong)} {problem}", PATH)
+
+    def _quoted(self, column: str, rows: np.ndarray) -> str:
+        row = int(rows.argmax())
+        return f"{self.table.place(column, row)}: {self.table.cell(column, row)[:60]!r}"
 
 
-def _has_marks(cells: Sequence[str]) -> bool:
-    return "." in (joined := "".join(cells)) or "," in joined or not joined.isascii()
+def _is_numeric(cells: pa.Array) -> bool:
+    return pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
 
 
-def _seems_grouped(cells: Sequence[str]) -> bool:
+def _dates(cells: pa.Array, day_first: bool) -> np.ndarray:
+    return spellings.parse_dates(cells, day_first, FIRST_YEAR)
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first != second) & ~(np.isnan(first) & np.isnan(second))
+
+
+def _by_distinct(cells: pa.Array, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    encoded = cells.dictionary_encode()
+    return function(encoded.dictionary)[encoded.indices.to_numpy()]
+
+
+def _survey(cells: pa.Array) -> Survey:
+    rows = np.flatnonzero(is_filled(cells))
+    if len(rows) > _SAMPLE:  # not at even steps, which could fall in with a pattern of the rows
+        rows = np.sort(np.random.default_rng(0).choice(rows, _SAMPLE, replace=False))
+    cells = cells.take(rows)
+    if len(cells) and (values := spellings.plain_numbers(cells, ".")) is not None and not np.isnan(values).all():
+        return Survey("number")
+    cells = cells.filter(~spellings.lack_value(cells))
+    kinds: dict[Kind, Callable[[], list[np.ndarray]]] = {
+        "number": lambda: [spellings.parse_numbers(cells, mark) for mark in ".,"],
+        "date": lambda: [_dates(cells, day_first) for day_first in (True, False)],
+    }
+    for kind, readings in kinds.items():
+        strays = cells.filter(np.isnan(readings()).all(0))
+        if 2 * len(strays) < len(cells):
+            return Survey(kind, strays[0].as_py() if len(strays) > max(2, len(cells) / 20) else None)
+    return Survey("category")
+
+
+def _seems_grouped(cells: pa.Array) -> bool:
     """1.200 beside 987: whatever keeps zeros at the end of a fraction would have written 987.000."""
-    has_zero_at_end = any(cell.endswith("0") and _EITHER_MARK.fullmatch(cell) for cell in cells)
-    return has_zero_at_end and any(cell.lstrip("-0").isdigit() for cell in cells)
+    if not may_hold(cells, ".,") or not pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-0")).true_count:
+        return False
+    return pc.match_substring_regex(cells.filter(pc.ends_with(cells, "0")), _EITHER_MARK).true_count > 0
 
 
-def _decimal_shown(cells: Sequence[str]) -> str | None:
-    """The decimal mark of the first cell that can be read in only one way."""
-    for cell in cells if _has_marks(cells) else ():
-        if ("." in cell or "," in cell) and not _EITHER_MARK.fullmatch(cell):
-            possible = [mark for mark in ".," if parse_number(cell, mark) is not None]
-            if len(possible) == 1:
-                return possible[0]
+def _way_shown(cells: pa.Array, ways: tuple[Way, Way], parse: Callable[[pa.Array, Way], np.ndarray]) -> Way | None:
+    """Of the first cell that can be read in only one way."""
+    first, second = (np.isnan(parse(cells, way)) for way in ways)
+    return ways[int(first[(first != second).argmax()])] if (first != second).any() else None
+
+
+def _decimal_shown(cells: pa.Array) -> str | None:
+    for part in (cells[:64], cells[64:]) if may_hold(cells, ".,") else ():  # as a rule, the first cells tell
+        part = pc.unique(part.filter(pc.invert(pc.match_substring_regex(part, rf"{_EITHER_MARK}|^[^.,]*$"))))
+        if mark := _way_shown(part, (".", ","), spellings.parse_numbers):
+            return mark
     return None
 
 
-def _day_first_shown(cells: Sequence[str]) -> bool | None:
-    for cell in dict.fromkeys(cells):
-        possible = [way for way in (True, False) if parse_date(cell, way) is not None]
-        if len(possible) == 1:
-            return possible[0]
-    return None
+def _day_first_shown(cells: pa.Array) -> bool | None:
+    if spellings.plain_dates(cells) is not None:
+        return None
+    return _way_shown(pc.unique(cells), (True, False), _dates)

@@ -2,184 +2,175 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from fastnn.data import paths, stored
-from fastnn.data.base import DataInfo, Preprocessor
+from fastnn.config import validate
+from fastnn.data import labels, paths, stored
+from fastnn.data.base import DataInfo, Preprocessor, Sample
 from fastnn.data.charsets import read_text
-from fastnn.data.labels import listed
-from fastnn.data.tables.cells import Interpreter, Kind
-from fastnn.data.tables.reading import DELIMITERS, PATH, Table, read_table
+from fastnn.data.labels import Targets
+from fastnn.data.tables.cells import Dialect, Interpreter
+from fastnn.data.tables.columns import Column, features
+from fastnn.data.tables.reading import DELIMITERS, SUFFIXES, read_table
+from fastnn.data.tables.settings import ReadingSettings
+from fastnn.data.tables.table import PATH, Table, as_text
+from fastnn.data.tables.texts import TextInput
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 
-logger = logging.getLogger("fastnn")
-MAX_VALUES = 1 << 31  # rows times inputs
-_FAR = 20  # standard deviations, as when an id is an input, or the unit has changed
-_TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-_FILE_SUFFIXES = (".txt", ".md", ".xlsx", ".xls")  # one word that ends so is a file's name, even if it is mistyped
-
-
-@dataclass(frozen=True)
-class Column:
-    """A number or a date is standardised, and 0 where missing. A category is one-hot, and all 0 where unknown."""
-
-    name: str
-    kind: Kind
-    mean: float = 0.0
-    std: float = 1.0
-    flags_missing: bool = False  # a second input is 1 where the cell is missing
-    categories: Sequence[str] = ()
-
-    @property
-    def width(self) -> int:
-        return len(self.categories) if self.kind == "category" else 1 + self.flags_missing
-
-    def encode(self, values: Any, out: np.ndarray) -> None:
-        """Fill the zeroed `out` from names, or from numbers."""
-        if self.kind == "category":
-            numbers = {name: number for number, name in enumerate(self.categories)}
-            ids = np.array([numbers.get(name, -1) for name in values])
-            out[ids >= 0, ids[ids >= 0]] = 1
-            return
-        out[:, 0] = np.where(np.isnan(values), 0, (values - self.mean) / self.std)
-        if self.flags_missing:
-            out[:, 1] = np.isnan(values)
-
-
-@dataclass
-class Dialect:
-    """How the training table was written, which settles what a later one leaves open."""
-
-    delimiter: str = ","
-    decimal: str | None = None
-    day_first: bool | None = None
-    encoding: str | None = None
-
-    def usual(self, table: Table) -> tuple[str | None, bool | None]:
-        """The decimal mark and the order of dates to fall back on. Another delimiter means another locale."""
-        return (self.decimal, self.day_first) if table.delimiter == self.delimiter else (None, None)
+_FILE_SUFFIXES = (".txt", ".md", ".xls")  # one word that ends so is a file's name, even if it is mistyped
 
 
 @dataclass
 class TablePreprocessor(Preprocessor):
-    """The inputs are `columns` or else the tokens of the column `text`, cut or padded to `length`."""
+    """The inputs are `columns`, or else `text`."""
 
     dialect: Dialect
-    target: Column
+    targets: Targets
     columns: Sequence[Column] = ()
-    text: str | None = None
-    length: int = 0
-    pad_id: int = 0
-    tokenizer: Any = None
+    text: TextInput | None = None
+    given: ReadingSettings = field(default_factory=ReadingSettings)  # to `predict`, and not stored
 
     def __post_init__(self) -> None:
-        self.class_names = self.target.categories or None
+        self.class_names = self.targets.class_names
+        self.target_names = () if self.class_names else self.targets.names
+        self.tokenizer = self.text.tokenizer if self.text else None
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> TablePreprocessor:
+        values = _from_format_1(values) if "target" in values else values
+        text = values["text"] and TextInput(tokenizer=tokenizers.load(folder, values["tokenizer"]), **values["text"])
         columns = [Column(**column) for column in values["columns"]]
-        tokenizer = tokenizers.load(folder, values["tokenizer"]) if values["text"] else None
-        parts = values["text"], values["length"], values["pad_id"], tokenizer
-        return cls(Dialect(**values["dialect"]), Column(**values["target"]), columns, *parts)
+        return cls(Dialect(**values["dialect"]), Targets(**values["targets"]), columns, text)
 
     def files(self) -> dict[str, bytes]:
-        values: dict[str, Any] = {"dialect": asdict(self.dialect), "target": asdict(self.target)}
-        values |= {"columns": [asdict(column) for column in self.columns]}
-        values |= {"text": self.text, "length": self.length, "pad_id": self.pad_id}
+        values = {"dialect": asdict(self.dialect), "targets": asdict(self.targets)}
+        columns = [asdict(column) for column in self.columns]
         if self.text is None:
-            return stored.files("table", **values)
-        return stored.files("table", **values, tokenizer=self.tokenizer.describe()) | self.tokenizer.files()
+            return stored.files("table", **values, columns=columns, text=None)
+        text = {name: value for name, value in vars(self.text).items() if name != "tokenizer"}
+        own = stored.files("table", **values, columns=columns, text=text, tokenizer=self.text.tokenizer.describe())
+        return own | self.text.tokenizer.files()
 
     def info(self) -> DataInfo:
-        task = "classification" if self.class_names else "regression"
-        outputs = len(self.target.categories) or 1
-        if self.text is None:
+        task, outputs, text = self.targets.task, self.targets.outputs, self.text
+        if text is None:
             return DataInfo(task, "features", (sum(column.width for column in self.columns),), outputs)
-        return DataInfo(task, "tokens", (self.length,), outputs, max(self.tokenizer.size, self.pad_id + 1), self.pad_id)
+        return DataInfo(task, "tokens", (text.length,), outputs, text.vocabulary, text.pad_id, text.separator_id)
 
     def target_values(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs * np.float64(self.target.std) + self.target.mean
+        return outputs * np.array(self.targets.std) + np.array(self.targets.mean) if self.targets.mean else outputs
 
-    def features(self, values: Sequence[Any]) -> np.ndarray:
-        """From what `column_values` gives for each column."""
-        rows, width = len(values[0]), self.info().input_shape[0]
-        if rows * width > MAX_VALUES:
-            raise UserError(
-                f"{rows:,} rows of {width:,} inputs are past the limit of {MAX_VALUES:,} values: "
-                "list the columns with the most categories in data.ignore",
-                PATH,
-            )
-        out, start = np.zeros((rows, width), np.float32), 0
-        for column, each in zip(self.columns, values, strict=True):
-            column.encode(each, out[:, start : start + column.width])
-            start += column.width
-        return out
-
-    def padded(self, encoded: Sequence[np.ndarray]) -> np.ndarray:
-        out = np.full((len(encoded), self.length), self.pad_id, np.int32)
-        for row, ids in zip(out, encoded, strict=True):
-            row[: len(ids)] = ids[: self.length]
-        if cut := sum(len(ids) > self.length for ids in encoded):
-            logger.info("%d of %d texts are cut to their first %d tokens.", cut, len(encoded), self.length)
-        return out
+    def reading_with(self, **keys: object) -> TablePreprocessor:
+        """For tables that are written otherwise than the one of training."""
+        return replace(self, given=validate(ReadingSettings, keys, ("data",)))
 
     def encode(self, cells: Interpreter) -> np.ndarray:
         if self.text is not None:
-            return self.padded(self.tokenizer.encode_each(cells.table.columns[cells.table.find(self.text, PATH)]))
-        values = [column_values(cells, cells.table.find(column.name, PATH), column.kind) for column in self.columns]
-        for column, each in zip(self.columns, values, strict=True):
-            if column.kind == "category" and (unknown := sorted(set(each) - {"", *column.categories})):
-                logger.warning("The model knows no %s called %s, and goes without.", column.name, listed(unknown, 5))
-            elif (
-                column.kind != "category" and (far := np.flatnonzero(abs(each - column.mean) > _FAR * column.std)).size
-            ):
-                logger.warning(
-                    "%s: %r is far from the values of training, so the answer may be far off%s.",
-                    cells.table.place(column.name, far[0]),
-                    cells.table.columns[cells.table.find(column.name, PATH)][far[0]],
-                    f" (and likewise in {len(far) - 1:,} more rows)" if len(far) > 1 else "",
-                )
-        return self.features(values)
+            return self.text.padded(self.text.ids(self.text.texts(cells.table)))
+        return features(self.columns, [column.codes(cells) for column in self.columns])
+
+    def convert(self, samples: Sequence[Sample]) -> np.ndarray:
+        """Each sample is a row: a value for each input column, in the order of training."""
+        names, rows = self._input_names, [np.atleast_1d(sample).tolist() for sample in samples]
+        for number, row in enumerate(rows):
+            if np.shape(row) != (len(names),):
+                raise UserError(f"sample {number} has the shape {np.shape(row)}, and a row is: {labels.listed(names)}")
+        columns = {name: pa.array([as_text(row[at]) for row in rows]) for at, name in enumerate(names)}
+        table = Table(Path("the samples"), columns, np.arange(len(rows)), unit="row", typed_numbers=frozenset(names))
+        return self._batch(self.encode(Interpreter.of(table, self.given, self.dialect)))
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
         """Rows are named FILE:LINE. A model of texts also takes a text, a file that holds one, or a folder of them."""
-        names, parts = [], []
-        for name in (each for given in inputs for each in self._files_in(given)):
-            if self.text is not None and not name.lower().endswith(_TABLE_SUFFIXES):
-                is_file = os.path.isfile(name) or (name.lower().endswith(_FILE_SUFFIXES) and " " not in name)
-                text = read_text(Path(name)) if is_file else name
-                names.append(name)
-                parts.append(self.padded(self.tokenizer.encode_each([text.strip()])))
-            else:
-                cells = self._interpreter(Path(name))
-                names += [f"{name}:{line}" for line in cells.table.lines]
+        names: list[str] = []
+        if self.text is None:
+            parts = []
+            for name in inputs:
+                cells = self._rows_to_answer(Path(name))
+                names += cells.table.row_names(name)
                 parts.append(self.encode(cells))
-        rows = np.concatenate(parts, dtype=np.float32 if self.text is None else np.int64)
+            rows = np.concatenate(parts)
+        else:
+            ids = []
+            for name in (each for given in inputs for each in _files_in(given)):
+                found, texts = self._texts_in(name, self.text)
+                names += found
+                ids += self.text.ids(texts)
+            rows = self.text.padded(ids)
         for start in range(0, len(rows), batch_size):
-            yield names[start : start + batch_size], rows[start : start + batch_size]
+            yield names[start : start + batch_size], self._batch(rows[start : start + batch_size])
 
-    def _files_in(self, name: str) -> list[str]:
-        return list(map(str, paths.matching(Path(name)))) if self.text is not None and os.path.isdir(name) else [name]
+    def _batch(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.text is None else rows.astype(np.int64)
 
-    def _interpreter(self, path: Path) -> Interpreter:
-        wanted, dialect = [self.text] if self.text else [column.name for column in self.columns], self.dialect
-        delimiters = dialect.delimiter + DELIMITERS
+    @property
+    def _input_names(self) -> Sequence[str]:
+        return self.text.columns if self.text else [column.name for column in self.columns]
+
+    def _texts_in(self, name: str, text: TextInput) -> tuple[list[str], list[list[str]]]:
+        is_file = os.path.isfile(name)
+        if name.lower().endswith(SUFFIXES) and (is_file or " " not in os.path.basename(name)):
+            table = self._rows_to_answer(Path(name)).table
+            return table.row_names(name), text.texts(table)
+        is_file = is_file or (name.lower().endswith(_FILE_SUFFIXES) and " " not in name)
+        content = read_text(Path(name), self.given.encoding) if is_file else name
+        parts = content.split("\t", len(text.columns) - 1)
+        if len(parts) < len(text.columns):
+            raise UserError(
+                f"the model takes a pair of texts, and {name[:60]!r} is one: put a tab between the two, "
+                f"or give a table with the columns {labels.listed(text.columns)}"
+            )
+        return [name], [[part.strip()] for part in parts]
+
+    def _rows_to_answer(self, path: Path) -> Interpreter:
+        """Every row, but for those that cannot be an input: units, and a total or a note in place of a number."""
+        table = self._table(path)
+        used = {table.find(name, PATH) for name in self._input_names}
+        numeric = {table.find(column.name, PATH) for column in self.columns if column.kind != "category"}
+        cells = Interpreter.of(table, self.given, self.dialect)
+        cells = cells.without_footer(lambda row: table.footer[table.lines[row]].column not in numeric)
+        if self.text is not None:
+            return cells if any(table.cell(name, 0) for name in used) else cells.without_units()
+        for column in self.columns:
+            if (cell := table.cell(table.find(column.name, PATH), 0)) and cell in column.categories:
+                return cells
+        return cells.without_units(numeric, used)
+
+    def _table(self, path: Path) -> Table:
+        given, dialect = self.given, self.dialect
+        delimiters = given.delimiter or (dialect.delimiter or "") + DELIMITERS
+        encoding = given.encoding or (dialect.encoding and "utf-8")
         try:
-            table = read_table(path, wanted, PATH, delimiters, dialect.encoding and "utf-8")
+            return read_table(path, self._input_names, PATH, delimiters, encoding, given.sheet)
         except UserError:
-            if not dialect.encoding:
+            if given.encoding or not dialect.encoding:
                 raise
-            table = read_table(path, wanted, PATH, delimiters, dialect.encoding)
-        return Interpreter(table, None, None, *dialect.usual(table))
+            return read_table(path, self._input_names, PATH, delimiters, dialect.encoding, given.sheet)
 
 
-def column_values(cells: Interpreter, name: str, kind: Kind) -> Any:
-    return cells.categories(name) if kind == "category" else cells.values(name, kind)
+def _files_in(name: str) -> list[str]:
+    return list(map(str, paths.matching(Path(name)))) if os.path.isdir(name) else [name]
+
+
+def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
+    """It had one target, stored as a column, and one column of text."""
+    target = Column(**values["target"])
+    if target.categories:
+        targets = Targets("classification", [target.name], target.categories, as_typed=False)
+    else:
+        targets = Targets("regression", [target.name], None, [target.mean], [target.std])
+    length = values["length"]
+    text = values["text"] and {
+        "columns": [values["text"]],
+        "length": length,
+        "limit": length,
+        "pad_id": values["pad_id"],
+    }
+    return values | {"targets": asdict(targets), "text": text}
