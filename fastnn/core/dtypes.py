@@ -1,9 +1,10 @@
 """Element types. They are NumPy dtypes, so they compare equal to `np.float32` and the like."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 DType = np.dtype[Any]
 
@@ -12,6 +13,8 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 uint8: DType = np.dtype(np.uint8)
+int8: DType = np.dtype(np.int8)
+int16: DType = np.dtype(np.int16)
 int32: DType = np.dtype(np.int32)
 int64: DType = np.dtype(np.int64)
 boolean: DType = np.dtype(np.bool_)
@@ -39,3 +42,31 @@ def promote(*dtypes: DType) -> DType:
     if len(floats) == 1:
         return floats.pop()
     return float64 if float64 in floats else float32
+
+
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if dtype == boolean:
+        return False, True
+    info = finfo(dtype) if is_float(dtype) else iinfo(dtype)
+    return info.min, info.max
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    tiny: float
+    smallest_normal: float
+    resolution: float
+
+
+def finfo(type: DTypeLike = float32) -> FloatInfo:
+    """In Python numbers, as PyTorch gives them. NumPy's would round and overflow in their own type."""
+    info = ml_dtypes.finfo(np.dtype(type))
+    return FloatInfo(info.bits, *(float(getattr(info, name)) for name in FloatInfo._fields[1:]))
+
+
+def iinfo(type: DTypeLike) -> np.iinfo:
+    return np.iinfo(np.dtype(type))

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, Self, TypeVar
 
 from fastnn.core import dtypes
-from fastnn.core.backend import inverse
+from fastnn.core.autograd import Output
+from fastnn.core.backend import Array, inverse
 from fastnn.core.modes import modes, using
 from fastnn.core.op import Spec
+from fastnn.core.ordering import OrderingMethods
 from fastnn.core.overlap import overlaps
 from fastnn.errors import HostReadError, ShapeError
+
+T = TypeVar("T", bound="InPlaceMethods")
 
 
 class Viewed(NamedTuple):
@@ -26,59 +30,71 @@ class Viewed(NamedTuple):
     shared: bool | None = None  # True where PyTorch always shares memory and we may not; False for the reverse
 
 
-def _in_place(name: str) -> Any:
+def _in_place(name: str) -> Callable[Concatenate[T, ...], T]:
     return lambda self, *args, **kwargs: self._change(lambda: getattr(self, name)(*args, **kwargs))
 
 
-def _drawn(name: str) -> Any:
-    """`rand` takes the two ends of its range, and `randn` a mean and a standard deviation."""
+def _reshaping(name: str) -> Callable[Concatenate[T, ...], T]:
+    def reshape(self: T, *args: object, **kwargs: object) -> T:
+        if modes.recorder:
+            raise HostReadError(f"it changes a tensor's shape in place: use `x = x.{name}(...)`")
+        if modes.grad_enabled and self.requires_grad and self.origin is None:
+            raise RuntimeError("a leaf tensor that requires a gradient can change in place only in fastnn.no_grad()")
+        result = getattr(copy.copy(self), name)(*args, **kwargs)
+        self.array, self.origin, self.viewed, self.half_copy = result.array, result.origin, result.viewed, None
+        return self
 
-    def fill(self: Any, first: float = 0.0, second: float = 1.0) -> Any:
-        noise = self._noise(name)
-        return self.copy_(noise * (second - first if name == "rand" else second) + first)
-
-    return fill
+    return reshape
 
 
-class InPlaceMethods:
-    array: Any
-    shape: Any
-    dtype: Any
-    origin: Any
-    half_copy: Any
+class InPlaceMethods(OrderingMethods):
+    array: Array
+    origin: Output | None
+    half_copy: Array
     requires_grad: bool
     viewed: Viewed | None = None
     read_as_copy = False  # a recorded contiguous() shares its memory, where PyTorch's would have copied it
-    _apply: Any
-    _as_operand: Any
-    _noise: Any
+
+    if TYPE_CHECKING:
+
+        def _as_operand(self, source: object) -> Self | float: ...
+        @staticmethod
+        def _wrap(array: Array) -> Any: ...
 
     add_ = __iadd__ = _in_place("add")
     sub_ = __isub__ = _in_place("sub")
     mul_ = __imul__ = _in_place("mul")
     div_ = __itruediv__ = _in_place("div")
     pow_ = __ipow__ = _in_place("pow")
-    __iand__ = _in_place("__and__")
-    __ior__ = _in_place("__or__")
-    __ifloordiv__ = _in_place("__floordiv__")
-    __imod__ = _in_place("__mod__")
-    addcmul_ = _in_place("addcmul")
-    addcdiv_ = _in_place("addcdiv")
-    lerp_ = _in_place("lerp")
-    clamp_ = _in_place("clamp")
-    masked_fill_ = _in_place("masked_fill")
-    relu_ = _in_place("relu")
-    sqrt_ = _in_place("sqrt")
-    uniform_ = _drawn("rand")
-    normal_ = _drawn("randn")
+    floor_divide_ = __ifloordiv__ = _in_place("floor_divide")
+    remainder_ = __imod__ = _in_place("remainder")
+    bitwise_and_ = __iand__ = _in_place("bitwise_and")
+    bitwise_or_ = __ior__ = _in_place("bitwise_or")
+    bitwise_xor_ = __ixor__ = _in_place("bitwise_xor")
+    abs_, neg_, sign_, reciprocal_, square_ = map(_in_place, ("abs", "neg", "sign", "reciprocal", "square"))
+    sqrt_, rsqrt_, exp_, log_, log1p_ = map(_in_place, ("sqrt", "rsqrt", "exp", "log", "log1p"))
+    relu_, sigmoid_, tanh_, sin_, cos_ = map(_in_place, ("relu", "sigmoid", "tanh", "sin", "cos"))
+    floor_, ceil_, round_, trunc_, nan_to_num_ = map(_in_place, ("floor", "ceil", "round", "trunc", "nan_to_num"))
+    clamp_, clip_, clamp_min_, clamp_max_ = map(_in_place, ("clamp", "clip", "clamp_min", "clamp_max"))
+    addcmul_, addcdiv_, lerp_, addmm_ = map(_in_place, ("addcmul", "addcdiv", "lerp", "addmm"))
+    eq_, ne_, lt_, le_, gt_, ge_ = map(_in_place, ("eq", "ne", "lt", "le", "gt", "ge"))
+    logical_not_, logical_and_, logical_or_ = map(_in_place, ("logical_not", "logical_and", "logical_or"))
+    masked_fill_, masked_scatter_, tril_, triu_ = map(_in_place, ("masked_fill", "masked_scatter", "tril", "triu"))
+    scatter_, scatter_add_, scatter_reduce_ = map(_in_place, ("scatter", "scatter_add", "scatter_reduce"))
+    index_add_, index_copy_, index_fill_ = map(_in_place, ("index_add", "index_copy", "index_fill"))
+    index_reduce_, cumsum_ = map(_in_place, ("index_reduce", "cumsum"))
+    squeeze_, unsqueeze_, transpose_, t_ = map(_reshaping, ("squeeze", "unsqueeze", "transpose", "t"))
+
+    def fill_diagonal_(self, fill_value: float) -> Self:
+        return self.masked_fill_(self._above_diagonal() == 0, fill_value)
 
     def zero_(self) -> Self:
         return self.copy_(0)
 
-    def fill_(self, value: Any) -> Self:
+    def fill_(self, value: Self | float) -> Self:
         return self.copy_(value)
 
-    def copy_(self, source: Any) -> Self:
+    def copy_(self, source: object, non_blocking: bool = False) -> Self:
         """Overwrite the values with a tensor, array or number, which is broadcast and converted."""
         source = self._as_operand(source)
         if modes.grad_enabled and (self.requires_grad or getattr(source, "requires_grad", False)):
@@ -87,7 +103,7 @@ class InPlaceMethods:
             self._write(source)
         return self
 
-    def _change(self, compute: Callable[[], Any]) -> Self:
+    def _change(self, compute: Callable[[], Self]) -> Self:
         with using(half=modes.half if self.dtype in dtypes.HALVES else None):  # float32 must keep its digits
             result = compute()
         if result.shape != self.shape:
@@ -100,11 +116,11 @@ class InPlaceMethods:
             self._write(result)
         return self
 
-    def _bases(self) -> list[Any]:
+    def _bases(self) -> list[Self]:
         """This tensor, the one that it is a view of, and so on."""
         return [self, *(self.viewed.base._bases() if self.viewed else ())]
 
-    def _write(self, values: Any) -> None:
+    def _write(self, values: Self | float) -> None:
         chain = self._bases()
         if modes.recorder and chain[-1].read_as_copy:
             raise HostReadError("it writes in place to the source or the result of contiguous(): use clone()")
@@ -121,7 +137,7 @@ class InPlaceMethods:
                 ):
                     base._apply("assign", tensor.reshape(base.shape))
 
-    def _become(self, result: Any) -> None:
+    def _become(self, result: Self) -> None:
         if self.requires_grad and self.origin is None and not isinstance(self.array, Spec):
             raise RuntimeError("a leaf tensor that requires a gradient can change in place only in fastnn.no_grad()")
         if self.viewed and self.viewed.op and self.viewed.shared is not False:
@@ -132,7 +148,7 @@ class InPlaceMethods:
         self.half_copy = None
 
 
-def _in_base(viewed: Viewed, values: Any) -> Any:
+def _in_base(viewed: Viewed, values: T) -> T:
     """What the base of a view holds once the view holds `values`."""
     base, op, _ = viewed
     if op.name == "slice":

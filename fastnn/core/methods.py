@@ -1,22 +1,35 @@
-"""A tensor's operators and methods, with PyTorch's names and defaults. Each hands over to a registered op."""
+"""What a tensor's methods stand on, and those that only change its shape.
+
+The methods have PyTorch's names and defaults, and each hands over to registered ops. They are spread over a chain of
+classes, one a file: this one, `arithmetic`, `statistics`, `indexing`, `ordering`, `inplace`, `sampling`, `gradients`,
+and then `Tensor`.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, Self, SupportsInt, TypeVar, cast, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from fastnn.core import dtypes
+from fastnn.core.backend import Shape
+from fastnn.core.dtypes import DType
 from fastnn.errors import ShapeError
 
 Dims = int | Sequence[int] | None
+Sizes = int | Sequence[int]  # as `*sizes`: both `f(2, 3)` and `f((2, 3))`
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Extremes(NamedTuple):
-    values: Any
-    indices: Any
+class Extremes(NamedTuple, Generic[T]):
+    values: T
+    indices: T
 
 
 def axis_of(dim: int, ndim: int) -> int:
@@ -26,200 +39,48 @@ def axis_of(dim: int, ndim: int) -> int:
     return dim % max(ndim, 1)
 
 
-def sizes_of(arguments: Sequence[Any]) -> tuple[int, ...]:
-    """Accept both `f(2, 3)` and `f((2, 3))`."""
+def sizes_of(arguments: Sequence[Sizes]) -> Shape:
     nested = len(arguments) == 1 and isinstance(arguments[0], Sequence)
-    return tuple(map(int, arguments[0] if nested else arguments))
+    return tuple(map(int, cast(Sequence[SupportsInt], arguments[0] if nested else arguments)))
 
 
 def listed(value: int | Sequence[int]) -> Sequence[int]:
     return value if isinstance(value, Sequence) else [value]
 
 
-def _operator(name: str) -> Any:
-    return lambda self, other: self._apply(name, other)
+def numpy_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Also accept `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch does."""
 
+    @functools.wraps(function)
+    def renaming(*args: P.args, **kwargs: P.kwargs) -> T:
+        for theirs, ours in (("axis", "dim"), ("keepdims", "keepdim")):
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
+        return function(*args, **kwargs)
 
-def _reversed_operator(name: str) -> Any:
-    return lambda self, other: self._apply_reversed(name, other)
-
-
-def _function(name: str) -> Any:
-    return lambda self: self._apply(name)
-
-
-def _on_booleans(name: str) -> Any:
-    def operator(*operands: Any) -> Any:
-        if not all(isinstance(each, bool) or getattr(each, "dtype", None) == dtypes.boolean for each in operands):
-            raise NotImplementedError("~, &, | and ^ take booleans, not the bits of numbers: convert with .bool()")
-        return operands[0]._apply(name, *operands[1:])
-
-    return operator
+    return renaming
 
 
 class TensorMethods:
-    shape: Any
-    dtype: Any
-    device: Any
-    to: Any
-    detach: Any
-    __getitem__: Any
-    _apply: Any
-    _arange: Any
-    _constant: Any
+    if TYPE_CHECKING:  # what the classes further down the chain provide
 
-    __add__ = _operator("add")
-    __radd__ = _reversed_operator("add")
-    __sub__ = _operator("sub")
-    __rsub__ = _reversed_operator("sub")
-    mul = __mul__ = _operator("mul")
-    __rmul__ = _reversed_operator("mul")
-    div = __truediv__ = _operator("div")
-    __rtruediv__ = _reversed_operator("div")
-    pow = __pow__ = _operator("pow")
-    __rpow__ = _reversed_operator("pow")
-    eq = __eq__ = _operator("eq")
-    ne = __ne__ = _operator("ne")
-    lt = __lt__ = _operator("lt")
-    le = __le__ = _operator("le")
-    gt = __gt__ = _operator("gt")
-    ge = __ge__ = _operator("ge")
-    __hash__ = object.__hash__
-    neg = __neg__ = _function("neg")
-    abs = __abs__ = _function("abs")
-    exp = _function("exp")
-    log = _function("log")
-    sqrt = _function("sqrt")
-    relu = _function("relu")
-    sigmoid = _function("sigmoid")
-    tanh = _function("tanh")
-    clone = _function("clone")
-    sin = _function("sin")
-    cos = _function("cos")
-    square = _function("square")
-    rsqrt = _function("rsqrt")
-    log1p = _function("log1p")
-    expm1 = _function("expm1")
-    erf = _function("erf")
-    sign = _function("sign")
-    maximum = _operator("maximum")
-    minimum = _operator("minimum")
-    remainder = __mod__ = _operator("remainder")
-    __rmod__ = _reversed_operator("remainder")
-    floor_divide = __floordiv__ = _operator("floor_divide")
-    __rfloordiv__ = _reversed_operator("floor_divide")
-    logical_not = _function("logical_not")
-    logical_and = _operator("logical_and")
-    logical_or = _operator("logical_or")
-    __invert__ = _on_booleans("logical_not")
-    __and__ = __rand__ = _on_booleans("logical_and")
-    __or__ = __ror__ = _on_booleans("logical_or")
-    __xor__ = __rxor__ = _on_booleans("ne")
-
-    def floor(self) -> Self:
-        return self._apply("floor" if dtypes.is_float(self.dtype) else "clone")
-
-    def ceil(self) -> Self:
-        return -(-self).floor()
-
-    def round(self) -> Self:
-        return self._apply("round" if dtypes.is_float(self.dtype) else "clone")
-
-    def reciprocal(self) -> Self:
-        return 1 / self
-
-    def isnan(self) -> Self:
-        return self != self
-
-    def isinf(self) -> Self:
-        return self.abs() == math.inf
-
-    def isfinite(self) -> Self:
-        return self.abs() < math.inf
-
-    def lerp(self, end: Any, weight: Any) -> Self:
-        return self + (end - self) * weight
-
-    def addcmul(self, tensor1: Any, tensor2: Any, *, value: float = 1) -> Self:
-        return self.add(tensor1 * tensor2, alpha=value)
-
-    def addcdiv(self, tensor1: Any, tensor2: Any, *, value: float = 1) -> Self:
-        return self.add(tensor1 / tensor2, alpha=value)
-
-    def add(self, other: Any, *, alpha: float = 1) -> Self:
-        return self + (other if alpha == 1 else other * alpha)
-
-    def sub(self, other: Any, *, alpha: float = 1) -> Self:
-        return self - (other if alpha == 1 else other * alpha)
-
-    def clamp(self, min: Any = None, max: Any = None) -> Self:
-        if min is None and max is None:
-            raise ValueError("clamp needs min, max or both")
-        lowest, highest = (-math.inf, math.inf) if dtypes.is_float(self.dtype) else _integer_limits(self.dtype)
-        return self._apply("clamp", lowest if min is None else min, highest if max is None else max)
-
-    clip = clamp
-
-    def clamp_min(self, min: Any) -> Self:
-        return self.clamp(min=min)
-
-    def clamp_max(self, max: Any) -> Self:
-        return self.clamp(max=max)
-
-    def softmax(self, dim: int) -> Self:
-        return self.transpose(dim, -1)._apply("softmax").transpose(dim, -1)
-
-    def log_softmax(self, dim: int) -> Self:
-        return self.transpose(dim, -1)._apply("log_softmax").transpose(dim, -1)
-
-    def matmul(self, other: Any) -> Self:
-        if other.ndim == 1:
-            return self.matmul(other.unsqueeze(1)).squeeze(-1)
-        if self.ndim == 1:
-            return self.unsqueeze(0).matmul(other).squeeze(-2)
-        return self._apply("matmul", other)
-
-    mm = bmm = dot = __matmul__ = matmul
-
-    def addmm(self, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Self:
-        """`beta * self + alpha * (mat1 @ mat2)`, batched or not."""
-        return self._apply("addmm", mat1, mat2, beta=beta, alpha=alpha)
-
-    baddbmm = addmm
-
-    def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Self:
-        dims = range(self.ndim) if dim is None else listed(dim)
-        axes = tuple(sorted(axis_of(each, self.ndim) for each in dims))
-        return self._apply(name, axes=axes if self.ndim else (), keepdim=keepdim)
-
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._reduce("sum", dim, keepdim)
-
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._reduce("mean", dim, keepdim)
-
-    def amax(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._reduce("amax", dim, keepdim)
-
-    def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._reduce("amin", dim, keepdim)
-
-    def max(self, dim: Any = None, keepdim: bool = False) -> Any:
-        """The largest element, or `(values, indices)` along `dim`, or `maximum` with another tensor."""
-        if isinstance(dim, TensorMethods):
-            return self.maximum(dim)
-        return self.amax() if dim is None else Extremes(*self._reduce("max", dim, keepdim))
-
-    def min(self, dim: Any = None, keepdim: bool = False) -> Any:
-        if isinstance(dim, TensorMethods):
-            return self.minimum(dim)
-        return self.amin() if dim is None else Extremes(*self._reduce("min", dim, keepdim))
-
-    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Self:
-        return self.flatten().argmax(0) if dim is None else self.max(dim, keepdim).indices
-
-    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Self:
-        return self.flatten().argmin(0) if dim is None else self.min(dim, keepdim).indices
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def device(self) -> str: ...
+        def to(self, device: str | DTypeLike = None, dtype: DTypeLike = None) -> Self: ...
+        def detach(self) -> Self: ...
+        def view(self, *shape: Sizes) -> Self: ...
+        def new_full(self, size: Sizes, fill_value: float, *, dtype: DTypeLike = None) -> Self: ...
+        def copy_(self, source: object) -> Self: ...
+        def __getitem__(self, index: object) -> Self: ...
+        def __int__(self) -> int: ...
+        def _apply(self, name: str, *others: object, **settings: object) -> Self: ...
+        def _apply_reversed(self, name: str, other: object) -> Self: ...
+        def _arange(self, count: int) -> Self: ...
+        def _constant(self, values: np.ndarray) -> Self: ...
 
     @property
     def ndim(self) -> int:
@@ -228,11 +89,21 @@ class TensorMethods:
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Shape | int:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    ndimension, nelement = dim, numel
+
+    def _length(self, dim: int) -> int:
+        """As in PyTorch, a tensor with no dimensions counts as one of length 1."""
+        return (self.shape or (1,))[axis_of(dim, self.ndim)]
 
     def __len__(self) -> int:
         if not self.shape:
@@ -242,39 +113,53 @@ class TensorMethods:
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: Sizes) -> Self:
         sizes = sizes_of(shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and self.numel() % known == 0:
             sizes = tuple(self.numel() // known if size == -1 else size for size in sizes)
         return self if sizes == self.shape else self._apply("reshape", shape=sizes)
 
-    def reshape_as(self, other: Any) -> Self:
+    def reshape_as(self, other: TensorMethods) -> Self:
         return self.reshape(other.shape)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         axis = axis_of(dim, self.ndim)
-        return self.reshape(*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         start, end = axis_of(start_dim, self.ndim), axis_of(end_dim, self.ndim) + 1
         return self.reshape(*self.shape[:start], math.prod(self.shape[start:end]), *self.shape[end:])
 
+    def ravel(self) -> Self:
+        return self.flatten()
+
+    @numpy_keywords
     def unsqueeze(self, dim: int) -> Self:
         axis = axis_of(dim, self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
+    @numpy_keywords
     def squeeze(self, dim: Dims = None) -> Self:
         dims = range(self.ndim) if dim is None else listed(dim)
         axes = {axis_of(each, self.ndim) for each in dims}
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
-    def permute(self, *dims: Any) -> Self:
-        order = tuple(axis_of(dim, self.ndim) for dim in sizes_of(dims))
-        return self if order == tuple(range(self.ndim)) else self._apply("permute", order=order)
+    def permute(self, *order: Sizes, dims: Sequence[int] = ()) -> Self:
+        axes = tuple(axis_of(dim, self.ndim) for dim in sizes_of(order or [dims]))
+        return self if axes == tuple(range(self.ndim)) else self._apply("permute", order=axes)
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         first, second = axis_of(dim0, self.ndim), axis_of(dim1, self.ndim)
         return self.permute([{first: second, second: first}.get(axis, axis) for axis in range(self.ndim)])
+
+    swapaxes = swapdims = transpose
+
+    def movedim(self, source: Sizes, destination: Sizes) -> Self:
+        sources, places = ([axis_of(dim, self.ndim) for dim in listed(each)] for each in (source, destination))
+        moved, others = dict(zip(places, sources, strict=True)), (n for n in range(self.ndim) if n not in sources)
+        return self.permute([moved[place] if place in moved else next(others) for place in range(self.ndim)])
+
+    moveaxis = movedim
 
     @property
     def T(self) -> Self:
@@ -287,39 +172,88 @@ class TensorMethods:
     def mT(self) -> Self:
         return self.transpose(-2, -1)
 
-    def expand(self, *sizes: Any) -> Self:
+    def expand(self, *sizes: Sizes) -> Self:
         wanted = sizes_of(sizes)
         aligned = ((-1,) * len(wanted) + self.shape)[self.ndim :]
         shape = tuple(own if size == -1 else size for size, own in zip(wanted, aligned, strict=True))
         return self if shape == self.shape else self._apply("expand", shape=shape)
 
-    def expand_as(self, other: Any) -> Self:
+    broadcast_to = expand
+
+    def expand_as(self, other: TensorMethods) -> Self:
         return self.expand(other.shape)
 
+    def _along(self, dim: int, part: int | slice) -> Self:
+        return self[(slice(None),) * axis_of(dim, self.ndim) + (part,)]
+
+    def select(self, dim: int, index: int) -> Self:
+        return self._along(dim, index)
+
     def narrow(self, dim: int, start: int, length: int) -> Self:
-        axis = axis_of(dim, self.ndim)
-        start += self.shape[axis] if start < 0 else 0
-        if not 0 <= start <= start + length <= self.shape[axis]:
-            raise ShapeError(f"narrow: {length} from {start} does not fit in {self.shape[axis]}")
-        return self[(slice(None),) * axis + (slice(start, start + length),)]
+        total, start = self._length(dim), int(start)
+        start += total if start < 0 else 0
+        if not 0 <= start <= start + length <= total:
+            raise ShapeError(f"narrow: {length} from {start} does not fit in {total}")
+        return self._along(dim, slice(start, start + length))
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
-        total = self.shape[axis_of(dim, self.ndim)]
-        if isinstance(split_size, int):
-            split_size = [min(split_size, total - start) for start in range(0, total, split_size)]
+        total = self._length(dim)
+        if not isinstance(split_size, Sequence):
+            split_size = [min(split_size, total - start) for start in range(0, total, split_size)] if total else [0]
         if sum(split_size) != total:
             raise ShapeError(f"split: the sizes {list(split_size)} do not add up to {total}")
-        starts = np.cumsum([0, *split_size]).tolist()
+        starts = itertools.accumulate(split_size, initial=0)
         return tuple(self.narrow(dim, start, size) for start, size in zip(starts, split_size, strict=False))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         return self.split(-(-self.shape[dim] // chunks), dim)
 
+    def tensor_split(self, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        if isinstance(indices_or_sections, int):
+            size, longer = divmod(self._length(dim), indices_or_sections)
+            return self.split([size + (part < longer) for part in range(indices_or_sections)], dim)
+        bounds = itertools.pairwise([None, *map(int, indices_or_sections), None])
+        return tuple(self._along(dim, slice(*pair)) for pair in bounds)
+
+    @numpy_keywords
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        axis = axis_of(dim, self.ndim)
-        return tuple(self[(slice(None),) * axis + (index,)] for index in range(self.shape[axis]))
+        return tuple(self._along(dim, index) for index in range(self._length(dim)))
 
+    def flip(self, *axes: Sizes, dims: Sizes = ()) -> Self:
+        flipped = {axis_of(dim, self.ndim) for dim in sizes_of(axes or [dims])}
+        index = tuple(slice(None, None, -1 if axis in flipped else 1) for axis in range(self.ndim))
+        return self[index]._apply("clone")
 
-def _integer_limits(dtype: dtypes.DType) -> tuple[int, int]:
-    limits = np.iinfo(dtype)
-    return int(limits.min), int(limits.max)
+    def fliplr(self) -> Self:
+        return self.flip(1)
+
+    def flipud(self) -> Self:
+        return self.flip(0)
+
+    def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
+        turned = self.flip([[], [dims[1]], list(dims), [dims[0]]][k % 4])
+        return turned.transpose(*dims) if k % 2 else turned
+
+    def roll(self, shifts: int | Sequence[int], dims: Dims = None) -> Self:
+        if dims is None:
+            return self.flatten().roll(shifts, 0).reshape(self.shape)
+        if len(listed(shifts)) != len(listed(dims)):
+            raise ShapeError(f"roll needs one shift for each dimension, and got {shifts} for {dims}")
+        x = self
+        for shift, dim in zip(listed(shifts), listed(dims), strict=True):
+            moved = shift % max(x.shape[dim], 1)
+            front, back = x.split([x.shape[dim] - moved, moved], dim)
+            x = back._apply("cat", front, axis=axis_of(dim, x.ndim))
+        return x
+
+    def repeat(self, *repeats: Sizes) -> Self:
+        counts = sizes_of(repeats)
+        if len(counts) < self.ndim:
+            raise ShapeError(f"repeat needs a count for each of {self.ndim} dimensions, and got {counts}")
+        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
+        spread = self.reshape([each for _, size in pairs for each in (1, size)]).expand(sum(pairs, ()))
+        return spread._apply("copy").reshape([math.prod(pair) for pair in pairs])
+
+    def tile(self, *dims: Sizes) -> Self:
+        counts = sizes_of(dims)
+        return self.repeat((1,) * (self.ndim - len(counts)) + counts)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from fastnn.core import arrays, autograd, dtypes, overlap, random
-from fastnn.core.arrays import Destination
+from fastnn.core import arrays, dtypes, overlap, random
 from fastnn.core.autograd import Context, Output
 from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
+from fastnn.core.device import Device, MemoryFormat, placement
 from fastnn.core.dtypes import DType
-from fastnn.core.indexing import IndexingMethods
-from fastnn.core.inplace import InPlaceMethods, Viewed
-from fastnn.core.methods import sizes_of
+from fastnn.core.generator import Generator, drawing_from
+from fastnn.core.gradients import GradientMethods
+from fastnn.core.methods import Sizes, sizes_of
 from fastnn.core.modes import modes
 from fastnn.core.op import OPS, Op, Spec
-from fastnn.core.statistics import StatisticsMethods
 from fastnn.errors import HostReadError, ShapeError
 
 
@@ -28,16 +28,22 @@ def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
     return lambda self: self.to(dtype)
 
 
-class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
+class Tensor(GradientMethods):
     """An array on a device that remembers how it was computed. Make one with `fastnn.tensor`."""
 
     __array_ufunc__ = None  # so that `numpy_array * tensor` reaches our operators
 
-    def __init__(self, array: Array, requires_grad: builtins.bool = False) -> None:
-        if not hasattr(array, "dtype") or isinstance(array, Tensor):
-            raise TypeError("make a tensor with fastnn.tensor(values) or fastnn.zeros(shape), not with Tensor(...)")
+    def __init__(self, array: Array = (), requires_grad: builtins.bool = False, *sizes: builtins.int) -> None:
+        """Wraps an array. As in PyTorch, `Tensor(2, 3)` and `Tensor([1, 2])` make float32 tensors."""
+        if isinstance(array, Tensor):
+            array = array.array
+        elif isinstance(array, int):
+            shape = (array,) if requires_grad is False else (array, requires_grad, *sizes)
+            array, requires_grad = np.zeros(shape, np.float32), False
+        elif not hasattr(array, "dtype"):
+            array = np.array(array, np.float32)
         self.array = array
-        self.grad: Tensor | None = None
+        self._grad = None
         self.requires_grad = requires_grad
         self.origin: Output | None = None
         self.half_copy: Array = None  # what autocast reads of a parameter; the optimizer keeps it current
@@ -56,12 +62,8 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
         return backend_of(self.array)
 
     @property
-    def device(self) -> str:
-        return self.backend.device
-
-    @property
-    def is_leaf(self) -> builtins.bool:
-        return self.origin is None
+    def device(self) -> Device:
+        return str.__new__(Device, self.backend.device)
 
     @property
     def is_cuda(self) -> builtins.bool:
@@ -84,12 +86,6 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
                 self.grad = self.grad_buffer = None
             self.array, self.half_copy, self.viewed = values.array, None, None
 
-    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
-        if requires_grad and not dtypes.is_float(self.dtype):
-            raise ShapeError(f"only floating-point tensors have gradients, and this one is {self.dtype}")
-        self.requires_grad = requires_grad
-        return self
-
     def detach(self) -> Tensor:
         if modes.recorder:
             detached = self._apply("detach")
@@ -97,10 +93,19 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
             detached = Tensor(self.array)
             detached.half_copy = self.half_copy
         if self.origin is None:  # otherwise the link would keep a whole graph alive
-            detached.viewed = Viewed(self, None)
+            detached._mark_as_view(self, None)
         return detached
 
-    def view(self, *shape: Any) -> Tensor:
+    def detach_(self) -> Self:
+        if modes.recorder:
+            raise HostReadError("it detaches a tensor in place: use `x = x.detach()`")
+        self.origin, self.requires_grad, self.viewed = None, False, None
+        return self
+
+    def clone(self, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        return self._apply("copy" if memory_format is MemoryFormat.contiguous_format else "clone")
+
+    def view(self, *shape: Sizes) -> Tensor:
         """`reshape`, for any layout. Where that must copy, a write to the result still reaches this tensor."""
         result = self.reshape(*shape)
         if result is not self and result.viewed:
@@ -110,11 +115,24 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
     def view_as(self, other: Tensor) -> Tensor:
         return self.view(other.shape)
 
-    def contiguous(self) -> Tensor:
+    def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> builtins.bool:
+        x = self.permute(0, 2, 3, 1) if memory_format is MemoryFormat.channels_last and self.ndim == 4 else self
+        return isinstance(x.array, Spec) or arrays.is_contiguous(x.array)
+
+    def element_size(self) -> builtins.int:
+        return self.dtype.itemsize
+
+    def pin_memory(self) -> Self:
+        """An upload goes through pinned memory of the backend's own."""
+        return self
+
+    def contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Tensor:
         """No op needs it, so only a transposed, sliced or expanded view is copied, and none in a recorded step."""
         chain = self._bases()
-        if self.viewed is None or all(
-            each.viewed.op is None or each.viewed.op.name == "reshape" for each in chain[:-1]
+        if (
+            memory_format is not MemoryFormat.contiguous_format
+            or self.viewed is None
+            or all(each.viewed.op is None or each.viewed.op.name == "reshape" for each in chain[:-1])
         ):
             return self
         if isinstance(self.array, Spec):
@@ -127,7 +145,7 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
         in_memory = not isinstance(self.array, Spec)
         array = arrays.assign(arrays.empty_like(self.array), self.array) if in_memory else self.array
         Tensor.__init__(twin, array, self.requires_grad)
-        twin.viewed = None
+        twin.viewed = twin._gate = twin._views = None
         return twin
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -138,7 +156,7 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
     def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
         return self._values().__dlpack_device__()
 
-    def numpy(self) -> np.ndarray:
+    def numpy(self, *, force: builtins.bool = False) -> np.ndarray:
         """A copy of the values on the host."""
         return self.backend.download(self._values())
 
@@ -149,7 +167,7 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
             raise HostReadError("it reads a stored tensor's value in Python, which may change between steps")
         return self.array
 
-    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: builtins.bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def item(self) -> Any:
@@ -179,83 +197,85 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
         values = self.shape if isinstance(self.array, Spec) else np.array2string(self.numpy(), prefix=" " * 7)
         return f"tensor({values}, dtype={self.dtype}, device={self.device!r})"
 
-    def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:
+    def to(
+        self,
+        device: Tensor | builtins.int | DTypeLike = None,
+        dtype: DTypeLike = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        *,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
         """Convert to a device, a dtype or both, or to those of a tensor. A copy to a GPU is always queued."""
-        if isinstance(device, Tensor):
-            device, dtype = device.device, device.dtype
-        if device is not None and not isinstance(device, str):
-            device, dtype = None, device
-        result = self
+        device, dtype = placement(device, dtype)
+        result = self.clone() if copy else self
         moves = device is not None and get_backend(device) is not self.backend
-        widens = dtype is not None and np.dtype(dtype) not in dtypes.HALVES
+        widens = dtype is not None and dtype not in dtypes.HALVES
         if moves and not widens:  # the CPU has no 16-bit floats, so convert on the GPU's side
             result, moves = result._apply("transfer", device=device), False
-        if dtype is not None and np.dtype(dtype) != self.dtype:
-            result = result._apply("cast", dtype=np.dtype(dtype))
+        if dtype is not None and dtype != self.dtype:
+            result = result._apply("cast", dtype=dtype)
         return result._apply("transfer", device=device) if moves else result
 
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self, device: builtins.int | None = None) -> Tensor:
-        return self.to("cuda" if device is None else f"cuda:{device}")
+    def cuda(self, device: builtins.int | str | None = None, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to("cuda" if device is None else device)
 
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other)
 
-    def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
-        dtype = self.dtype if dtype is None else np.dtype(dtype)
-        return anchor(device or self.device)._apply("full", shape=sizes_of([size]), dtype=dtype, value=fill_value)
+    def type(self, dtype: DTypeLike) -> Tensor:
+        return self.to(dtype)
 
-    def new_zeros(self, *size: Any, **placement: Any) -> Tensor:
+    def new_tensor(self, data: ArrayLike, *, dtype: DTypeLike = None, device: str | None = None) -> Tensor:
+        return tensor(data, self.dtype if dtype is None else dtype, device or self.device)
+
+    def new_full(
+        self,
+        size: Sizes,
+        fill_value: builtins.float,
+        *,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+        requires_grad: builtins.bool = False,
+    ) -> Tensor:
+        settings = {"shape": sizes_of([size]), "dtype": self.dtype if dtype is None else np.dtype(dtype)}
+        made = anchor(device or self.device)._apply("full", **settings, value=np.asarray(fill_value).item())
+        return made.requires_grad_(requires_grad)
+
+    def new_zeros(self, *size: Sizes, **placement: Any) -> Tensor:
         return self.new_full(sizes_of(size), 0, **placement)
 
-    def new_ones(self, *size: Any, **placement: Any) -> Tensor:
+    def new_ones(self, *size: Sizes, **placement: Any) -> Tensor:
         return self.new_full(sizes_of(size), 1, **placement)
 
-    def backward(self, gradient: Tensor | None = None, retain_graph: builtins.bool = False) -> None:
-        if not self.requires_grad:
-            raise RuntimeError("backward: this tensor depends on no tensor that requires a gradient")
-        if gradient is None:
-            if self.numel() != 1:
-                raise RuntimeError(f"backward needs a gradient argument for a tensor of shape {self.shape}")
-            seed = arrays.assign(arrays.empty_like(self.array), 1)
-        elif gradient.shape != self.shape or gradient.backend is not self.backend:
-            raise ShapeError(f"backward: the gradient must have shape {self.shape} and be on {self.device}")
-        else:
-            seed = arrays.cast(gradient.array, self.dtype)
-        if self.origin is None:
-            arrays.store(self.gradient_destination(), seed)
-        else:
-            autograd.backward(self.origin, seed, retain_graph)
+    new_empty = new_zeros  # unset memory would make a run unrepeatable
 
-    def gradient_destination(self) -> Destination:
-        if self.grad is not None:
-            return Destination(self.grad.array, add=True)
-        self.grad = Tensor(arrays.empty_like(self.array) if self.grad_buffer is None else self.grad_buffer)
-        return Destination(self.grad.array)
-
-    def _apply(self, name: str, *others: Any, **settings: Any) -> Any:
+    def _apply(self, name: str, *others: object, **settings: object) -> Tensor:
         return apply(OPS[name](**settings), self, *others)
 
-    def _apply_reversed(self, name: str, other: Any) -> Any:
+    def _apply_reversed(self, name: str, other: object) -> Tensor:
         return apply(OPS[name](), other, self)
 
-    def _constant(self, values: np.ndarray) -> Any:
+    def _constant(self, values: np.ndarray) -> Tensor:
         return tensor(values, device=self.device)
 
     def _arange(self, count: builtins.int) -> Tensor:
         return anchor(self.device)._apply("arange", shape=(count,), dtype=dtypes.int64, start=0, step=1)
 
-    def _noise(self, kind: str) -> Tensor:
-        sites = tuple(random.next_site() for _ in range(2 if kind == "randn" else 1))
-        return anchor(self.device)._apply("rand", shape=self.shape, dtype=dtypes.accumulator(self.dtype), sites=sites)
+    def _noise(self, kind: str, generator: Generator | None = None, shape: Shape | None = None) -> Tensor:
+        dtype = dtypes.float64 if self.dtype == dtypes.float64 else dtypes.float32
+        with drawing_from(generator, self.device):
+            sites = tuple(random.next_site() for _ in range(2 if kind == "randn" else 1))
+            return anchor(self.device)._apply("rand", shape=shape or self.shape, dtype=dtype, sites=sites)
 
     @staticmethod
     def _wrap(array: Array) -> Tensor:
         return Tensor(array)
 
-    def _as_operand(self, source: Any) -> Any:
+    def _as_operand(self, source: Any) -> Tensor | builtins.float:
         """A tensor on this one's device, or a number."""
         if isinstance(source, Tensor):
             return source if source.backend is self.backend else source.to(self.device, self.dtype)
@@ -269,6 +289,8 @@ class Tensor(InPlaceMethods, IndexingMethods, StatisticsMethods):
     bfloat16 = _conversion(dtypes.bfloat16)
     long = _conversion(dtypes.int64)
     int = _conversion(dtypes.int32)
+    short = _conversion(dtypes.int16)
+    byte = _conversion(dtypes.uint8)
     bool = _conversion(dtypes.boolean)
 
 
@@ -277,13 +299,13 @@ def anchor(device: str) -> Tensor:
     return Tensor(get_backend(device).empty((1,), dtypes.uint8))
 
 
-def tensor(data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def tensor(data: ArrayLike, dtype: DTypeLike = None, device: str | None = "cpu", requires_grad: bool = False) -> Tensor:
     """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
     values = np.asarray(data)
     if dtype is None and values.dtype == dtypes.float64 and not hasattr(data, "dtype"):
         dtype = dtypes.float32
     values = values.astype(values.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
-    backend = get_backend(device)
+    backend = get_backend(device or "cpu")
     check_dtype(values.dtype, backend)
     return Tensor(backend.upload(values)).requires_grad_(requires_grad)
 
@@ -309,7 +331,7 @@ def apply(op: Op, *inputs: Any) -> Any:
         context = None
         results = [Spec(spec.shape, spec.dtype, spec.backend or backend) for spec in _as_tuple(specs)]
     else:
-        sources = [_source(value) if tracked else None for value in inputs]
+        sources = [value._source() if tracked and isinstance(value, Tensor) else None for value in inputs]
         given = [Spec(x.shape, x.dtype, x.backend) if isinstance(x, Tensor) else None for x in inputs]
         context = Context(op, sources, given)
         if op.name == "assign":
@@ -327,7 +349,7 @@ def apply(op: Op, *inputs: Any) -> Any:
             output.requires_grad = True
             output.origin = Output(context, position) if context else None
     if hasattr(op, "view"):
-        outputs[0].viewed = Viewed(inputs[0], op)
+        outputs[0]._mark_as_view(inputs[0], op)
     if modes.recorder:
         modes.recorder.add(op, inputs, outputs)
     return tuple(outputs) if isinstance(specs, tuple) else outputs[0]
@@ -344,12 +366,6 @@ def _ready_to_assign(target: Array, source: Any) -> list[Any]:
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _source(value: Any) -> Any:
-    if not isinstance(value, Tensor) or not value.requires_grad:
-        return None
-    return value if value.origin is None else value.origin
 
 
 def _common_backend(op: Op, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Backend | None:

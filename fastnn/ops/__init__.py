@@ -13,6 +13,7 @@ from fastnn.ops import (  # noqa: F401
     embedding,
     feed_forward,
     index,
+    intrinsics,
     layer_norm,
     losses,
     matmul,
@@ -21,7 +22,10 @@ from fastnn.ops import (  # noqa: F401
     recurrent,
     reduce,
     rotary,
+    scan,
+    scatter,
     shape,
     softmax,
+    sort,
     twin_batch_norm,
 )

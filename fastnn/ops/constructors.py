@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastnn.core import dtypes, random
 from fastnn.core.arrays import Scalar
-from fastnn.core.backend import get_backend
-from fastnn.core.methods import sizes_of
+from fastnn.core.backend import Shape, get_backend
+from fastnn.core.device import MemoryFormat
+from fastnn.core.generator import Generator, drawing_from
+from fastnn.core.methods import Sizes, sizes_of
 from fastnn.core.tensor import Tensor, anchor, apply, check_dtype, tensor
 from fastnn.ops.create import Arange, Create, Full, Rand
 
@@ -20,7 +23,7 @@ def _make(op: Create, device: str | None, requires_grad: bool = False) -> Tensor
     return apply(op, anchor(device or "cpu")).requires_grad_(requires_grad)
 
 
-def _dtype(given: Any, *numbers: Scalar) -> dtypes.DType:
+def _dtype(given: DTypeLike, *numbers: Scalar) -> dtypes.DType:
     """`given`, or the type that PyTorch chooses for these Python numbers."""
     if given is not None:
         return np.dtype(given)
@@ -28,57 +31,108 @@ def _dtype(given: Any, *numbers: Scalar) -> dtypes.DType:
 
 
 def full(
-    size: Sequence[int], fill_value: Scalar, *, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+    size: Sequence[int],
+    fill_value: Scalar,
+    *,
+    dtype: DTypeLike = None,
+    device: str | None = "cpu",
+    requires_grad: bool = False,
 ) -> Tensor:
     value = np.asarray(fill_value).item()
     return _make(Full(sizes_of([size]), _dtype(dtype, value), value), device, requires_grad)
 
 
-def zeros(*size: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
-    return full(sizes_of(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+def zeros(
+    *sizes: Sizes, size: Sizes = (), dtype: DTypeLike = None, device: str | None = "cpu", requires_grad: bool = False
+) -> Tensor:
+    return full(sizes_of(sizes or [size]), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def ones(*size: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
-    return full(sizes_of(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+def ones(
+    *sizes: Sizes, size: Sizes = (), dtype: DTypeLike = None, device: str | None = "cpu", requires_grad: bool = False
+) -> Tensor:
+    return full(sizes_of(sizes or [size]), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 empty = zeros  # unset memory would make a run unrepeatable
 
 
-def rand(*size: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def _drawn(sites: int, shape: Shape, dtype: DTypeLike, device: str | None, generator: Generator | None) -> Tensor:
+    with drawing_from(generator, device):
+        return _make(Rand(shape, _dtype(dtype), tuple(random.next_site() for _ in range(sites))), device)
+
+
+def rand(
+    *sizes: Sizes,
+    size: Sizes = (),
+    generator: Generator | None = None,
+    dtype: DTypeLike = None,
+    device: str | None = "cpu",
+    requires_grad: bool = False,
+) -> Tensor:
     """Uniform in [0, 1). In a training step, each step draws anew."""
-    return _make(Rand(sizes_of(size), _dtype(dtype), (random.next_site(),)), device, requires_grad)
+    return _drawn(1, sizes_of(sizes or [size]), dtype, device, generator).requires_grad_(requires_grad)
 
 
-def randn(*size: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def randn(
+    *sizes: Sizes,
+    size: Sizes = (),
+    generator: Generator | None = None,
+    dtype: DTypeLike = None,
+    device: str | None = "cpu",
+    requires_grad: bool = False,
+) -> Tensor:
     """Standard normal. In a training step, each step draws anew."""
-    sites = random.next_site(), random.next_site()
-    return _make(Rand(sizes_of(size), _dtype(dtype), sites), device, requires_grad)
+    return _drawn(2, sizes_of(sizes or [size]), dtype, device, generator).requires_grad_(requires_grad)
 
 
-def randint(low: int, high: Any, size: Any = None, *, dtype: Any = dtypes.int64, device: str = "cpu") -> Tensor:
-    """`randint(high, size)` or `randint(low, high, size)`."""
+def normal(mean: Tensor | float = 0.0, std: Tensor | float = 1.0, size: Sizes | None = None, **options: Any) -> Tensor:
+    """`options` are those of `randn`. No gradient reaches `mean` or `std`."""
+    mean, std = (each.detach() if isinstance(each, Tensor) else each for each in (mean, std))
+    if tensors := [each for each in (mean, std) if isinstance(each, Tensor)]:
+        size = np.broadcast_shapes(*(each.shape for each in tensors))
+        options = {"dtype": tensors[0].dtype, "device": tensors[0].device, **options}
     if size is None:
-        low, high, size = 0, low, high
+        raise TypeError("normal needs a size, unless mean or std is a tensor")
+    wanted = options.pop("requires_grad", False)
+    return (randn(size, **options) * std + mean).requires_grad_(wanted)
+
+
+def randint(
+    low: int = 0,
+    high: Any = None,
+    size: Sizes | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DTypeLike = dtypes.int64,
+    device: str | None = "cpu",
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`."""
+    if size is None or high is None:
+        low, high, size = 0, low, high if size is None else size
     if high <= low:
         raise ValueError(f"randint: high ({high}) must be above low ({low})")
-    coarse, fine = (rand(size, dtype=dtypes.float64, device=device) for _ in range(2))  # 24 bits each
+    coarse, fine = (_drawn(1, sizes_of([size]), dtypes.float64, device, generator) for _ in range(2))  # 24 bits each
     return (((coarse + fine * 2.0**-24) * (high - low)).long() + low).to(dtype)
 
 
-def randperm(n: int, *, dtype: Any = dtypes.int64, device: str = "cpu") -> Tensor:
-    """Shuffled on the host, so it is for plain loops and not for a model's `forward`."""
-    draws = randint(2**48, (n,)).numpy()
-    return tensor(np.argsort(draws, kind="stable"), dtype, device)
+def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    return randint(low, high, input.shape, **{"dtype": input.dtype, "device": input.device, **options})
+
+
+def randperm(
+    n: int, *, generator: Generator | None = None, dtype: DTypeLike = dtypes.int64, device: str | None = "cpu"
+) -> Tensor:
+    return randint(2**48, (n,), generator=generator, device=device).argsort().to(dtype)
 
 
 def arange(
-    start: float,
+    start: float = 0,
     end: float | None = None,
     step: float = 1,
     *,
-    dtype: Any = None,
-    device: str = "cpu",
+    dtype: DTypeLike = None,
+    device: str | None = "cpu",
     requires_grad: bool = False,
 ) -> Tensor:
     start, end, step = (np.asarray(each).item() for each in ((0, start, step) if end is None else (start, end, step)))
@@ -89,13 +143,25 @@ def arange(
 
 
 def linspace(
-    start: float, end: float, steps: int, *, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+    start: float,
+    end: float,
+    steps: int,
+    *,
+    dtype: DTypeLike = None,
+    device: str | None = "cpu",
+    requires_grad: bool = False,
 ) -> Tensor:
     op = Arange((steps,), _dtype(dtype), float(start), float(end - start) / max(steps - 1, 1))
     return _make(op, device, requires_grad)
 
 
-def eye(n: int, m: int | None = None, *, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def logspace(start: float, end: float, steps: int, base: float = 10.0, **options: Any) -> Tensor:
+    return float(base) ** linspace(start, end, steps, **options)
+
+
+def eye(
+    n: int, m: int | None = None, *, dtype: DTypeLike = None, device: str | None = "cpu", requires_grad: bool = False
+) -> Tensor:
     diagonal = arange(n, device=device).unsqueeze(1) == arange(n if m is None else m, device=device)
     return diagonal.to(_dtype(dtype)).requires_grad_(requires_grad)
 
@@ -115,12 +181,32 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     return from_numpy(np.from_dlpack(ext_tensor))
 
 
-def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
+def as_tensor(data: ArrayLike, dtype: DTypeLike = None, device: str | None = None) -> Tensor:
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device or "cpu")
 
 
+class TensorType:
+    """`FloatTensor` and its kin: each makes tensors of one dtype on the CPU, from values or from sizes."""
+
+    def __init__(self, dtype: dtypes.DType) -> None:
+        self.dtype = dtype
+
+    def __call__(self, data: ArrayLike = (), *sizes: int) -> Tensor:
+        return tensor(np.zeros((data, *sizes)) if isinstance(data, int) else data, self.dtype)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.dtype == self.dtype
+
+
 def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def make_like(input: Tensor, *value: Scalar, dtype: Any = None, device: str | None = None, **rest: Any) -> Tensor:
+    def make_like(
+        input: Tensor,
+        *value: Scalar,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+        memory_format: MemoryFormat | None = None,
+        **rest: object,
+    ) -> Tensor:
         dtype = input.dtype if dtype is None else dtype
         return make(input.shape, *value, dtype=dtype, device=device or input.device, **rest)
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.core import arrays
-from fastnn.core.arrays import Destination
+from fastnn.core.arrays import Destination, Reduction
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.cases import Case, Integers
 from fastnn.core.dtypes import DType
 from fastnn.core.op import Op, Spec, register
+
+# On a GPU, `add_rows` searches all ids for each common one. With more than this, sorting them is faster.
+MOST_IDS_TO_SEARCH = 1 << 16
 
 
 def out_of_range(value: int, position: int, limit: int) -> IndexError:
@@ -42,6 +45,17 @@ def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> No
     distinct, starts = np.unique(ids[order], return_index=True)
     if len(distinct):
         out.array[distinct] += np.add.reduceat(rows[order], starts)
+
+
+@Kernel
+def combine_rows(table: Array, rows: Array, ids: Array, how: Reduction) -> Array:
+    """A copy of `table`, with each of `rows` combined into the row that its id names, in a fixed order."""
+    combine: np.ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[how]
+    result, order = table.copy(), np.argsort(ids, kind="stable")
+    distinct, starts = np.unique(ids[order], return_index=True)
+    if len(distinct):
+        result[distinct] = combine(table[distinct], combine.reduceat(rows[order], starts))
+    return result
 
 
 @register

@@ -1,108 +1,143 @@
 """The functions of the `fastnn` namespace. Most are a tensor's methods: `fastnn.exp(x)` is `x.exp()`."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal, overload
 
-from fastnn.core import dtypes
-from fastnn.core.backend import get_backend
-from fastnn.core.indexing import choose
+import numpy as np
+
+from fastnn.core.arithmetic import choose
+from fastnn.core.generator import Generator
+from fastnn.core.methods import Dims, numpy_keywords
+from fastnn.core.ordering import OrderingMethods
 from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
-from fastnn.ops.constructors import rand
+from fastnn.ops.constructors import arange
 from fastnn.ops.shape import cat
 
-# fmt: off
-METHODS = (
-    "abs", "add", "addmm", "all", "amax", "amin", "any", "argmax", "argmin", "baddbmm", "bmm", "ceil", "chunk",
-    "clamp", "clip", "clone", "cos", "div", "dot", "eq", "erf", "exp", "expm1", "flatten", "flip", "floor",
-    "floor_divide", "gather", "ge", "gt", "index_select", "isfinite", "isinf", "isnan", "le", "lerp", "log", "log1p",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "logsumexp", "lt", "masked_fill", "matmul", "max",
-    "maximum", "mean", "min", "minimum", "mm", "mul", "narrow", "ne", "neg", "norm", "numel", "permute",
-    "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "roll", "round", "rsqrt", "sigmoid", "sign",
-    "sin", "softmax", "split", "sqrt", "square", "squeeze", "std", "sub", "sum", "tanh", "topk", "transpose", "tril",
-    "triu", "unbind", "unflatten", "unsqueeze", "var",
-)
-# fmt: on
+_ONLY_METHODS = {"T", "dim", "expand", "expand_as", "index_put_", "mT", "ndim", "ndimension", "nelement", "repeat"}
+_ONLY_METHODS |= {"reshape_as", "size", "unfold"}
+METHODS = {name for name in dir(OrderingMethods) if name[0] != "_"} - _ONLY_METHODS
+METHODS |= {"bernoulli", "clone", "detach", "is_floating_point"}
 
 
-def device(name: str) -> str:
-    """Devices are plain strings. This checks one, and gives `cuda` its number."""
-    return get_backend(name).device
+@functools.cache
+def as_function(name: str) -> Callable[..., object]:
+    """The method `name` with its tensor as the first argument, or as `input`. It also takes `out`."""
+    method = getattr(Tensor, name)
+
+    @functools.wraps(method)
+    def function(*args: object, out: Tensor | None = None, **kwargs: object) -> object:
+        result = method(*([kwargs.pop("input")] if "input" in kwargs else []), *args, **kwargs)
+        return result if out is None else out.copy_(result)
+
+    return function
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-def pow(input: Any, exponent: Any) -> Tensor:
+def pow(input: Tensor | float, exponent: Tensor | float) -> Tensor:
     return input**exponent
 
 
-def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor: ...
+def where(
+    condition: Tensor, input: Tensor | float | None = None, other: Tensor | float | None = None
+) -> Tensor | tuple[Tensor, ...]:
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    if input is None or other is None:
+        raise TypeError("where takes a condition alone, or with both `input` and `other`")
     return choose(condition, input, other)
 
 
+@numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len(shapes := {each.shape for each in tensors}) != 1:
         raise ShapeError(f"stack needs tensors of one shape, and got {sorted(shapes)}")
     return cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
+def atleast_1d(input: Tensor) -> Tensor:
+    return input.reshape(input.shape or 1)
+
+
+def atleast_2d(input: Tensor) -> Tensor:
+    return input.reshape((1,) * (2 - input.ndim) + input.shape)
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([atleast_1d(each) for each in tensors], int(tensors[0].ndim > 1))
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([atleast_2d(each) for each in tensors])
+
+
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([each if each.ndim > 1 else each.reshape(each.numel(), 1) for each in tensors], 1)
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = np.broadcast_shapes(*(each.shape for each in tensors))
+    return tuple(each.expand(shape) for each in tensors)
+
+
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: Literal["ij", "xy"] = "ij") -> tuple[Tensor, ...]:
+    if indexing not in ("ij", "xy"):
+        raise ValueError(f"indexing must be ij or xy, not {indexing!r}")
+    lines = [line for each in tensors for line in ([each] if isinstance(each, Tensor) else each)]
+    grids = broadcast_tensors(*(x.reshape(x.numel(), *[1] * (len(lines) - n - 1)) for n, x in enumerate(lines)))
+    return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and len(grids) > 1 else grids
+
+
+def triu_indices(row: int, col: int, offset: int = 0, *, device: str | None = None) -> Tensor:
+    return (arange(col, device=device) - arange(row, device=device).unsqueeze(1) >= offset).nonzero().T
+
+
+def tril_indices(row: int, col: int, offset: int = 0, *, device: str | None = None) -> Tensor:
+    return (arange(col, device=device) - arange(row, device=device).unsqueeze(1) <= offset).nonzero().T
+
+
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    if (input.ndim, vec2.ndim) != (1, 1):
-        raise ShapeError(f"outer needs two vectors, and got shapes {input.shape} and {vec2.shape}")
-    return input.unsqueeze(1) * vec2
+    return input.outer(vec2)
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
-    return input.shape == other.shape and bool((input == other).all())
+    return input.equal(other)
 
 
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
-    near = ((input - other).abs() <= atol + rtol * other.abs()) & other.isfinite()
-    return bool((near | (input == other)).all())
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return input.allclose(other, rtol, atol, equal_nan)
 
 
-def multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
-    """Draws along the last dimension, in proportion to `input`, by a race of exponential clocks."""
-    shape = (*input.shape[:-1], num_samples if replacement else 1, input.shape[-1])
-    clocks = -(rand(shape, dtype=dtypes.float64, device=input.device) + 2.0**-25).log()
-    speeds = input.detach().double().unsqueeze(-2) / clocks
-    return speeds.argmax(-1) if replacement else speeds.squeeze(-2).topk(num_samples).indices
+def var_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, correction: float | None = 1
+) -> tuple[Tensor, Tensor]:
+    return input.var(dim, unbiased, keepdim, correction), input.mean(None if isinstance(dim, bool) else dim, keepdim)
 
 
-def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """Contracts from left to right, each pair in one batched matrix product."""
-    left, arrow, wanted = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if "." in equation or any(len(set(term)) < len(term) for term in terms):
-        raise NotImplementedError("einsum takes neither `...` nor a letter twice in one operand")
-    wanted = wanted if arrow else "".join(sorted(letter for letter in set(left) - {","} if left.count(letter) == 1))
-    if [len(term) for term in terms] != [each.ndim for each in operands] or not set(wanted) <= set(left):
-        raise ShapeError(f"einsum: {equation!r} does not fit shapes {[each.shape for each in operands]}")
-    x, letters = _summed(operands[0], terms[0], wanted + "".join(terms[1:]))
-    for place in range(1, len(terms)):
-        needed = wanted + "".join(terms[place + 1 :])
-        x, letters = _contracted(x, letters, *_summed(operands[place], terms[place], needed + letters), needed)
-    return x.permute([letters.index(letter) for letter in wanted])
+def std_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, correction: float | None = 1
+) -> tuple[Tensor, Tensor]:
+    return input.std(dim, unbiased, keepdim, correction), input.mean(None if isinstance(dim, bool) else dim, keepdim)
 
 
-def _summed(x: Tensor, letters: str, needed: str) -> tuple[Tensor, str]:
-    axes = [axis for axis, letter in enumerate(letters) if letter not in needed]
-    return x.sum(axes) if axes else x, "".join(letter for letter in letters if letter in needed)
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
+    """Between every row of `x1` and every row of `x2`. As in PyTorch, over 25 rows take a matmul, which rounds more."""
+    many = max(x1.shape[-2], x2.shape[-2]) > 25 or compute_mode == "use_mm_for_euclid_dist"
+    if p != 2 or not many or compute_mode == "donot_use_mm_for_euclid_dist":
+        return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
+    squares = x1.square().sum(-1, True) + x2.square().sum(-1, True).mT - 2 * (x1 @ x2.mT)
+    return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0)
 
 
-def _contracted(x: Tensor, own: str, y: Tensor, other: str, needed: str) -> tuple[Tensor, str]:
-    batch = "".join(letter for letter in own if letter in other and letter in needed)
-    inner = "".join(letter for letter in own if letter in other and letter not in needed)
-    rows, columns = ("".join(each for each in term if each not in batch + inner) for term in (own, other))
-
-    def as_matrices(tensor: Tensor, letters: str, first: str, second: str) -> Tensor:
-        tensor = tensor.permute([letters.index(letter) for letter in batch + first + second])
-        count = math.prod(tensor.shape[len(batch) :][: len(first)])
-        return tensor.reshape(*tensor.shape[: len(batch)], count, -1)
-
-    product = as_matrices(x, own, rows, inner) @ as_matrices(y, other, inner, columns)
-    sizes = [x.shape[own.index(each)] for each in rows] + [y.shape[other.index(each)] for each in columns]
-    return product.reshape((*product.shape[:-2], *sizes)), batch + rows + columns
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    return input.multinomial(num_samples, replacement, generator=generator)

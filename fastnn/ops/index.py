@@ -11,14 +11,46 @@ from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Shape, inverse, memory_order
 from fastnn.core.cases import Case, Integers, image
 from fastnn.core.op import Op, Spec, register
-from fastnn.ops.embedding import add_rows, take_rows
+from fastnn.ops.embedding import MOST_IDS_TO_SEARCH, add_rows, combine_rows, take_rows
 from fastnn.ops.reduce import positions
 from fastnn.ops.shape import Slice, broadcasts_to
 
 _ADVANCED = Formula(lambda start, count, stride: start + count * stride)
 
 
+def require_index(op: Op, x: Spec, index: Spec, axis: int) -> None:
+    op.require(index.dtype.kind in "iu", f"the index must hold integers, not {index.dtype}")
+    fits = x.ndim == index.ndim > 0 and all(index.shape[n] <= x.shape[n] for n in range(x.ndim) if n != axis)
+    op.require(fits, f"an index of shape {index.shape} does not fit {x.shape} along dimension {axis}")
+
+
+def row_numbers(shape: Shape, index: Array, axis: int) -> tuple[Array, int]:
+    """What `index` names along `axis`, as rows of the flattened tensor, and those rows' width.
+
+    An index that was expanded over its last axes names whole rows. Otherwise a row is one element.
+    """
+    outer = index.ndim
+    while outer > axis + 1 and not index.strides[outer - 1] and index.shape[outer - 1] == shape[outer - 1] > 0:
+        outer -= 1
+    index = index[(..., *[0] * (index.ndim - outer))]
+    # Looking the index up, and not just multiplying it, checks it against its own axis.
+    own = positions(index, shape[axis]).reshape((shape[axis], 1))
+    checked = take_rows(own, arrays.contiguous(index)).reshape(index.shape)
+    flat: Array = 0
+    for each, size in enumerate(index.shape):
+        along = (size, *[1] * (outer - each - 1))
+        count = checked if each == axis else positions(index, size).reshape(along)
+        flat = arrays.pointwise(_ADVANCED, flat, count, math.prod(shape[each + 1 : outer]))
+    return arrays.contiguous(flat).reshape((index.size,)), math.prod(shape[outer:])
+
+
+def as_table(array: Array, width: int) -> Array:
+    return arrays.contiguous(array).reshape((array.size // width, width))
+
+
 def _summed_rows(rows: Array, ids: Array, count: int) -> Array:
+    if ids.size > MOST_IDS_TO_SEARCH:
+        return combine_rows(arrays.zeros(rows, (count, rows.shape[1])), rows, ids.reshape(-1), "sum")
     total = Destination(arrays.empty(rows, (count, rows.shape[1])))
     add_rows(rows, ids.reshape(-1), total)
     return total.array
@@ -68,31 +100,17 @@ class Gather(Op):
     axis: int
 
     def infer(self, x: Spec, index: Spec) -> Spec:
-        self.require(index.dtype.kind in "iu", f"the index must hold integers, not {index.dtype}")
-        fits = x.ndim == index.ndim > 0 and all(
-            index.shape[axis] <= x.shape[axis] for axis in range(x.ndim) if axis != self.axis
-        )
-        self.require(fits, f"an index of shape {index.shape} does not fit {x.shape} along dimension {self.axis}")
+        require_index(self, x, index, self.axis)
         return Spec(index.shape, x.dtype)
 
-    def _flat_positions(self, shape: Shape, index: Array) -> Array:
-        # Looking the index up, and not just multiplying it, checks it against its own axis.
-        own = positions(index, shape[self.axis]).reshape((-1, 1))
-        checked = take_rows(own, arrays.contiguous(index)).reshape(index.shape)
-        flat: Array = 0
-        for axis, size in enumerate(index.shape):
-            along = (size, *[1] * (index.ndim - axis - 1))
-            count = checked if axis == self.axis else positions(index, size).reshape(along)
-            flat = arrays.pointwise(_ADVANCED, flat, count, math.prod(shape[axis + 1 :]))
-        return arrays.contiguous(flat)
-
     def forward(self, ctx: Context, x: Array, index: Array) -> Array:
-        ctx.save(flat := self._flat_positions(x.shape, index))
-        return take_rows(arrays.contiguous(x).reshape((x.size, 1)), flat).reshape(index.shape)
+        ids, width = row_numbers(x.shape, index, self.axis)
+        ctx.save(ids, width)
+        return take_rows(as_table(x, width), ids).reshape(index.shape)
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        x = ctx.inputs[0]
-        return _summed_rows(arrays.contiguous(g).reshape((g.size, 1)), ctx.saved[0], x.size).reshape(x.shape)
+        x, (ids, width) = ctx.inputs[0], ctx.saved
+        return _summed_rows(as_table(g, width), ids, x.size // width).reshape(x.shape)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

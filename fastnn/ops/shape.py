@@ -11,7 +11,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Shape, inverse, memory_order
 from fastnn.core.cases import Case, image
-from fastnn.core.methods import axis_of
+from fastnn.core.methods import axis_of, numpy_keywords
 from fastnn.core.op import Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
 
@@ -168,7 +168,10 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and min(target, default=0) >= 0 and all(a in (1, b) for a, b in pairs)
 
 
+@numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if not tensors:
+    if not len(tensors):
         raise ValueError("cat needs at least one tensor")
+    if any(each.ndim > 1 for each in tensors):  # as in PyTorch, tensor([]) joins any shape, so a loop can start from it
+        tensors = [each for each in tensors if each.shape != (0,)]
     return apply(Cat(axis_of(dim, tensors[0].ndim)), *tensors)

@@ -157,7 +157,6 @@ def test_a_write_to_part_of_a_weight_reaches_its_16_bit_copy():
         (lambda: fastnn.ones(1).expand(3).zero_(), ShapeError),
         (lambda: fastnn.ones(3).add_(fastnn.ones(2, 3)), ShapeError),
         (lambda: fastnn.arange(3).div_(2), ShapeError),
-        (lambda: fastnn.ones(3).__setitem__([0, 1], 2.0), NotImplementedError),
     ],
 )
 def test_refusals(change, error):

@@ -185,5 +185,5 @@ def test_a_deep_copy_owns_its_values_and_keeps_ties():
 def test_masks_must_be_booleans():
     with pytest.raises(ShapeError, match="booleans"):
         fastnn.ones(2).masked_fill(fastnn.ones(2), 0)
-    with pytest.raises(NotImplementedError, match="bool"):
-        fastnn.arange(3) & 1
+    with pytest.raises(ShapeError, match="bool"):
+        fastnn.ones(3) & 1

@@ -21,7 +21,10 @@ from fastnn.ops.matmul import LinearActivation
 from fastnn.ops.pointwise import GeluTanh
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.reduce import Amax, Sum
+from fastnn.ops.scan import Cumsum
+from fastnn.ops.scatter import Scatter
 from fastnn.ops.softmax import Softmax
+from fastnn.ops.sort import Argsort
 from fastnn.ops.twin_batch_norm import TwinBatchNorm
 from fastnn.ops.window import Window
 
@@ -84,6 +87,9 @@ LARGER = {
     "common_ids": Case(Embedding(3), Integers((300,), 7), (600, 1032)),
     "rare_and_common_ids": Case(Embedding(), Integers((1100,), 70), (600, 24)),
     "rare_ids": Case(Embedding(3), Integers((301,), 200), (600, 1032)),
+    "long_sort": Case(Argsort(), Floats((2, 2100), grad=False)),
+    "long_cumsum": Case(Cumsum(1), Floats((2, 1100, 3), (0, 1))),
+    "crowded_scatter": Case(Scatter(0, "replace"), (2,), Integers((8200,), 2), (8200,)),
     "depthwise": depthwise_case(144, Window((3, 3), padding=(1, 1))),
     "strided_depthwise": depthwise_case(40, Window((3, 3), (2, 2), (1, 1))),
     "wide_depthwise": depthwise_case(16, Window((7, 5), (3, 1), (3, 4), (2, 2))),

@@ -1,20 +1,22 @@
 import math
-from typing import Any
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula
+from fastnn.core.arrays import Destination, Formula, Reduction
+from fastnn.core.backend import Array
 from fastnn.core.dtypes import DType
 from fastnn.cuda.launch import Strided, blocks_for, launch, launch_flat, vector_width
+from fastnn.cuda.ops.sort import sort_rows
+from fastnn.cuda.tiling import Rows
 from fastnn.ops import embedding
 from fastnn.ops.reduce import positions
 
-_FEW_ROWS = 512  # with so few, each id comes often, and a product with a one-hot matrix is faster than a search
+_FEW_ROWS = 512  # with so few, each id comes often, and a GEMM with a one-hot matrix is faster than a search
 _WARPS = 8  # as in `kernels/embedding.cu`
 _ONE_HOT = Formula(lambda id, row, skipped: (id == row) & (id != skipped))
 
 
 @embedding.take_rows.cuda
-def take_rows(table: Any, ids: Any, dtype: DType | None = None) -> Any:
+def take_rows(table: Array, ids: Array, dtype: DType | None = None) -> Array:
     out = arrays.empty(table, (*ids.shape, *table.shape[1:]), dtype)
     width = math.prod(table.shape[1:])
     if not out.size:
@@ -30,7 +32,7 @@ def take_rows(table: Any, ids: Any, dtype: DType | None = None) -> Any:
 
 
 @embedding.add_rows.cuda
-def add_rows(rows: Any, ids: Any, out: Destination, skipped: int = -1) -> None:
+def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> None:
     if not arrays.is_contiguous(out.array):
         dense = Destination(arrays.empty(out.array, out.array.shape))
         add_rows(rows, ids, dense, skipped)
@@ -52,3 +54,18 @@ def add_rows(rows: Any, ids: Any, out: Destination, skipped: int = -1) -> None:
     template = [rows.dtype, ids.dtype, out.array.dtype, vector_width(width, rows, out.array)]
     arguments = (rows, ids, tally, out.array, count, width, table_rows, skipped, out.add)
     launch("embedding.add_rows", template, blocks_for(count, _WARPS), (32, _WARPS), *arguments)
+
+
+@embedding.combine_rows.cuda
+def combine_rows(table: Array, rows: Array, ids: Array, how: Reduction) -> Array:
+    out, count = arrays.empty(table, table.shape), len(ids)
+    if how == "sum" and dtypes.is_float(table.dtype) and count <= embedding.MOST_IDS_TO_SEARCH:
+        add_rows(rows, ids, Destination(arrays.assign(out, table), add=True))
+    elif out.size:
+        sorted_ids, order = sort_rows(ids[None])
+        usual = count // len(table)  # rows for each id
+        team = Rows(1, 256 if usual >= 4096 else 32 if usual >= 64 else 1, 1)
+        arguments = (arrays.contiguous(table), arrays.contiguous(rows), sorted_ids, order, out, count, *table.shape)
+        template = [table.dtype, ids.dtype, how.title(), str(team)]
+        launch("scatter.combine_rows", template, team.blocks(out.size), team.block, *arguments)
+    return out
