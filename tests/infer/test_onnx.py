@@ -1,11 +1,12 @@
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import fastnn
 import fastnn.nn.functional as F
-from fastnn import nn
+from fastnn import infer, nn
 from fastnn.core.op import OPS, FusedOp
 from fastnn.core.tensor import apply
 from fastnn.data.base import DataInfo
@@ -53,6 +54,14 @@ def stirred(model):
         {"name": "resnet", "block": "bottleneck", "depths": [1, 1], "width": 4},
         {"name": "mobilenet-v2", "width_multiplier": 0.1},
         {"name": "vit-tiny", "patch": 4, **SMALL},
+        {"name": "dinov2", "patch": 4, "registers": 2, "class_position": False, "gated_mlp": True, **SMALL},
+        {"name": "convnext", "patch": 2, "depths": [1, 1], "widths": [4, 8], "drop_path": 0.1},
+        {
+            "name": "efficientnet",
+            "width_multiplier": 0.1,
+            "stages": [[1, 3, 1, 8, 1], [2, 5, 2, 8, 2]],
+            "padding": "same",
+        },
     ],
     ids=lambda model: model["name"],
 )
@@ -60,14 +69,43 @@ def test_image_models_take_any_batch(model):
     assert check(stirred(build(images(3), **model)), images(3)) == ["batch", 3, 8, 8]
 
 
+def test_a_unet():
+    info = DataInfo("segmentation", "image", (3, 18, 12), 4)
+    model = build(info, name="unet", width=2, encoder={"name": "resnet", "depths": [1, 1], "width": 4})
+    assert check(stirred(model), info) == ["batch", 3, 18, 12]
+
+
 @pytest.mark.parametrize(
     ("info", "model"),
-    [(text(), {"name": "gpt"}), (text(), {"name": "llama", "kv_heads": 1}), (TEXTS, {"name": "text-classifier"})],
+    [
+        (text(), {"name": "gpt"}),
+        (text(), {"name": "llama", "kv_heads": 1}),
+        (text(), {"name": "llama", "window": 3, "qk_norm": True, "qkv_bias": True}),
+        (TEXTS, {"name": "llama"}),
+        (TEXTS, {"name": "text-classifier"}),
+        (replace(TEXTS, separator_id=2), {"name": "bert"}),
+        (TEXTS, {"name": "roberta-base"}),
+    ],
 )
 def test_transformers_take_any_batch_and_length(info, model):
     inputs = [batch(replace(info, input_shape=(length,)), samples) for samples, length in [(1, 1), (3, 8), (6, 2)]]
     inputs.append(fastnn.tensor([[5, 5, 5], [1, 5, 5]]))  # a text of padding alone
     assert check(stirred(build(info, context=8, **SMALL, **model)), info, inputs) == ["batch", "length"]
+
+
+def test_weights_beside_the_file_are_overwritten_by_the_next_export(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastnn.infer.onnx.export._ONE_FILE_BYTES", 0)
+    monkeypatch.chdir(tmp_path)
+    for hidden in (64, 32):
+        model = build(images(), name="mlp", hidden=[hidden]).eval()
+        preprocessor = SimpleNamespace(files=dict, class_names=None)
+        infer.export_onnx(SimpleNamespace(model=model, info=images(), preprocessor=preprocessor), "model.onnx")
+    data = tmp_path / "model.onnx.data"
+    assert data.stat().st_mode == (tmp_path / "model.onnx").stat().st_mode
+    assert data.stat().st_size < 64 * 64 * 4
+    x = batch(images())
+    outputs = onnxruntime.InferenceSession("model.onnx").run(None, {"input": x.numpy()})[0]
+    np.testing.assert_allclose(outputs, model(x).numpy(), atol=1e-5)
 
 
 def test_recurrent_layers():
@@ -130,6 +168,9 @@ FUNCTIONS = {
     "padded": lambda x: F.pad(x, (1, 2), value=3.0).roll(1, 1),
     "norms": lambda x: F.layer_norm(x, (4, 6)) + F.rms_norm(x, 6) + F.group_norm(x, 2),
     "resized": lambda x: F.interpolate(as_image(x), scale_factor=2, mode="bilinear"),
+    "documents": lambda x: F.scaled_dot_product_attention(
+        x[:, None], x[:, None], x[:, None], is_causal=True, documents=fastnn.arange(4).expand(len(x), 4) // 2
+    ),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :4], scale=0.3),
 }
 

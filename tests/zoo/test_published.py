@@ -6,8 +6,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from fastnn.config import to_mapping, validate
+from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
 from fastnn.zoo import ModelSettings, build_model, model_needs, resolve_model
+from fastnn.zoo.published import load_weights, open_published
 from tests.zoo.helpers import batch, build, images, text
 from tests.zoo.originals import END, save_original
 from tests.zoo.test_families import assert_same_logits
@@ -89,3 +91,48 @@ def test_damaged_and_pickled_weights_are_refused(tmp_path):
     path.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="Pickled weights"):
         build(TEXT, pretrained=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "rows"),
+    [
+        (["cat", "dog", "eel"], ["eel", "cat", "dog"], [2, 0, 1]),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], ["0", "1", "2"], [0, 1, 2]),
+        (["cat", "dog", "eel"], ["ant", "cat", "dog"], None),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], ["cat", "dog", "eel"], None),
+    ],
+)
+def test_a_head_is_kept_only_for_its_own_classes(labels, classes, rows, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "fastnn")
+    original = save_original("vit", tmp_path).classifier
+    edit_config(tmp_path, id2label=dict(enumerate(labels)))
+    model = build(IMAGES, pretrained=str(tmp_path))
+    fresh = load_weights(model, open_published(str(tmp_path)), classes=classes)
+    if rows is None:
+        assert fresh == ["head.weight", "head.bias"] and "has a head for other classes" in caplog.text
+    else:
+        assert fresh == []
+        np.testing.assert_array_equal(model.head.weight.numpy(), original.weight.numpy()[rows])
+        np.testing.assert_array_equal(model.head.bias.numpy(), original.bias.numpy()[rows])
+
+
+def test_a_language_model_takes_a_new_head_for_classes(tmp_path, caplog):
+    original = save_original("qwen3", tmp_path)
+    model = build(DataInfo("classification", "tokens", (8,), 2, END + 1, END), pretrained=str(tmp_path))
+    assert "not used" not in caplog.text and model.score.weight.shape == (2, 32)
+    np.testing.assert_array_equal(model.norm.weight.numpy(), original.model.norm.weight.numpy())
+
+
+@pytest.mark.parametrize("kind", ["resnet", "convnext", "efficientnet"])
+def test_a_unet_takes_a_published_encoder(kind, tmp_path, caplog):
+    save_original(kind, tmp_path / kind)
+    info, keys = DataInfo("segmentation", "image", (3, 40, 40), 2), {"name": "unet", "pretrained": str(tmp_path / kind)}
+    model, classifier = build(info, width=2, **keys), build(images(3, 40, 3), pretrained=keys["pretrained"])
+    assert "not used" not in caplog.text
+    x = batch(info)
+    np.testing.assert_array_equal(model.eval().encoder.last_map(x).numpy(), classifier.eval().last_map(x).numpy())
+    with pytest.raises(UserError, match="and mobilenet-v2 is not"):
+        build(info, encoder="mobilenet-v2", **keys)
+    stored = to_mapping(resolve_model(ModelSettings(width=2, **keys), info))
+    (tmp_path / kind).rename(tmp_path / "gone")
+    build_model(validate(ModelSettings, stored), info, load_pretrained=False).load_state_dict(model.state_dict())

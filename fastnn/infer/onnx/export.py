@@ -22,6 +22,7 @@ from fastnn.zoo.shapes import evaluating
 logger = logging.getLogger("fastnn")
 
 _ONE_FILE_BYTES = 1900 << 20  # a protocol buffer ends at 2 GiB
+_INLINE_BYTES = 1024  # shapes and axes must stay in the graph, for shape inference
 _AXIS_NAMES = {Varying(0, 1, 0, 0): "batch", Varying(0, 0, 1, 0): "length"}
 
 
@@ -36,8 +37,11 @@ def export_onnx(trained: Trained, out: Path | str) -> None:
         metadata["class_names"] = json.dumps(list(trained.preprocessor.class_names))
     graph.onnx.helper.set_model_props(model, metadata)
     large = sum(values.nbytes for values in graph.weights.values()) > _ONE_FILE_BYTES
+    for tensor in model.graph.initializer if large else ():
+        if len(tensor.raw_data) > _INLINE_BYTES:  # `save_model` would do this, but not while an earlier export is there
+            graph.onnx.external_data_helper.set_external_data(tensor, f"{out.resolve().name}.data")
     with atomic(out) as path:
-        graph.onnx.save_model(model, path, "protobuf", save_as_external_data=large, location=f"{path.name}.data")
+        graph.onnx.save_model(model, path, "protobuf")
         graph.onnx.checker.check_model(path)
     if large:
         logger.info("The weights are too large for one file, and are in %s.data: keep the two together.", out)
