@@ -12,7 +12,7 @@ from fastnn.ops.attention import Attention
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.conv_transpose import ConvTranspose2d
 from fastnn.ops.matmul import AddMatmul, Linear, Matmul
-from fastnn.ops.recurrent import Gru, Lstm
+from fastnn.ops.recurrent import Recurrent
 from fastnn.step.trace import Node, Program, trace
 
 
@@ -34,7 +34,7 @@ def _node_flops(node: Node) -> int:
         products = result.numel() * math.prod(factors[1].shape[1:])
     elif isinstance(op, ConvTranspose2d):
         products = factors[0].numel() * math.prod(factors[1].shape[1:])
-    elif isinstance(op, Lstm | Gru):
+    elif isinstance(op, Recurrent):
         products = factors[0].numel() * factors[1].shape[1]
     elif isinstance(op, Matmul | AddMatmul):
         factors = node.inputs[-2:]

@@ -55,6 +55,7 @@ class KernelProblem(Launchable):
     formula: tuple[tuple[str, ...], str] | None = None
     shared_bytes: int = 0  # allocated at launch
     work: int = field(default=0, compare=False)  # in FLOPs, for profiles
+    cooperative: bool = False  # its blocks wait for each other, so all must run at once
 
     @property
     def label(self) -> str:
@@ -77,7 +78,7 @@ class KernelProblem(Launchable):
 
     def build(self, runtime: Any) -> Plan:
         binary, name = compiler.cached_kernel(self.source, self.instance, runtime.capability)
-        start = runtime.load_kernel(binary, name, self.shared_bytes)
+        start = runtime.load_kernel(binary, name, self.shared_bytes, self.cooperative)
         return Plan(lambda arguments, workspace, stream: start(*arguments, stream))
 
 
@@ -140,6 +141,7 @@ def launch(
     touched: Sequence[DeviceArray] = (),
     shared_bytes: int = 0,
     flops: int = 0,
+    cooperative: bool = False,
 ) -> None:
     """Queue `kernel`, given as `FILE.NAME`, on the device of its arrays.
 
@@ -148,7 +150,7 @@ def launch(
     """
     file, name = kernel.split(".")
     text = (formula.arguments, c_formula(formula)) if formula else None
-    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes, flops)
+    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes, flops, cooperative)
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
         try:

@@ -45,6 +45,7 @@ class Runtime:
         self.capability = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
         self.shared_bytes = properties["sharedMemPerBlockOptin"]
+        self.launches_cooperatively = bool(properties["cooperativeLaunch"])
         self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
@@ -162,7 +163,9 @@ class Runtime:
 
         return launch
 
-    def load_kernel(self, binary: bytes, name: str, shared_bytes: int) -> Callable[..., None]:
+    def load_kernel(
+        self, binary: bytes, name: str, shared_bytes: int, cooperative: bool = False
+    ) -> Callable[..., None]:
         """Returns `launch(grid, block, parameters, stream)`, where `parameters` is a C array of pointers."""
         module = cupy.cuda.Module()
         module.load(binary)
@@ -172,7 +175,12 @@ class Runtime:
             _checked(*driver.cuFuncSetAttribute(function.ptr, limit, shared_bytes))
         config = driver.CUlaunchConfig()
         config.sharedMemBytes = shared_bytes
-        if self.capability >= compiler.OVERLAP_FROM:
+        if cooperative:
+            together = driver.CUlaunchAttribute()
+            together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            together.value.cooperative = 1
+            config.attrs, config.numAttrs = [together], 1
+        elif self.capability >= compiler.OVERLAP_FROM:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

@@ -28,7 +28,7 @@ from fastnn.nn.loss import (
 from fastnn.nn.module import Module, Parameter
 from fastnn.nn.norm import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from fastnn.nn.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
-from fastnn.nn.recurrent import GRU, LSTM
+from fastnn.nn.recurrent import GRU, LSTM, RNN
 from fastnn.nn.stateless import (
     ELU,
     GELU,
@@ -69,7 +69,7 @@ from fastnn.nn.transformer import (
 
 # fmt: off
 __all__ = [
-    "ELU", "GELU", "GLU", "GRU", "LSTM", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d",
+    "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d",
     "BCELoss", "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "ContrastiveLoss", "Conv1d", "Conv2d",
     "ConvTranspose1d", "ConvTranspose2d", "CosineEmbeddingLoss", "CrossEntropyLoss", "DiceLoss", "Dropout",
     "Dropout2d", "Embedding", "Flatten", "FocalLoss", "Fold", "GaussianNLLLoss", "GroupNorm", "Hardsigmoid",

@@ -1,6 +1,7 @@
 """Recurrent layers."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
@@ -8,14 +9,28 @@ from fastnn.nn import functional as F
 from fastnn.nn.arguments import refuse
 from fastnn.nn.linear import fan_in_parameter
 from fastnn.nn.module import Module
+from fastnn.ops.constructors import arange
 from fastnn.ops.functions import stack
-from fastnn.ops.recurrent import Gru, Lstm
+from fastnn.ops.recurrent import Gru, Lstm, Rnn
 from fastnn.ops.shape import cat
 
-_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+class _Weights(NamedTuple):
+    """Of one layer in one direction."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None = None
+    bias_hh: Tensor | None = None
+
+    def both_biases(self) -> Tensor | None:
+        return None if self.bias_ih is None or self.bias_hh is None else self.bias_ih + self.bias_hh
 
 
 class _Recurrent(Module):
+    """`forward` also takes `lengths`, one for each sample. Past its length a sample's outputs are zeros, its last
+    states are those at its length, and its reverse direction starts there."""
+
     gates: ClassVar[int]
     state_count: ClassVar[int]
 
@@ -41,17 +56,17 @@ class _Recurrent(Module):
             width = hidden_size * len(self._directions) if layer else input_size
             shapes = [(rows, width), (rows, hidden_size), (rows,), (rows,)][: 4 if bias else 2]
             for direction in self._directions:
-                for kind, shape in zip(_KINDS, shapes, strict=False):
+                for kind, shape in zip(_Weights._fields, shapes, strict=False):
                     setattr(self, f"{kind}_l{layer}{direction}", fan_in_parameter(shape, hidden_size))
 
-    def _scan(self, x: Tensor, weights: list[Any], starts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """One layer in one direction: every output, and the last states."""
+    def _scan(self, x: Tensor, weights: _Weights, starts: list[Tensor], active: Tensor | None) -> list[Tensor]:
+        """One layer in one direction: every hidden state, and an LSTM's last cell state."""
         raise NotImplementedError
 
-    def _run(self, x: Tensor, given: Any) -> tuple[Tensor, list[Tensor]]:
+    def _run(self, x: Tensor, given: Sequence[Tensor], lengths: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         if x.ndim == 2:
             batched = x.unsqueeze(0 if self.batch_first else 1)
-            outputs, states = self._run(batched, given and [each.unsqueeze(1) for each in given])
+            outputs, states = self._run(batched, [each.unsqueeze(1) for each in given], lengths)
             return outputs.squeeze(0 if self.batch_first else 1), [each.squeeze(1) for each in states]
         if x.ndim != 3:
             raise ShapeError(f"{type(self).__name__} needs sequences of vectors, and got shape {x.shape}")
@@ -60,16 +75,25 @@ class _Recurrent(Module):
         starts = given or [x.new_zeros(shape)] * self.state_count
         if [each.shape for each in starts] != [shape] * self.state_count:
             raise ShapeError(f"{type(self).__name__} needs {self.state_count} first state(s) of shape {shape}")
+        active = None if lengths is None else self._active_steps(x, lengths)
         ends: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, both = F.dropout(x, self.dropout, self.training) if layer else x, []
             for direction in self._directions:
-                weights = [getattr(self, f"{kind}_l{layer}{direction}", None) for kind in _KINDS]
-                outputs, last = self._scan(x[::-1] if direction else x, weights, [each[len(ends)] for each in starts])
+                names = _Weights._fields[: 4 if self.bias else 2]
+                weights = _Weights(*(getattr(self, f"{name}_l{layer}{direction}") for name in names))
+                steps, live = (x[::-1], None if active is None else active[::-1]) if direction else (x, active)
+                outputs, *cell = self._scan(steps, weights, [each[len(ends)] for each in starts], live)
                 both.append(outputs[::-1] if direction else outputs)
-                ends.append(last)
+                ends.append([outputs[-1], *cell])
             x = cat(both, 2) if self.bidirectional else both[0]
+        x = x if active is None else x.where(active.unsqueeze(2), 0.0)
         return x.transpose(0, 1) if self.batch_first else x, [stack(each) for each in zip(*ends, strict=True)]
+
+    def _active_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
+        if lengths.shape != x.shape[1:2]:
+            raise ShapeError(f"{type(self).__name__} needs {x.shape[1]} lengths, and got shape {lengths.shape}")
+        return arange(x.shape[0], device=x.device).unsqueeze(1) < lengths.to(x.device)
 
     def flatten_parameters(self) -> None:
         """Ported models call this; the weights need no packing here."""
@@ -78,23 +102,54 @@ class _Recurrent(Module):
 class LSTM(_Recurrent):
     gates, state_count = 4, 2
 
-    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        outputs, (hidden, cell) = self._run(input, hx)
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        outputs, (hidden, cell) = self._run(input, hx or (), lengths)
         return outputs, (hidden, cell)
 
-    def _scan(self, x: Tensor, weights: list[Any], starts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        gates = F.linear(x, weights[0], weights[2] + weights[3] if self.bias else None)
-        outputs, cell = apply(Lstm(), gates, weights[1], *starts)
-        return outputs, [outputs[-1], cell]
+    def _scan(self, x: Tensor, weights: _Weights, starts: list[Tensor], active: Tensor | None) -> list[Tensor]:
+        gates = F.linear(x, weights.weight_ih, weights.both_biases())
+        return list(apply(Lstm(), gates, weights.weight_hh, *starts, active))
 
 
-class GRU(_Recurrent):
-    gates, state_count = 3, 1
+class _OneState(_Recurrent):
+    state_count = 1
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        outputs, (hidden,) = self._run(input, None if hx is None else [hx])
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        outputs, (hidden,) = self._run(input, () if hx is None else [hx], lengths)
         return outputs, hidden
 
-    def _scan(self, x: Tensor, weights: list[Any], starts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        outputs = apply(Gru(), F.linear(x, weights[0], weights[2]), weights[1], starts[0], weights[3])
-        return outputs, [outputs[-1]]
+
+class GRU(_OneState):
+    gates = 3
+
+    def _scan(self, x: Tensor, weights: _Weights, starts: list[Tensor], active: Tensor | None) -> list[Tensor]:
+        gates = F.linear(x, weights.weight_ih, weights.bias_ih)
+        return [apply(Gru(), gates, weights.weight_hh, *starts, weights.bias_hh, active)]
+
+
+class RNN(_OneState):
+    gates = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be tanh or relu, not {nonlinearity!r}")
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        self.nonlinearity = nonlinearity
+
+    def _scan(self, x: Tensor, weights: _Weights, starts: list[Tensor], active: Tensor | None) -> list[Tensor]:
+        gates = F.linear(x, weights.weight_ih, weights.both_biases())
+        return [apply(Rnn(self.nonlinearity == "relu"), gates, weights.weight_hh, *starts, active)]

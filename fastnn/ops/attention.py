@@ -21,9 +21,9 @@ from fastnn.ops.reduce import positions
 from fastnn.ops.shape import broadcasts_to
 from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
 
-_HIDE = Formula(lambda score, seen: np.where(seen, score, -np.inf), "seen ? score : -infinity<real>()")
-_SAME = Formula(lambda a, b: a == b, "a == b")
-_NEAR = Formula(lambda a, b, window: abs(a - b) < window, "a - b < window && b - a < window")
+_HIDE = Formula(lambda score, seen: np.where(seen, score, -np.inf))
+_SAME = Formula(lambda a, b: a == b)
+_NEAR = Formula(lambda a, b, window: abs(a - b) < window)
 _SCORES_IN_CACHE = 1 << 18
 
 

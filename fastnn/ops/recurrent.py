@@ -1,180 +1,282 @@
-"""LSTM and GRU over a whole sequence, as one op each.
+"""LSTM, GRU and plain RNN over a whole sequence, as one kernel each way.
 
-The input's share of the gates comes in ready-made, from one large product. Likewise, the backward pass finds the
-gates' slopes for all steps at once, and the weight's gradient in one product, so its loop holds very little.
+The input's share of the gates is given ready-made, from one large GEMM, and the weight's gradient is another.
+So a step holds only the state's own share: one small GEMM, and the cell's arithmetic.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import MULTIPLY, Destination, Formula, as_matrix, gemm, pointwise
+from fastnn.core.arrays import as_matrix, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
-from fastnn.core.cases import Case, Floats
-from fastnn.core.expression import sigmoid
+from fastnn.core.backend import Array, Kernel
+from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 
-_SIGMOID = Formula(lambda x: sigmoid(x), "sigmoid(x)")
-_CELL = Formula(
-    lambda i, f, n, cell: sigmoid(f) * cell + sigmoid(i) * np.tanh(n), "sigmoid(f) * cell + sigmoid(i) * tanh(n)"
-)
-_GATED = Formula(lambda gate, x: sigmoid(gate) * np.tanh(x), "sigmoid(gate) * tanh(x)")
-# Slopes of sigmoid(gate) * tanh(x), and of sigmoid(gate) * x.
-_GATED_BY_GATE = Formula(
-    lambda gate, x: sigmoid(gate) * sigmoid(-gate) * np.tanh(x), "sigmoid(gate) * sigmoid(-gate) * tanh(x)"
-)
-_GATED_BY_X = Formula(lambda gate, x: sigmoid(gate) * (1 - np.tanh(x) ** 2), "sigmoid(gate) * (1 - tanh(x) * tanh(x))")
-_SCALED_BY_GATE = Formula(lambda gate, x: sigmoid(gate) * sigmoid(-gate) * x, "sigmoid(gate) * sigmoid(-gate) * x")
-_TWO_PRODUCTS = Formula(lambda a, b, x, y: a * b + x * y, "a * b + x * y")
-_PLUS_PRODUCT = Formula(lambda total, x, y: total + x * y, "total + x * y")
 
-_OPENED = Formula(lambda x, y: sigmoid(x + y), "sigmoid(x + y)")
-_PROPOSAL = Formula(lambda x, reset, y: np.tanh(x + reset * y), "tanh(x + reset * y)")
-_BLEND = Formula(lambda keep, old, fresh: fresh + keep * (old - fresh), "fresh + keep * (old - fresh)")
-_BY_PROPOSAL = Formula(lambda keep, fresh: (1 - keep) * (1 - fresh * fresh), "(1 - keep) * (1 - fresh * fresh)")
-_BY_KEEP = Formula(lambda keep, old, fresh: keep * (1 - keep) * (old - fresh), "keep * (1 - keep) * (old - fresh)")
-_BY_RESET = Formula(lambda slope, reset, y: slope * y * reset * (1 - reset), "slope * y * reset * (1 - reset)")
+class States(NamedTuple):
+    hidden: Array
+    cell: Array = None  # an LSTM's, which stays in float32 under autocast
+
+
+class Recurrence(NamedTuple):
+    op: "Recurrent"
+    weight: Array  # (gates × width, width)
+    bias: Array  # a GRU's, or None
+    active: Array  # None, or (steps, batch) booleans: where False, the states pass through unchanged
+
+
+class Trace(NamedTuple):
+    """The states are (steps + 1, batch, width), with the first ones before those of the steps."""
+
+    hidden: Array
+    cell: Array
+    kept: Array  # (steps, batch, op.kept, width): what each device's backward pass wants of the gates
+
+
+class Gradients(NamedTuple):
+    """Of the gates' two shares, which only in a GRU differ (otherwise `given` is None), and of the first states."""
+
+    own: Array
+    given: Array
+    hidden: Array
+    cell: Array
+
+
+@Kernel
+def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> None:
+    op, weight, bias, active = recurrence
+    states = [each for each in out[:2] if each is not None]
+    for state, first in zip(states, start, strict=False):
+        state[0] = first
+    transposed = np.ascontiguousarray(weight.T)
+    with np.errstate(over="ignore"):
+        for step in range(len(given)):
+            own = out.hidden[step] @ transposed
+            if bias is not None:
+                own += bias
+            shares = (_by_gate(each, op.gates) for each in (given[step], own))
+            after = op.advance(*shares, out.kept[step].swapaxes(0, 1), *(state[step] for state in states))
+            for state, value in zip(states, after, strict=True):
+                state[step + 1] = value if active is None else np.where(active[step, :, None], value, state[step])
+
+
+@Kernel
+def scan_backward(g: Array, g_cell: Array, recurrence: Recurrence, trace: Trace, out: Gradients) -> None:
+    """`g` is for every step's hidden state, and `g_cell`, if it is not None, for the last cell state."""
+    op, weight, _, active = recurrence
+    states = [each for each in trace[:2] if each is not None]
+    shares = [each for each in out[:2] if each is not None]
+    grads = [np.zeros_like(g[0]), 0 if g_cell is None else g_cell][: len(states)]
+    for step in reversed(range(len(g))):
+        grads[0] = grads[0] + g[step]
+        written = [_by_gate(share[step], op.gates) for share in shares]
+        before = op.retreat(trace.kept[step].swapaxes(0, 1), states[-1][step], *grads, *written)
+        if active is not None:
+            before = [np.where(active[step, :, None], *pair) for pair in zip(before, grads, strict=True)]
+            for share in shares:
+                share[step, ~active[step]] = 0
+        grads = [before[0] + out.own[step] @ weight, *before[1:]]
+    for first, grad in zip(out[2:], grads, strict=False):
+        first[...] = grad
 
 
 def _by_gate(gates: Array, count: int) -> Array:
-    """(steps, batch, count × width) as (count, steps, batch, width)."""
-    return gates.reshape((*gates.shape[:2], count, gates.shape[2] // count)).transpose(2, 0, 1, 3)
+    """(batch, count × width) as (count, batch, width)."""
+    return gates.reshape(len(gates), count, gates.shape[1] // count).swapaxes(0, 1)
 
 
-def _from_start(start: Array, steps: int, dtype: dtypes.DType) -> Array:
-    """Room for a state at every step, with `start` before the first."""
-    states = arrays.empty(start, (steps + 1, *start.shape), dtype)
-    arrays.assign(states[0], start)
-    return states
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
 
 
-def _state_gradients(g: Array, hidden: Array) -> Array:
-    """The gradient of every state, the start included, as far as the output gives it."""
-    gradients = arrays.zeros(hidden, hidden.shape)
-    if g is not None:
-        arrays.assign(gradients[1:], g)
-    return gradients
+class Recurrent(Op):
+    """Inputs begin with the given gates, (steps, batch, gates × width), the weight and the first hidden state, and may
+    end with `Recurrence.active`. The output is every step's hidden state.
 
+    The NumPy kernels take a step with `advance`, which fills `kept` and returns the states. `retreat` fills the
+    gates' gradients, and returns the earlier states' but for what reaches them through the weight.
+    """
 
-def _weight_gradient(ctx: Context, grad_gates: Array, hidden: Array) -> None:
-    if ctx.needs[1]:
-        rows, before = as_matrix(grad_gates), as_matrix(hidden[:-1])
-        with ctx.gradient_of(1, rows, before) as out:
-            gemm(rows.T, before, out=out)
+    autocast = True
+    gates: ClassVar[int]
+    kept: ClassVar[int]
 
+    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+        raise NotImplementedError
 
-def _output_spec(op: Op, count: int, gates: Spec, weight: Spec, *starts: Spec) -> Spec:
-    require_same_floats(op, gates, weight, starts[0])
-    width = weight.shape[-1]
-    fits = gates.ndim == 3 and gates.shape[0] and weight.shape == (count * width, width) == (gates.shape[2], width)
-    op.require(fits, f"gates of shape {gates.shape} do not fit a weight of shape {weight.shape}")
-    for start in starts:
-        wanted = (gates.shape[1], width)
-        op.require(start.shape == wanted, f"a first state must have shape {wanted}, not {start.shape}")
-    return Spec((*gates.shape[:2], width), gates.dtype)
+    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+        raise NotImplementedError
+
+    def _output(self, gates: Spec, weight: Spec, active: Spec | None, *starts: Spec) -> Spec:
+        require_same_floats(self, gates, weight, starts[0])
+        width = weight.shape[-1]
+        fits = gates.ndim == 3 and weight.shape == (self.gates * width, width) == (gates.shape[2], width)
+        self.require(
+            fits and gates.shape[0], f"gates of shape {gates.shape} do not fit a weight of shape {weight.shape}"
+        )
+        for start in starts:
+            wanted = (gates.shape[1], width)
+            self.require(start.shape == wanted, f"a first state must have shape {wanted}, not {start.shape}")
+        if active is not None:
+            wanted = gates.shape[:2]
+            self.require((active.shape, active.dtype) == (wanted, dtypes.boolean), f"active must be {wanted} booleans")
+        return Spec((*gates.shape[:2], width), gates.dtype)
+
+    def _scan(self, ctx: Context, given: Array, recurrence: Recurrence, start: States) -> Trace:
+        steps, (batch, width) = given.shape[0], start.hidden.shape
+        hidden = arrays.empty(given, (steps + 1, batch, width))
+        cell = None if start.cell is None else arrays.empty(given, hidden.shape, dtypes.accumulator(given.dtype))
+        trace = Trace(hidden, cell, arrays.empty(given, (steps, batch, self.kept, width)))
+        scan(given, recurrence, start, out=trace)
+        ctx.save(recurrence, trace)
+        return trace
+
+    def _scan_backward(self, ctx: Context, g: Array, g_cell: Array = None, shares: int = 1) -> Gradients:
+        recurrence, trace = ctx.saved
+        g = arrays.zeros(trace.hidden, trace.hidden[1:].shape) if g is None else g
+        own, real = arrays.empty(g, ctx.inputs[0].shape), dtypes.accumulator(g.dtype)
+        hidden, cell = (None if each is None else arrays.empty(g, g.shape[1:], real) for each in trace[:2])
+        gradients = Gradients(own, arrays.empty_like(own) if shares == 2 else None, hidden, cell)
+        scan_backward(g, g_cell, recurrence, trace, out=gradients)
+        if ctx.needs[1]:
+            rows, before = as_matrix(own), as_matrix(trace.hidden[:-1])
+            with ctx.gradient_of(1, rows, before) as out:
+                gemm(rows.T, before, out=out)
+        return gradients
 
 
 @register
 @dataclass(frozen=True)
-class Lstm(Op):
-    """Inputs: gates (steps, batch, 4 × width) with both biases added, the weight, and the first hidden and cell
-    states. Returns every hidden state, and the last cell state, which stays in float32 under autocast."""
+class Lstm(Recurrent):
+    """The given gates hold both biases. The fourth input is the first cell state, and the second output the last."""
 
     name = "lstm"
-    autocast = True
+    gates, kept = 4, 4
     float32_inputs = (3,)
     differentiable_outputs = 2
 
-    def infer(self, gates: Spec, weight: Spec, hidden: Spec, cell: Spec) -> tuple[Spec, Spec]:
-        return _output_spec(self, 4, gates, weight, hidden, cell), Spec(cell.shape, dtypes.accumulator(gates.dtype))
+    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+        own += given
+        kept[:2], kept[2], kept[3] = _sigmoid(own[:2]), np.tanh(own[2]), _sigmoid(own[3])
+        admit, keep, fresh, show = kept
+        cell = keep * cell + admit * fresh
+        return [show * np.tanh(cell), cell]
 
-    def forward(self, ctx: Context, given: Array, weight: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
-        steps, gates = given.shape[0], arrays.assign(arrays.empty(given, given.shape), given)
-        hidden, cell = (
-            _from_start(hidden, steps, gates.dtype),
-            _from_start(cell, steps, dtypes.accumulator(gates.dtype)),
-        )
-        split = _by_gate(gates, 4)
-        for step in range(steps):
-            gemm(hidden[step], weight.T, out=Destination(gates[step], add=True))
-            pointwise(_CELL, split[0, step], split[1, step], split[2, step], cell[step], out=cell[step + 1])
-            pointwise(_GATED, split[3, step], cell[step + 1], out=hidden[step + 1])
-        ctx.save(gates, weight, hidden, cell)
-        return hidden[1:], cell[steps]
+    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+        (admit, keep, fresh, show), (g, g_cell, own) = kept, gradients
+        squashed = np.tanh(keep * earlier + admit * fresh)
+        g_cell = g_cell + g * show * (1 - squashed * squashed)
+        own[0] = g_cell * fresh * admit * (1 - admit)
+        own[1] = g_cell * earlier * keep * (1 - keep)
+        own[2] = g_cell * admit * (1 - fresh * fresh)
+        own[3] = g * squashed * show * (1 - show)
+        return [0, g_cell * keep]
+
+    def infer(
+        self, gates: Spec, weight: Spec, hidden: Spec, cell: Spec, active: Spec | None = None
+    ) -> tuple[Spec, Spec]:
+        return self._output(gates, weight, active, hidden, cell), Spec(cell.shape, dtypes.accumulator(gates.dtype))
+
+    def forward(
+        self, ctx: Context, given: Array, weight: Array, hidden: Array, cell: Array, active: Array = None
+    ) -> tuple[Array, Array]:
+        trace = self._scan(ctx, given, Recurrence(self, weight, None, active), States(hidden, cell))
+        return trace.hidden[1:], trace.cell[given.shape[0]]
 
     def backward(self, ctx: Context, g: Array, g_cell: Array) -> tuple[Array, ...]:
-        gates, weight, hidden, cell = ctx.saved
-        grad_gates, grad_hidden = arrays.empty_like(gates), _state_gradients(g, hidden)
-        split, slopes = _by_gate(gates, 4), _by_gate(grad_gates, 4)
-        pointwise(_GATED_BY_GATE, split[0], split[2], out=slopes[0])
-        pointwise(_SCALED_BY_GATE, split[1], cell[:-1], out=slopes[1])
-        pointwise(_GATED_BY_X, split[0], split[2], out=slopes[2])
-        pointwise(_GATED_BY_GATE, split[3], cell[1:], out=slopes[3])
-        by_cell, forget = pointwise(_GATED_BY_X, split[3], cell[1:]), pointwise(_SIGMOID, split[1], dtype=cell.dtype)
-        grad_cell, kept = arrays.zeros(cell, cell.shape[1:]) if g_cell is None else g_cell, 1.0
-        for step in reversed(range(gates.shape[0])):
-            grad_cell = pointwise(_TWO_PRODUCTS, grad_cell, kept, grad_hidden[step + 1], by_cell[step])
-            pointwise(MULTIPLY, slopes[:3, step], grad_cell, out=slopes[:3, step])
-            pointwise(MULTIPLY, slopes[3, step], grad_hidden[step + 1], out=slopes[3, step])
-            gemm(grad_gates[step], weight, out=Destination(grad_hidden[step], add=True))
-            kept = forget[step]
-        _weight_gradient(ctx, grad_gates, hidden)
-        return grad_gates, None, grad_hidden[0], pointwise(MULTIPLY, grad_cell, kept)
+        gradients = self._scan_backward(ctx, g, g_cell)
+        return gradients.own, None, gradients.hidden, gradients.cell
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
-        yield Case(cls(), (3, 2, 16), Floats((16, 4), scale=0.5), (2, 4), (2, 4))
+        inputs = (3, 2, 16), Floats((16, 4), scale=0.5), (2, 4), (2, 4)
+        yield Case(cls(), *inputs)
+        yield Case(cls(), *inputs, Integers((3, 2), 2, bool))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        yield Case(cls(), (256, 64, 2048), Floats((2048, 512), scale=0.04), (64, 512), (64, 512))
 
 
 @register
 @dataclass(frozen=True)
-class Gru(Op):
-    """Inputs: gates (steps, batch, 3 × width), the weight, the first state and the weight's bias."""
+class Gru(Recurrent):
+    """The fourth input is the weight's bias."""
 
     name = "gru"
-    autocast = True
+    gates, kept = 3, 4
 
-    def infer(self, gates: Spec, weight: Spec, hidden: Spec, bias: Spec | None) -> Spec:
+    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+        kept[:2], kept[3] = _sigmoid(given[:2] + own[:2]), own[2]
+        reset, keep, fresh, recalled = kept
+        np.tanh(given[2] + reset * recalled, out=fresh)
+        return [fresh + keep * (hidden - fresh)]
+
+    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+        (reset, keep, fresh, recalled), (g, own, given) = kept, gradients
+        given[2] = g * (1 - keep) * (1 - fresh * fresh)
+        own[0] = given[0] = given[2] * recalled * reset * (1 - reset)
+        own[1] = given[1] = g * (earlier - fresh) * keep * (1 - keep)
+        own[2] = given[2] * reset
+        return [g * keep]
+
+    def infer(self, gates: Spec, weight: Spec, hidden: Spec, bias: Spec | None, active: Spec | None = None) -> Spec:
         require_same_floats(self, gates, bias)
-        return _output_spec(self, 3, gates, weight, hidden)
+        return self._output(gates, weight, active, hidden)
 
-    def forward(self, ctx: Context, given: Array, weight: Array, hidden: Array, bias: Array) -> Array:
-        steps, given = given.shape[0], _by_gate(arrays.contiguous(given), 3)
-        recurrent = arrays.assign(
-            arrays.empty(given, (steps, given.shape[2], weight.shape[0])), 0 if bias is None else bias
-        )
-        hidden, own = _from_start(hidden, steps, given.dtype), _by_gate(recurrent, 3)
-        gates = arrays.empty(given, given.shape)  # reset, keep and the proposal
-        for step in range(steps):
-            gemm(hidden[step], weight.T, out=Destination(recurrent[step], add=True))
-            pointwise(_OPENED, given[:2, step], own[:2, step], out=gates[:2, step])
-            pointwise(_PROPOSAL, given[2, step], gates[0, step], own[2, step], out=gates[2, step])
-            pointwise(_BLEND, gates[1, step], hidden[step], gates[2, step], out=hidden[step + 1])
-        ctx.save(gates, own[2], weight, hidden)
-        return hidden[1:]
+    def forward(
+        self, ctx: Context, given: Array, weight: Array, hidden: Array, bias: Array, active: Array = None
+    ) -> Array:
+        return self._scan(ctx, given, Recurrence(self, weight, bias, active), States(hidden)).hidden[1:]
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
-        gates, proposed, weight, hidden = ctx.saved
-        reset, keep, fresh = gates[0], gates[1], gates[2]
-        grad_recurrent, grad_hidden = arrays.empty(g, ctx.inputs[0].shape), _state_gradients(g, hidden)
-        slopes, by_proposal = _by_gate(grad_recurrent, 3), pointwise(_BY_PROPOSAL, keep, fresh)
-        pointwise(_BY_RESET, by_proposal, reset, proposed, out=slopes[0])
-        pointwise(_BY_KEEP, keep, hidden[:-1], fresh, out=slopes[1])
-        pointwise(MULTIPLY, by_proposal, reset, out=slopes[2])
-        for step in reversed(range(g.shape[0])):
-            pointwise(MULTIPLY, slopes[:, step], grad_hidden[step + 1], out=slopes[:, step])
-            pointwise(_PLUS_PRODUCT, grad_hidden[step], grad_hidden[step + 1], keep[step], out=grad_hidden[step])
-            gemm(grad_recurrent[step], weight, out=Destination(grad_hidden[step], add=True))
-        _weight_gradient(ctx, grad_recurrent, hidden)
-        ctx.sum_into(3, as_matrix(grad_recurrent))
-        grad_given = arrays.assign(arrays.empty_like(grad_recurrent), grad_recurrent)
-        pointwise(MULTIPLY, by_proposal, grad_hidden[1:], out=_by_gate(grad_given, 3)[2])
-        return grad_given, None, grad_hidden[0]
+        gradients = self._scan_backward(ctx, g, shares=2)
+        ctx.sum_into(3, as_matrix(gradients.own))
+        return gradients.given, None, gradients.hidden
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
-        yield Case(cls(), (3, 2, 12), Floats((12, 4), scale=0.5), (2, 4), (12,))
+        inputs = (3, 2, 12), Floats((12, 4), scale=0.5), (2, 4)
+        yield Case(cls(), *inputs, (12,))
+        yield Case(cls(), *inputs, None, Integers((3, 2), 2, bool))
+
+
+@register
+@dataclass(frozen=True)
+class Rnn(Recurrent):
+    """One gate, with both biases given, under tanh or ReLU."""
+
+    name = "rnn"
+    gates, kept = 1, 1
+    relu: bool = False
+
+    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+        kept[...] = np.maximum(given + own, 0) if self.relu else np.tanh(given + own)
+        return [kept[0]]
+
+    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+        g, own = gradients
+        own[...] = g * (kept > 0 if self.relu else 1 - kept * kept)
+        return [0]
+
+    def infer(self, gates: Spec, weight: Spec, hidden: Spec, active: Spec | None = None) -> Spec:
+        return self._output(gates, weight, active, hidden)
+
+    def forward(self, ctx: Context, given: Array, weight: Array, hidden: Array, active: Array = None) -> Array:
+        return self._scan(ctx, given, Recurrence(self, weight, None, active), States(hidden)).hidden[1:]
+
+    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+        gradients = self._scan_backward(ctx, g)
+        return gradients.own, None, gradients.hidden
+
+    @classmethod
+    def cases(cls) -> Iterator[Case]:
+        inputs = (3, 2, 5), Floats((5, 5), scale=0.5), (2, 5)
+        yield Case(cls(), *inputs)
+        yield Case(cls(relu=True), *inputs, Integers((3, 2), 2, bool))

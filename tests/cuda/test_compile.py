@@ -13,7 +13,7 @@ from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
 from fastnn.cuda.launch import KernelProblem
 from fastnn.cuda.plan import Plan
-from tests.cuda import steps, test_attention
+from tests.cuda import steps, test_attention, test_recurrent
 from tests.cuda.test_parity import LARGER, evaluate
 from tests.emulator import EmulatedRuntime
 
@@ -35,7 +35,7 @@ def problems():
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setitem(backends._backends, "cuda:0", CudaBackend(runtime))
         cases = [case for name, op in OPS.items() if name != "transfer" for case in op.cases()]
-        for case in [*cases, *LARGER.values(), *test_attention.CASES.values()]:
+        for case in [*cases, *LARGER.values(), *test_attention.CASES.values(), *test_recurrent.CASES.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
         steps.touch_the_other_kernels()
     return runtime.problems

@@ -69,6 +69,7 @@ class Event:
 class EmulatedRuntime:
     index, name, capability, multiprocessors = 0, "emulated GPU", 90, 2
     shared_bytes = 227 << 10
+    launches_cooperatively = False  # it runs one block at a time
 
     def __init__(self):
         self.main, self.side = Stream(self, lazy=False), Stream(self, lazy=True)

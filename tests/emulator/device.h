@@ -15,6 +15,7 @@ extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 void run_grid(void (*thread)(void**), void** parameters, const unsigned* extents);
 void __syncthreads();
 void wait_for_change(const int* word);
+void let_others_run();
 // Waits for the warp, and returns the word that each of its lanes gave.
 const unsigned long long* share_with_warp(unsigned long long word);
 }
@@ -84,6 +85,11 @@ inline void start_copy(void* to, const void* from, bool real) {
     if ((same_bits<unsigned long>(to) | same_bits<unsigned long>(from)) % 16) __builtin_trap();
     real ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
 }
+
+// And for those in recurrent.cu.
+template <typename Words> Words poll(const Words* from) { return let_others_run(), *from; }
+inline void post(void* to, unsigned word) { *(unsigned*)to = word; }
+inline void __trap() { __builtin_trap(); }
 
 inline void* dynamic_shared() {
     __align__(16) static char bytes[227 << 10];

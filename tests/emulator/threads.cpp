@@ -81,6 +81,8 @@ void run_block(int count) {
 
 }  // namespace
 
+extern "C" void let_others_run() { progressed = true, yield(); }
+
 extern "C" void __syncthreads() { wait_at(block); }
 
 extern "C" const unsigned long long* share_with_warp(unsigned long long word) {

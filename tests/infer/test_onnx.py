@@ -112,6 +112,8 @@ def test_recurrent_layers():
     assert check(stirred(build(text(), name="lstm", width=4)), text()) == ["batch", "length"]
     gru, lstm = nn.GRU(6, 5, bidirectional=True, batch_first=True), nn.LSTM(10, 3, batch_first=True)
     check(Function(lambda x: lstm(gru(x)[0])[1][1][0]), FEATURES)
+    tanh, relu = nn.RNN(6, 5, batch_first=True), nn.RNN(5, 3, nonlinearity="relu", batch_first=True)
+    check(Function(lambda x: relu(tanh(x)[0])[0]), FEATURES)
 
 
 def test_a_model_of_one_length_keeps_it():

@@ -60,6 +60,8 @@ LAYERS = [
     ("LSTM", (9, 4, 2), {"batch_first": True, "bidirectional": True}, LINES),
     ("LSTM", (6, 4), {"bias": False}, ROWS),
     ("GRU", (9, 4, 2), {"bidirectional": True}, LINES),
+    ("RNN", (9, 4, 2), {"bidirectional": True}, LINES),
+    ("RNN", (6, 4, 1, "relu"), {"bias": False}, ROWS),
     ("GRU", (6, 4), {"bias": False, "batch_first": True}, ROWS),
 ]
 
@@ -91,6 +93,19 @@ def test_recurrent_layers_take_first_states_and_pass_gradients_to_them():
     assert_twins_agree(lambda nn: nn.GRU(9, 3, **options), LINES, state)
     with pytest.raises(ShapeError, match=r"state\(s\) of shape \(1, 6, 3\)"):
         nn.GRU(9, 3)(fastnn.zeros(LINES), fastnn.zeros(state))
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
+def test_recurrent_layers_stop_at_each_samples_length(name):
+    layer = getattr(nn, name)(3, 4, 2, batch_first=True, bidirectional=True)
+    x, lengths = fastnn.randn(3, 5, 3), [2, 5, 1]
+    outputs, states = layer(x, lengths=fastnn.tensor(lengths))
+    for sample, length in enumerate(lengths):
+        alone, its_states = layer(x[sample, :length])
+        np.testing.assert_allclose(outputs[sample, :length].numpy(), alone.numpy(), atol=1e-6)
+        assert not outputs[sample, length:].numpy().any()
+        for state, expected in zip(states, its_states, strict=True):
+            np.testing.assert_allclose(state[..., sample, :].numpy(), expected.numpy(), atol=1e-6)
 
 
 def test_activations_at_their_corners():

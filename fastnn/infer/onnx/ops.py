@@ -103,10 +103,13 @@ def _divide(g: Graph, op: Any, out: Value, x: Any, y: Any) -> str:
     return g.add("Round", quotient) if is_float else quotient
 
 
-@translates("lstm", "gru")
-def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidden: Value, last: Any) -> Any:
+@translates("lstm", "gru", "rnn")
+def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidden: Value, *more: Any) -> Any:
     """Our gates hold the input's product already, so ONNX's input weight only puts them in its own order."""
-    blocks = [0, 3, 1, 2] if op.name == "lstm" else [1, 0, 2]
+    last, active = more[0], more[-1]  # the fourth input is an LSTM's cell state, or a GRU's bias
+    if active:
+        raise NotImplementedError("it runs a recurrent layer on samples of different lengths")
+    blocks = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn": [0]}[op.name]
     width, first = out.shape[2], g.ints(0)
     order = np.arange(len(blocks) * width).reshape(-1, width)[blocks].ravel()
 
@@ -115,6 +118,10 @@ def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidde
 
     shared: list[Any] = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
     start = g.add("Unsqueeze", hidden, first)
+    if op.name == "rnn":
+        activation = "Relu" if op.relu else "Tanh"
+        states = g.add("RNN", *shared, None, None, start, hidden_size=width, activations=[activation])
+        return g.add("Squeeze", states, g.ints(1))
     if op.name == "gru":
         bias = last and g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0))
         states = g.add("GRU", *shared, bias, None, start, hidden_size=width, linear_before_reset=1)
