@@ -9,8 +9,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from fastnn.core.children import python_module
 from fastnn.errors import RunError, UserError
-from fastnn.trainer.children import python_module
 
 Result = dict[str, Any]
 

@@ -15,6 +15,8 @@ _BATCH_SIZE = ("train", "batch_size")
 class Order(ABC):
     """This rank has `size` samples, from `first_sample` on, of a batch of `whole`."""
 
+    seed = 0
+
     def __init__(self, whole: int, shard: Shard) -> None:
         if whole % shard.ranks:
             raise UserError(f"a batch of {whole} cannot be shared evenly among {shard.ranks} ranks", _BATCH_SIZE)

@@ -16,12 +16,12 @@ from types import FrameType
 from filelock import FileLock, Timeout
 
 from fastnn.config import dump, load, to_mapping
+from fastnn.core.children import python_module
 from fastnn.errors import UserError
 from fastnn.experiments.compare import differences, show_metric, show_setting
 from fastnn.experiments.grid import Point
 from fastnn.experiments.runs import Run, is_run
 from fastnn.files import atomic
-from fastnn.trainer.children import python_module
 from fastnn.trainer.settings import RunConfig
 
 log = logging.getLogger("fastnn")

@@ -8,6 +8,7 @@ import numpy as np
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.random import Noise
 
+IGNORED = -100  # in a mask, a pixel that does not count
 QUANTILES = 1024  # in each row of the table from which mixing shares are drawn
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 CROP_RATIO, ERASE_RATIO = 4 / 3, 3.3  # the most that one side of a box exceeds the other
@@ -33,6 +34,7 @@ class Rendering:
     padding_mode: str = "zeros"
     resized_crop: tuple[float, float] | None = None
     flip: bool = False
+    vertical_flip: bool = False
     color_jitter: float = 0.0
     hue: float = 0.0
     erase: float = 0.0
@@ -73,7 +75,7 @@ class Rendering:
 @Kernel
 def render_batch(
     images: Array,
-    labels: Array,
+    targets: Array,
     ids: Array,
     noise: Noise,
     first_sample: int,
@@ -81,8 +83,9 @@ def render_batch(
     quantiles: Array,
     how: Rendering,
 ) -> tuple[Array, Array]:
-    """Float32 (N, H, W, C) from `images`, which are uint8 or float32 in that layout; and their int64 labels, if any.
+    """Float32 (N, H, W, C) from `images`, which are uint8 or float32 in that layout; and their targets, if any.
 
+    `targets` are int64 labels, float32 rows, or masks of the images' size, which move with them and become int64.
     `ids` is a ring of rows of sample numbers, one for each step. `noise` is (whole batch, len(Draw)), and these
     samples start at `first_sample` in it. `affine` is (2, C): a scale and a shift. If `how.mixes`, each sample is mixed
     with the next, so a row of `ids` has N + 1 numbers, and the labels become float32 (N, classes).
@@ -90,6 +93,8 @@ def render_batch(
     ids = ids[noise.key[1] % len(ids)]
     draws = noise.to_numpy()[(first_sample + np.arange(len(ids))) % noise.shape[0]].T
     pixels = (_resample if how.resamples else _crop)(images, ids, draws, how).astype(np.float32, copy=False)
+    if targets is not None:
+        targets = _moved_masks(targets, ids, draws, how) if targets.ndim == 3 else targets[ids]
     if how.recolours:
         pixels = _recolour(pixels, draws, how)
     rows = pixels.reshape(-1, how.size[1] * images.shape[3])  # long rows: NumPy is slow on an inner axis of 3
@@ -98,9 +103,7 @@ def render_batch(
     pixels = rows.reshape(pixels.shape)
     if how.erase:
         pixels[_erased(draws, how)] = 0
-    if how.mixes:
-        return _mix(pixels, labels[ids], draws[:, :-1], quantiles, how)
-    return pixels, None if labels is None else labels[ids]
+    return _mix(pixels, targets, draws[:, :-1], quantiles, how) if how.mixes else (pixels, targets)
 
 
 def _between(bounds: tuple[float, float], draw: np.ndarray) -> np.ndarray:
@@ -122,10 +125,11 @@ def _sides(area: np.ndarray, draw: np.ndarray, ratio: float, height: int, width:
 def _places(draws: np.ndarray, how: Rendering) -> list[tuple[np.ndarray, np.ndarray]]:
     """For rows, then columns: where each lies before the shift and the flip, and whether it is inside the image."""
     places = []
-    for size, draw in zip(how.size, (Draw.CROP_Y, Draw.CROP_X), strict=True):
+    quarter = _whole_below(4, draws[Draw.FLIP, :, None])  # one draw decides both flips
+    flips = how.vertical_flip & (quarter % 2 == 0), how.flip & (quarter < 2)
+    for size, draw, flipped in zip(how.size, (Draw.CROP_Y, Draw.CROP_X), flips, strict=True):
         place = np.arange(size) + _whole_below(2 * how.crop_padding + 1, draws[draw])[:, None] - how.crop_padding
-        if draw == Draw.CROP_X and how.flip:
-            place = np.where(draws[Draw.FLIP, :, None] < 0.5, place[:, ::-1], place)
+        place = np.where(flipped, place[:, ::-1], place)
         reflected = size - 1 - np.abs(size - 1 - np.abs(place))
         places.append((reflected, (reflected == place) | (how.padding_mode == "reflect")))
     return places
@@ -137,32 +141,46 @@ def _lookup(images: np.ndarray, ids: np.ndarray, rows: np.ndarray, columns: np.n
     return images.reshape(-1, channels).take(starts[:, :, None] + columns[:, None, :], axis=0)
 
 
-def _blank_outside(pixels: np.ndarray, rows_inside: np.ndarray, columns_inside: np.ndarray) -> np.ndarray:
-    pixels[~rows_inside] = 0
-    pixels.swapaxes(1, 2)[~columns_inside] = 0
+def _blank_outside(
+    pixels: np.ndarray, rows_inside: np.ndarray, columns_inside: np.ndarray, blank: int = 0
+) -> np.ndarray:
+    pixels[~rows_inside] = blank
+    pixels.swapaxes(1, 2)[~columns_inside] = blank
     return pixels
 
 
 def _crop(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
     top, left, height, width = how.box
-    if not (how.crop_padding or how.flip):
+    if not (how.crop_padding or how.flip or how.vertical_flip):
         return images[ids, top : top + height, left : left + width]
     (rows, rows_inside), (columns, columns_inside) = _places(draws, how)
     return _blank_outside(_lookup(images, ids, top + rows, left + columns), rows_inside, columns_inside)
 
 
-def _resample(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
-    """Bilinear, with pixel centres at halves."""
-    stored = images.shape[1:3]
-    box = [np.full(len(ids), value, np.float32) for value in how.box]
+def _sources(stored: tuple[int, ...], draws: np.ndarray, how: Rendering) -> list[tuple[np.ndarray, np.ndarray]]:
+    """As `_places`, but in the stored image, and between its pixels. Pixel centres are at halves."""
+    box = [np.full(draws.shape[1], value, np.float32) for value in how.box]
     if how.resized_crop:
         area = _between(how.resized_crop, draws[Draw.CROP_AREA])
         height, width = _sides(area, draws[Draw.CROP_RATIO], CROP_RATIO, *stored)
         box = [draws[Draw.CROP_Y] * (stored[0] - height), draws[Draw.CROP_X] * (stored[1] - width), height, width]
-    places, taps = _places(draws, how), []
-    for (place, _), start, side, size, limit in zip(places, box[:2], box[2:], how.size, stored, strict=True):
+    places, sources = _places(draws, how), []
+    for (place, inside), start, side, size, limit in zip(places, box[:2], box[2:], how.size, stored, strict=True):
         exact = start[:, None] + (place.astype(np.float32) + 0.5) * (side / size)[:, None] - 0.5
-        exact = np.clip(exact, 0, limit - 1)
+        sources.append((np.clip(exact, 0, limit - 1), inside))
+    return sources
+
+
+def _moved_masks(masks: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
+    (rows, rows_inside), (columns, columns_inside) = _sources(masks.shape[1:], draws, how)
+    nearest = _lookup(masks[..., None], ids, (rows + 0.5).astype(np.int64), (columns + 0.5).astype(np.int64))
+    return _blank_outside(nearest[..., 0].astype(np.int64), rows_inside, columns_inside, IGNORED)
+
+
+def _resample(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
+    """Bilinear."""
+    places, taps = _sources(images.shape[1:3], draws, how), []
+    for (exact, _), limit in zip(places, images.shape[1:3], strict=True):
         low = exact.astype(np.int64)
         taps.append((low, np.minimum(low + 1, limit - 1), exact - np.floor(exact)))
     (above, below, down), (before, after, across) = taps
@@ -204,15 +222,16 @@ def _erased(draws: np.ndarray, how: Rendering) -> np.ndarray:
 
 
 def _mix(
-    pixels: np.ndarray, labels: np.ndarray, draws: np.ndarray, quantiles: np.ndarray, how: Rendering
+    pixels: np.ndarray, targets: np.ndarray, draws: np.ndarray, quantiles: np.ndarray, how: Rendering
 ) -> tuple[np.ndarray, np.ndarray]:
     cuts = draws[Draw.MIX_KIND] < how.cutmix_share
     share = quantiles[cuts.astype(np.int64), _whole_below(QUANTILES, draws[Draw.MIX_SHARE])]  # the partner's
     share *= draws[Draw.MIX] < how.mix_probability
     pasted = _boxes(how.size, tuple(np.sqrt(share) * side for side in how.size), draws[Draw.MIX_Y :])
     weights = np.where(cuts[:, None, None], pasted, share[:, None, None])[..., None]
-    share = np.where(cuts, pasted.mean((1, 2), dtype=np.float32), share)
-    targets, rows = np.zeros((len(share), how.classes), np.float32), np.arange(len(share))
-    targets[rows, labels[:-1]] = 1 - share
-    targets[rows, labels[1:]] += share
-    return pixels[:-1] * (1 - weights) + pixels[1:] * weights, targets
+    pixels = pixels[:-1] * (1 - weights) + pixels[1:] * weights
+    if targets.ndim == 3:
+        return pixels, np.where(pasted, targets[1:], targets[:-1])
+    share = np.where(cuts, pasted.mean((1, 2), dtype=np.float32), share)[:, None]
+    rows = targets if targets.ndim == 2 else targets[:, None] == np.arange(how.classes)
+    return pixels, rows[:-1] * (1 - share) + rows[1:] * share

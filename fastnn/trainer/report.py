@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from fastnn.core.children import python_module
 from fastnn.data.base import Dataset
-from fastnn.trainer.children import python_module
 from fastnn.trainer.evaluate import Evaluation
 
 logger = logging.getLogger("fastnn")

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
+from fastnn.core.children import python_module
 from fastnn.errors import RunError
 from fastnn.files import PARTIAL
 from fastnn.trainer import disk
 from fastnn.trainer.checkpoint import list_checkpoints, read_checkpoint
-from fastnn.trainer.children import python_module
 from fastnn.trainer.folder import CONFIG, METRICS, SAMPLES, SUMMARY
 
 # Small, with every kind of state that a resume could lose, and saving so often that many kills land in a save.

@@ -8,8 +8,11 @@ from fastnn import nn
 from fastnn.bench.measure import assemble_source
 from fastnn.core.backend import get_backend
 from fastnn.core.op import Spec
+from fastnn.core.random import Noise
 from fastnn.core.tensor import apply
+from fastnn.ops.augment_policy import apply_policy, rotation
 from fastnn.ops.clock import StepTable
+from fastnn.ops.crops import resize_crops
 from fastnn.ops.cross_entropy import CrossEntropy
 from fastnn.step.options import Compute
 from fastnn.step.train import TrainStep
@@ -107,6 +110,10 @@ def touch_the_other_kernels():
     wide_heads = fastnn.tensor(np.zeros((1, 1, 16, 128)), fastnn.bfloat16, "cuda")
     F.scaled_dot_product_attention(wide_heads, wide_heads, wide_heads, dropout_p=0.1)
     assemble_source("cnn-small", True, ["device=cuda", "train.batch_size=2"]).step.run(eagerly=True)
+    pixels, masks = (step.backend.empty(shape, dtype) for shape, dtype in [((1, 2, 2, 3), "f4"), ((1, 2, 2), "i8")])
+    apply_policy(pixels, masks, step.backend.upload(rotation(1)), Noise(step.key, 0, 0, (1,)), 0, 0.0)
+    packed, crops = step.backend.upload(np.zeros(3, np.uint8)), step.backend.upload(np.array([[0, 1, 1]]))
+    resize_crops(packed, crops, "bicubic", step.backend.empty((1, 2, 2, 3), np.uint8))
     for each in vars(fastnn.optim).values():
         if isinstance(each, type) and issubclass(each, fastnn.optim.Optimizer) and "rule" in vars(each):
             make_step("cnn", "cuda", "bf16", optimizer=each)[1].run(eagerly=True)

@@ -41,11 +41,12 @@ def training(dataset, batch_size, steps, device="cpu", seed=0, shard=ALONE):
     return draw(dataset.train_batches(get_backend(device), batch_size, seed, shard), steps, device, seed)
 
 
-def validation(dataset, batch_size=7, device="cpu", shard=ALONE):
+def validation(dataset, batch_size=7, device="cpu", shard=ALONE, split="val"):
     """All of this rank's inputs and targets, without the padding."""
-    batches = dataset.eval_batches("val", get_backend(device), batch_size, shard)
-    count = sum(len(batches.sample_ids(step)) for step in range(len(batches)))
-    return [np.concatenate(part)[:count] for part in draw(batches, range(len(batches)), device)]
+    batches = dataset.eval_batches(split, get_backend(device), batch_size, shard)
+    parts = draw(batches, range(len(batches)), device)
+    counts = [len(batches.sample_ids(step)) for step in range(len(batches))]
+    return [np.concatenate([batch[:count] for batch, count in zip(part, counts, strict=True)]) for part in parts]
 
 
 def stored_and_loaded(dataset, folder):

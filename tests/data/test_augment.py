@@ -39,6 +39,35 @@ def test_every_crop_and_flip_of_the_padded_image_occurs(images, mode):
     assert len(seen) == 18
 
 
+def test_the_two_flips_are_independent(images):
+    ways = [(down, across) for down in (1, -1) for across in (1, -1)]
+    seen = [
+        next(
+            at
+            for at, (down, across) in enumerate(ways)
+            if np.allclose(NOISY[label, ::down, ::across], image, atol=1e-3)
+        )
+        for image, label in zip(*samples(images(flip=True, vertical_flip=True)), strict=True)
+    ]
+    np.testing.assert_allclose(np.bincount(seen) / len(seen), 0.25, atol=0.07)
+
+
+def test_rotation_reaches_its_bounds_and_no_further(images):
+    ramp = np.broadcast_to(np.arange(0, 210, 10, dtype=np.uint8)[:, None], (16, 21, 21, 1))
+    turned = samples(images(ramp, rotate=25))[0][..., 0]
+    angles = np.degrees(np.arctan2(*(turned[:, [11, 10], [10, 11]] - turned[:, 10, 10, None]).T))
+    assert -25.01 < angles.min() < -24 and 24 < angles.max() < 25.01
+
+
+@pytest.mark.parametrize("policy", [{"rand_augment": {"ops": 1, "magnitude": 20}}, {"trivial_augment": True}])
+def test_a_policy_changes_most_images_in_many_ways_and_keeps_their_labels(images, policy):
+    pixels = np.tile(NOISY[:1] // 2 + 20, (16, 3, 3, 1))
+    changed, labels = samples(images(pixels, **policy))
+    assert 0.03 < np.mean(np.abs(changed - pixels[0]).max((1, 2, 3)) < 1e-3) < 0.25
+    assert len(np.unique(changed.round(), axis=0)) >= 23  # of 9 changes in two directions, and 5 in one
+    np.testing.assert_array_equal(labels, samples(images(pixels))[1])
+
+
 def test_erasing_fills_one_rectangle_of_the_stated_area(images):
     pixels = np.full((16, 40, 50, 1), 9, np.uint8)
     erased = samples(images(pixels, erase=0.25, erase_area=[0.1, 0.3]), 40)[0][..., 0] == 0
@@ -98,7 +127,7 @@ def test_mixing_shares_have_the_variance_of_the_beta_distribution(alpha):
 
 
 def test_ranks_and_the_starting_step_change_no_sample(images):
-    dataset = images(resized_crop=[0.3, 1], **EVERYTHING)
+    dataset = images(resized_crop=[0.3, 1], rotate=10, rand_augment={"ops": 2}, **EVERYTHING)
     whole = training(dataset, 8, [0, 1, 2, 300])
     ranks = [training(dataset, 8, [2, 300], shard=Shard(rank, 4)) for rank in range(4)]
     for part in range(2):
@@ -106,7 +135,7 @@ def test_ranks_and_the_starting_step_change_no_sample(images):
 
 
 def test_validation_is_not_augmented(images):
-    inputs, targets = validation(images(crop_padding=2, **EVERYTHING))
+    inputs, targets = validation(images(crop_padding=2, trivial_augment=True, **EVERYTHING))
     np.testing.assert_allclose(inputs.transpose(0, 2, 3, 1), NOISY[:5], atol=1e-4)
     assert targets.tolist() == [0, 1, 2, 3, 4]
 
@@ -118,6 +147,8 @@ def test_validation_is_not_augmented(images):
         ({"pixels": NOISY[..., :1], "hue": 0.1}, "needs colour images"),
         ({"pixels": NOISY / 255, "color_jitter": 0.1}, "needs uint8"),
         ({"targets": np.linspace(0, 1, 16), "mixup": 1}, "needs classes"),
+        ({"pixels": NOISY / 255, "rand_augment": True}, "rand_augment needs uint8"),
+        ({"rand_augment": {"ops": 1}, "trivial_augment": True}, "keep one"),
         ({"crop_padding": 1, "resized_crop": [0.5, 1]}, "keep one"),
         ({"resized_crop": [0.9, 0.5]}, "smallest, largest"),
     ],
@@ -133,6 +164,7 @@ def test_augmentation_that_cannot_apply_is_refused(images, arguments, message):
     [
         {"crop_padding": 2, "flip": True, "erase": 0.5},
         {"crop_padding": 3, "padding_mode": "reflect", "settings": {"size": 23}, "mixup": 0.2},
+        {"vertical_flip": True, "flip": True, "rotate": 40, "cutmix": 1},
         {"resized_crop": [0.1, 1], "mix_probability": 0.7, **EVERYTHING},
         {"pixels": NOISY[..., :1] / 255, "targets": np.linspace(0, 1, 16), "flip": True},
     ],

@@ -1,22 +1,28 @@
+import json
 import logging
+import math
 import shutil
 import struct
 import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from fastnn.data import prefetch, published_preprocessor
-from fastnn.data.base import ModelNeeds, Shard
-from fastnn.data.images import survey
-from fastnn.data.images.preprocessor import ImagePreprocessor
-from fastnn.data.images.reading import read_image
+from fastnn.data import load_preprocessor, prefetch, published_preprocessor
+from fastnn.data.base import ModelNeeds
+from fastnn.data.images.frames import Frames
+from fastnn.data.images.framing import Framing
 from fastnn.errors import UserError
 from tests.data.helpers import opened, read_all, stored_and_loaded, training, validation
 
-PLAIN = ImagePreprocessor((16, 16), (16, 16), (16, 16), (0,) * 3, (1,) * 3)
+RAW = {"mean": [0], "std": [1 / 255]}  # the model sees the stored numbers
+
+
+def read_image(path):
+    return Frames(Framing((16, 16), (16, 16))).load([str(path)]).pixels
 
 
 def noise(path, size=(20, 14)):
@@ -34,7 +40,7 @@ def fill(root, classes="abc", each=6):
 
 
 def photos(path, **settings):
-    return opened(type="image_folder", path=path, size=8, **settings)
+    return opened(type="image_folder", path=path, **{"size": 8} | settings)
 
 
 def test_a_class_absent_from_validation_leaves_the_others_their_numbers(tmp_path):
@@ -84,7 +90,7 @@ def two_halves(mode, top, bottom):
 )
 def test_every_mode_becomes_correctly_scaled_rgb(tmp_path, name, image, top, bottom):
     image.save(tmp_path / name)
-    np.testing.assert_allclose(read_image(str(tmp_path / name), PLAIN)[[2, 13], 8], [top, bottom], atol=2)
+    np.testing.assert_allclose(read_image(tmp_path / name)[[2, 13], 8], [top, bottom], atol=2)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".heic"])
@@ -95,7 +101,7 @@ def test_a_photo_taken_sideways_is_upright(tmp_path, suffix):
     exif[0x0112] = 6  # to be turned clockwise
     sideways = two_halves("RGB", "black", "white").resize((256, 256)).rotate(90)
     sideways.save(path := tmp_path / f"a{suffix}", exif=exif.tobytes())
-    np.testing.assert_allclose(read_image(str(path), PLAIN)[[2, 13], 2:14], np.full((3, 12, 2), [0, 255]).T, atol=3)
+    np.testing.assert_allclose(read_image(path)[[2, 13], 2:14], np.full((3, 12, 2), [0, 255]).T, atol=3)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -118,40 +124,7 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, side):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     (tmp_path / "a.png").write_bytes(data)
     with pytest.raises(UserError, match="limit of 300,000,000 pixels"):
-        read_image(str(tmp_path / "a.png"), PLAIN)
-
-
-def test_workers_and_streaming_change_no_batch_and_epochs_differ(tmp_path, device):
-    settings = {"augment": {"resized_crop": [0.5, 1], "flip": True, "mixup": 1}, "crop_fraction": 0.8}
-    ways = [{"stream": False}, {"stream": True, "workers": 0}, {"stream": True, "workers": 4}]
-    datasets = [photos(fill(tmp_path), **settings, **way) for way in ways]
-    assert len({dataset.fingerprint for dataset in datasets}) == 1
-    steps, shard = [0, 1, 2, 3, 9, 4], Shard(1, 2)
-    resident, *streamed = ([*training(d, 6, steps, device, shard=shard), *validation(d, 2, device)] for d in datasets)
-    for batches in streamed:
-        for got, wanted in zip(batches, resident, strict=True):
-            np.testing.assert_array_equal(got, wanted)
-    assert not np.array_equal(resident[1][:2], resident[1][2:4])
-    np.testing.assert_array_equal(datasets[0].picture("val", 1), datasets[2].picture("val", 1))
-
-
-def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache_folder):
-    before, decoded, decode = photos(fill(tmp_path)), [], survey.decode
-    monkeypatch.setattr(survey, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    assert photos(tmp_path).fingerprint == before.fingerprint and not decoded
-    noise(tmp_path / "a/0.jpg", (30, 30))
-    changed = photos(tmp_path)
-    assert changed.fingerprint != before.fingerprint and len(decoded) == 1
-    (entry,) = cache_folder.rglob("*.npz")
-    entry.write_bytes(entry.read_bytes()[:999])
-    np.testing.assert_array_equal(photos(tmp_path).splits["train"].inputs, changed.splits["train"].inputs)
-
-
-def test_a_file_that_vanishes_while_streaming_is_named(tmp_path):
-    dataset = photos(fill(tmp_path), stream=True, workers=2)
-    shutil.rmtree(tmp_path / "b")
-    with pytest.raises(UserError, match=r"cannot read .*b.\d\.jpg"):
-        training(dataset, 15, [0])
+        read_image(tmp_path / "a.png")
 
 
 def test_prediction_sees_what_validation_does_with_the_data_gone(tmp_path, caplog):
@@ -159,10 +132,11 @@ def test_prediction_sees_what_validation_does_with_the_data_gone(tmp_path, caplo
     shutil.copy(tmp_path / "data/train/a/0.jpg", tmp_path / "data/val/a/1.jpg")
     dataset = photos(tmp_path / "data", crop_fraction=0.7)
     assert "exact copy in training" in caplog.text
+    wanted = validation(dataset)[0]
     (tmp_path / "data/val").rename(tmp_path / "new")
     names, inputs = read_all(stored_and_loaded(dataset, tmp_path / "checkpoint"), tmp_path / "new")
     assert names[0] == str(tmp_path / "new/a/0.jpg")
-    np.testing.assert_array_equal(inputs, validation(dataset)[0])
+    np.testing.assert_array_equal(inputs, wanted)
 
 
 def test_other_data_is_evaluated_with_the_checkpoints_classes_and_scaling(tmp_path):
@@ -208,3 +182,123 @@ def test_a_loader_that_holds_up_training_says_so_once(monkeypatch, caplog, is_sl
 def test_class_folders_that_look_alike_are_pointed_out(tmp_path, caplog):
     photos(fill(tmp_path, ["cats", "cats ", "dogs"]))
     assert "count as different: cats, cats ." in caplog.text
+
+
+def test_class_folders_that_differ_only_in_width_are_two_classes(tmp_path):
+    dataset = photos(fill(tmp_path, ["Ａ1", "A1"]))
+    assert dataset.preprocessor.class_names == ["A1", "Ａ1"] and validation(dataset)[1].tolist() == [0, 1]
+
+
+def test_test_is_a_split_of_its_own_beside_val_and_no_part_of_the_fingerprint(tmp_path, caplog):
+    fill(tmp_path / "train"), fill(tmp_path / "val", each=1)
+    without = photos(tmp_path)
+    fill(tmp_path / "test", "bc", 2)
+    dataset = photos(tmp_path)
+    assert (dataset.fingerprint, dataset.sizes) == (without.fingerprint, {"train": 18, "val": 3, "test": 4})
+    assert validation(dataset, split="test")[1].tolist() == [1, 1, 2, 2]
+    assert dataset.names["test"][0] == str(Path("test/b/0.jpg"))
+    fill(tmp_path / "test", ["unknown"], 1)
+    assert "test" not in photos(tmp_path).sizes and "training has no class unknown" in caplog.text
+
+
+def test_a_large_jpeg_gives_what_a_png_of_its_pixels_does(tmp_path):
+    dataset = photos(fill(tmp_path / "data"))
+    Image.open(noise(tmp_path / "a.jpg", (300, 200))).save(tmp_path / "a.png")
+    inputs = read_all(dataset.preprocessor, tmp_path / "a.jpg", tmp_path / "a.png")[1]
+    np.testing.assert_array_equal(inputs[0], inputs[1])
+    in_memory = Image.open(tmp_path / "a.png")
+    np.testing.assert_array_equal(dataset.preprocessor.convert([in_memory, np.asarray(in_memory)]), inputs)
+
+
+def test_training_without_augmentation_sees_what_prediction_does(tmp_path):
+    dataset = photos(fill(tmp_path, each=3), crop_fraction=0.8, size=[6, 9])
+    predicted = {each.tobytes() for each in read_all(dataset.preprocessor, tmp_path)[1]}
+    assert {each.tobytes() for each in training(dataset, 6, [0])[0][0]} < predicted
+
+
+@pytest.mark.parametrize(
+    ("fit", "wanted"),
+    [
+        ("crop", [[100, 100, 150, 150]] * 4),
+        ("stretch", [[50, 100, 150, 200]] * 4),
+        ("pad", [[0] * 4, [50, 100, 150, 200], [50, 100, 150, 200], [0] * 4]),
+    ],
+)
+def test_a_wide_photo_is_cropped_with_a_warning_or_stretched_or_padded(tmp_path, caplog, fit, wanted):
+    for path in fill(tmp_path, each=2).rglob("*.jpg"):
+        Image.fromarray(np.uint8([[50, 100, 150, 200]]).repeat(8, 0).repeat(4, 1)).save(path, "PNG")
+    dataset = photos(tmp_path, size=4, fit=fit, interpolation="nearest", **RAW)
+    np.testing.assert_allclose(validation(dataset)[0][0, 0], wanted, atol=1e-3)
+    assert ("hides 50% or more of most photos" in caplog.text) == (fit == "crop")
+    caplog.clear()
+    assert photos(tmp_path, size=[4, 8]).info.input_shape == (3, 4, 8) and "hides" not in caplog.text
+
+
+def save_deep(path, values):
+    if values.ndim == 2:
+        return Image.fromarray(values).save(path)
+    if path.suffix == ".tif":
+        return pytest.importorskip("tifffile").imwrite(path, values, photometric="rgb", compression="zlib")
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    ]
+    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
+    return path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "colour", "low", "high", "value_range"),
+    [
+        (".png", np.uint16, (), 2000, 2100, (0, 4095)),
+        (".png", np.uint16, (3,), 300, 60000, (0, 65535)),
+        (".tif", np.uint16, (3,), 300, 1000, (0, 1023)),
+        (".tif", np.int32, (), -1000, 3000, (-1000, 3000)),
+        (".tif", np.float32, (), 0.25, 0.75, (0, 1)),
+        (".tif", np.float32, (3,), 0.5, 300, (0, 300)),
+    ],
+)
+def test_deep_images_keep_their_depth_on_one_scale(tmp_path, suffix, dtype, colour, low, high, value_range):
+    values = np.linspace(low, high, 4 * 64 * math.prod(colour)).astype(dtype).reshape(4, 8, 8, *colour)
+    names = [tmp_path / "data" / part / f"0{suffix}" for part in ("train/a", "train/b", "val/a", "val/b")]
+    for name, each in zip(names, values, strict=True):
+        name.parent.mkdir(parents=True)
+        save_deep(name, each)
+    dataset = photos(tmp_path / "data", mean=[0], std=[1], augment={"resized_crop": [1, 1]})
+    wanted = (values.reshape(4, 8, 8, -1).transpose(0, 3, 1, 2) - np.float64(value_range[0])) / np.ptp(value_range)
+    wanted = np.broadcast_to(wanted, (4, 3, 8, 8))
+    np.testing.assert_allclose(validation(dataset)[0], wanted[2:], atol=1e-6)
+    (inputs,), (targets,) = training(dataset, 2, [0])
+    np.testing.assert_allclose(inputs, wanted[targets], atol=1e-6)
+    loaded = stored_and_loaded(dataset, tmp_path / "checkpoint")
+    np.testing.assert_allclose(read_all(loaded, *names)[1], wanted, atol=1e-6)
+    np.testing.assert_allclose(loaded.convert(list(values)), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "change", [{"size": 12}, {"mean": [0.1]}, {"std": [2]}, {"crop_fraction": 0.5}, {"fit": "pad"}]
+)
+def test_an_override_applies_to_a_trained_models_preprocessing(tmp_path, change):
+    fitted = photos(fill(tmp_path), **RAW).preprocessor
+    overridden = opened(type="image_folder", path=tmp_path, fitted=fitted, **change)
+    np.testing.assert_array_equal(validation(overridden)[0], validation(photos(tmp_path, **RAW | change))[0])
+
+
+def test_a_checkpoint_of_the_first_format_keeps_its_reduced_decoding_and_its_central_crops(tmp_path):
+    for path in fill(tmp_path / "data", each=2).rglob("*.jpg"):
+        wide = np.zeros((64, 256), np.uint8)
+        wide[:, 64:192] = np.random.default_rng(0).integers(100, 256, (64, 128))
+        Image.fromarray(wide).save(path)
+    old = {"format": 1, "kind": "image", "kept": [8, 8], "seen": [8, 8], "size": [8, 8], "squeeze": False}
+    old |= {"mean": [0] * 3, "std": [1 / 255] * 3, "class_names": [*"abc"]}
+    (tmp_path / "preprocessor.json").write_text(json.dumps(old))
+    dataset = photos(tmp_path / "data", fitted=load_preprocessor(tmp_path), augment={"resized_crop": [0.1, 1]})
+    assert training(dataset, 3, range(10))[0].min() > 100
+    small = Image.open(path)
+    small.draft(None, (16, 16))
+    wanted = small.resize((8, 8), Image.BICUBIC, (24, 0, 40, 16))
+    np.testing.assert_allclose(
+        read_all(stored_and_loaded(dataset, tmp_path / "again"), path)[1][0, 0], wanted, atol=1e-3
+    )

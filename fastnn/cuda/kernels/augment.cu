@@ -4,6 +4,8 @@
 // store them. The switches are the same for all threads, so one variant serves training and validation.
 #include "random.cuh"
 
+constexpr int IGNORED = -100;
+
 enum Draw {
     CROP_Y, CROP_X, CROP_AREA, CROP_RATIO, FLIP, BRIGHTNESS, CONTRAST, SATURATION, HUE,
     ERASE, ERASE_Y, ERASE_X, ERASE_AREA, ERASE_RATIO, MIX, MIX_KIND, MIX_SHARE, MIX_Y, MIX_X, DRAWS
@@ -13,7 +15,7 @@ struct Rendering {
     i64 site;
     int steps, row_length, first_sample, whole_batch, classes, quantiles;
     int stored_height, stored_width, height, width, box_top, box_left, box_height, box_width;
-    int padding, reflects, flips, resamples, recolours, mixes;
+    int padding, reflects, flips, flips_vertically, resamples, recolours, mixes;
     float grey, crop_low, crop_high, crop_log_ratio, jitter, hue;
     float erase, erase_low, erase_high, erase_log_ratio, cutmix_share, mix_probability;
 };
@@ -50,21 +52,27 @@ inline int reflected(int place, int size) { return place < 0 ? -place : place < 
 
 inline float luma_of(const Vec<float, 3>& rgb) { return 0.299f * rgb[0] + 0.587f * rgb[1] + 0.114f * rgb[2]; }
 
+// Where a pixel of the result lies in the stored image, unless it is padding.
+struct Source { float down, across; bool inside; };
+
 template <typename T, int C> struct Sample {
     const T* image;
+    i64 first_pixel;
     int shift_y = 0, shift_x = 0;
-    bool flipped = false;
+    bool flipped = false, upside_down = false;
     float top, left, step_y, step_x;
     float brightness = 1, contrast = 1, saturation = 1, hue_cos = 1, hue_sin = 0;
     Box erased = {};
 
     void choose(const T* images, i64 id, const Draws& draws, const Rendering& how) {
-        image = images + id * how.stored_height * how.stored_width * C;
+        first_pixel = id * how.stored_height * how.stored_width;
+        image = images + first_pixel * C;
         if (how.padding) {
             shift_y = draws.whole_below(CROP_Y, 2 * how.padding + 1) - how.padding;
             shift_x = draws.whole_below(CROP_X, 2 * how.padding + 1) - how.padding;
         }
-        flipped = how.flips && draws(FLIP) < 0.5f;
+        int quarter = draws.whole_below(FLIP, 4);  // one draw decides both flips
+        flipped = how.flips && quarter < 2, upside_down = how.flips_vertically && quarter % 2 == 0;
         if (how.resamples) {
             Sides seen = {float(how.box_height), float(how.box_width)};
             top = how.box_top, left = how.box_left;
@@ -94,17 +102,28 @@ template <typename T, int C> struct Sample {
         return image[(i64(row) * how.stored_width + column) * C + channel];
     }
 
+    Source source(int y, int x, const Rendering& how) const {
+        y = (upside_down ? how.height - 1 - y : y) + shift_y, x = (flipped ? how.width - 1 - x : x) + shift_x;
+        int row = reflected(y, how.height), column = reflected(x, how.width);
+        bool inside = how.reflects || (row == y && column == x);
+        if (!how.resamples) return {float(how.box_top + row), float(how.box_left + column), inside};
+        return {fminf(fmaxf(top + (row + 0.5f) * step_y - 0.5f, 0.0f), how.stored_height - 1.0f),
+                fminf(fmaxf(left + (column + 0.5f) * step_x - 0.5f, 0.0f), how.stored_width - 1.0f), inside};
+    }
+
+    template <typename M> i64 label(const M* masks, int y, int x, const Rendering& how) const {
+        auto [down, across, inside] = source(y, x, how);
+        return inside ? masks[first_pixel + i64(down + 0.5f) * how.stored_width + int(across + 0.5f)] : IGNORED;
+    }
+
     Vec<float, C> moved(int y, int x, const Rendering& how) const {
         Vec<float, C> values = {};
-        y += shift_y, x = (flipped ? how.width - 1 - x : x) + shift_x;
-        int row = reflected(y, how.height), column = reflected(x, how.width);
-        if (!how.reflects && (row != y || column != x)) return values;
+        auto [down, across, inside] = source(y, x, how);
+        if (!inside) return values;
         if (!how.resamples) {
-            UNROLL for (int c = 0; c < C; c++) values[c] = stored(how.box_top + row, how.box_left + column, c, how);
+            UNROLL for (int c = 0; c < C; c++) values[c] = stored(int(down), int(across), c, how);
             return values;
         }
-        float down = fminf(fmaxf(top + (row + 0.5f) * step_y - 0.5f, 0.0f), how.stored_height - 1.0f);
-        float across = fminf(fmaxf(left + (column + 0.5f) * step_x - 0.5f, 0.0f), how.stored_width - 1.0f);
         int above = int(down), below = min(above + 1, how.stored_height - 1);
         int before = int(across), after = min(before + 1, how.stored_width - 1);
         down -= above, across -= before;
@@ -141,12 +160,13 @@ template <typename T, int C> struct Sample {
     }
 };
 
-// blockIdx.x is the sample, and the blocks along y share its pixels. The first of them writes its target.
-template <typename T, int C>
+// blockIdx.x is the sample, and the blocks along y share its pixels. The first of them writes its label or its row.
+// At most one of `labels`, `rows` and `masks` is given.
+template <typename T, int C, typename M>
 __global__ void __launch_bounds__(256) render_batch(
-    const T* __restrict__ images, const i64* __restrict__ labels, const i64* __restrict__ ids, const i64* key,
-    const float* __restrict__ affine, const float* __restrict__ quantiles, float* __restrict__ out, i64* out_labels,
-    float* out_shares, Rendering how) {
+    const T* __restrict__ images, const i64* __restrict__ labels, const float* __restrict__ rows,
+    const M* __restrict__ masks, const i64* __restrict__ ids, const i64* key, const float* __restrict__ affine,
+    const float* __restrict__ quantiles, float* __restrict__ out, i64* out_labels, float* out_rows, Rendering how) {
     int index = blockIdx.x, pixels = how.height * how.width;
     ids += key[1] % how.steps * how.row_length + index;
     Draws draws = {stream_of(key, how.site), i64((how.first_sample + index) % how.whole_batch) * DRAWS};
@@ -177,14 +197,18 @@ __global__ void __launch_bounds__(256) render_batch(
             UNROLL for (int c = 0; c < C; c++) values[c] = values[c] * (1 - weight) + other[c] * weight;
         }
         UNROLL for (int c = 0; c < C; c++) out[(i64(index) * pixels + at) * C + c] = values[c];
+        if (masks) {
+            out_labels[i64(index) * pixels + at] = weight < 1 ? own.label(masks, y, x, how) : partner.label(masks, y, x, how);
+        }
     }
 
     if (blockIdx.y) return;
-    if (out_labels && threadIdx.x == 0) out_labels[index] = labels[ids[0]];
-    if (out_shares) {
-        i64 label = labels[ids[0]], other = labels[ids[1]];
+    if (labels && out_labels && threadIdx.x == 0) out_labels[index] = labels[ids[0]];
+    if (out_rows) {
+        auto target = [&](i64 id, int each) { return rows ? rows[id * how.classes + each] : float(each == labels[id]); };
         for (int each = threadIdx.x; each < how.classes; each += blockDim.x) {
-            out_shares[i64(index) * how.classes + each] = (each == label ? 1 - share : 0) + (each == other ? share : 0);
+            float mixed = target(ids[0], each) * (1 - share) + target(ids[how.mixes], each) * share;
+            out_rows[i64(index) * how.classes + each] = mixed;
         }
     }
 }

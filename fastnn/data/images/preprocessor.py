@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from fastnn.core.random import Noise
 from fastnn.data import stored
-from fastnn.data.base import DataInfo, Preprocessor
-from fastnn.data.images.settings import ImageSettings
+from fastnn.data.base import DataInfo, Preprocessor, Sample, TaskName
+from fastnn.data.images.settings import ImageSettings, PhotoSettings
 from fastnn.errors import UserError
 from fastnn.ops.augment import Draw, Rendering, render_batch
 
+if TYPE_CHECKING:  # these import Pillow, which arrays of images do not need
+    from fastnn.data.images.framing import Framing
+    from fastnn.data.images.legend import Legend
+
+Published = Mapping[str, Any]  # `ModelNeeds.image`
 _MEASURED_PIXELS = 1 << 21  # enough for a mean and a standard deviation, and quick
 
 
 @dataclass(frozen=True)
 class ImagePreprocessor(Preprocessor):
-    """An image is scaled to cover `kept` and cut to it. The centre `seen` of that is resized to `size`."""
+    """An image is brought to the size `kept`, by `fit`. The middle `seen` of that is resized to `size`."""
 
     kept: tuple[int, int]
     seen: tuple[int, int]
@@ -32,23 +35,49 @@ class ImagePreprocessor(Preprocessor):
     std: tuple[float, ...]
     class_names: Sequence[str] | None = None
     interpolation: str = "bicubic"
-    full_scale: float = 255.0  # the stored value that counts as 1
+    full_scale: float = 255.0  # the kept value that counts as 1
     target_mean: tuple[float, ...] = ()  # for regression
     target_std: tuple[float, ...] = ()
-    squeeze: bool = False  # the whole image is scaled to `kept`, whatever its shape
+    target_names: Sequence[str] = ()
+    task: TaskName = "classification"  # or regression, wherever there is a `target_mean`
+    fit: Literal["crop", "pad", "stretch"] = "crop"
+    value_range: tuple[float, float] | None = None  # black and white, for photos of more than 8 bits
+    legend: Legend | None = None  # of mask files
+    # As fastnn 0.1 did: JPEGs are decoded at reduced size, and random crops come from within `kept`.
+    legacy: bool = False
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> ImagePreprocessor:
         fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+        if "fit" not in fields:
+            fields |= {"fit": "stretch" if fields.pop("squeeze", False) else "crop", "legacy": True}
+        if legend := fields.get("legend"):
+            from fastnn.data.images.legend import Legend
+
+            fields["legend"] = Legend(**legend | {"codes": tuple(legend["codes"])})
         return cls(**fields)
 
     @classmethod
-    def published(cls, image: dict[str, Any], class_names: Sequence[str] | None) -> ImagePreprocessor:
-        size = published_size(image) or (224, 224)
-        kept = kept_size(size, image.get("crop_fraction") or 1.0)
-        interpolation = image.get("interpolation") or "bicubic"
-        mean, std = tuple(image["mean"]), tuple(image["std"])
-        return cls(kept, size, size, mean, std, class_names, interpolation, squeeze=not image.get("crop_fraction"))
+    def published(cls, image: Published, class_names: Sequence[str] | None) -> ImagePreprocessor:
+        size, fraction = as_size(image.get("size")) or (224, 224), image.get("crop_fraction")
+        mean, std, interpolation = tuple(image["mean"]), tuple(image["std"]), image.get("interpolation") or "bicubic"
+        kept = kept_size(size, fraction or 1.0)
+        return cls(kept, size, size, mean, std, class_names, interpolation, fit="crop" if fraction else "stretch")
+
+    def overridden(self, settings: ImageSettings) -> ImagePreprocessor:
+        """With whatever `settings` give in place of its own."""
+        changes: dict[str, Any] = {
+            name: _for_each_channel(values, self.channels, name)
+            for name in ("mean", "std")
+            if (values := getattr(settings, name))
+        }
+        size = changes["size"] = as_size(settings.size) or self.size
+        if isinstance(settings, PhotoSettings):
+            changes |= {name: v for name in ("fit", "interpolation", "value_range") if (v := getattr(settings, name))}
+            seen = changes["seen"] = size if self.seen == self.size else self.seen
+            if settings.crop_fraction or seen != self.seen:
+                changes["kept"] = kept_size(seen, settings.crop_fraction or self.seen[0] / self.kept[0])
+        return replace(self, **changes)
 
     def files(self) -> dict[str, bytes]:
         return stored.files("image", **asdict(self))
@@ -57,20 +86,24 @@ class ImagePreprocessor(Preprocessor):
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def framing(self) -> Framing:
+        from fastnn.data.images.framing import Framing
+
+        return Framing(self.kept, self.seen, self.channels, self.interpolation, self.fit, self.value_range, self.legacy)
+
     def info(self) -> DataInfo:
-        shape = (self.channels, *self.size)
-        if self.target_mean:
-            return DataInfo("regression", "image", shape, len(self.target_mean))
-        return DataInfo("classification", "image", shape, len(self.class_names or ()))
+        task = "regression" if self.target_mean else self.task
+        return DataInfo(task, "image", (self.channels, *self.size), len(self.target_mean or self.class_names or ()))
 
     def affine(self) -> np.ndarray:
         mean, std = np.array(self.mean), np.array(self.std)
         return np.stack([1 / (self.full_scale * std), -mean / std]).astype(np.float32)
 
-    def rendering(self, **augment: Any) -> Rendering:
+    def rendering(self) -> Rendering:
         top, left = (round((kept - seen) / 2) for kept, seen in zip(self.kept, self.seen, strict=True))
         grey = float(np.mean(self.mean)) * self.full_scale
-        return Rendering(self.size, (top, left, *self.seen), len(self.class_names or ()), grey, **augment)
+        return Rendering(self.size, (top, left, *self.seen), len(self.class_names or ()), grey)
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
         """(N, C, H, W) for the model, from kept pixels (N, H, W, C), by the kernel that validation uses."""
@@ -84,23 +117,31 @@ class ImagePreprocessor(Preprocessor):
     def read(
         self, inputs: Sequence[str], batch_size: int, skip_unreadable: bool = False
     ) -> Iterator[tuple[list[str], np.ndarray]]:
-        from fastnn.data.images.reading import named_pixels
+        from fastnn.data.images.inputs import named_pixels
 
-        with ThreadPoolExecutor() as pool:
-            for are_arrays, group in itertools.groupby(inputs, lambda name: name.lower().endswith((".npy", ".npz"))):
-                for names, pixels in named_pixels(list(group), are_arrays, self, batch_size, pool, skip_unreadable):
-                    yield names, self.normalise(pixels)
+        for names, pixels in named_pixels(inputs, self, batch_size, skip_unreadable):
+            yield names, self.normalise(pixels)
+
+    def convert(self, samples: Sequence[Sample]) -> np.ndarray:
+        from fastnn.data.images.inputs import sample_pixels
+
+        return self.normalise(np.stack([sample_pixels(sample, self) for sample in samples]))
+
+    def class_map(self, scores: np.ndarray, source: str | Sample) -> np.ndarray:
+        """What a crop has hidden from the model gets 255, or the first number after the classes."""
+        from fastnn.data.images.inputs import own_size
+
+        return self.framing.class_map(scores, own_size(source, self), unseen=max(255, len(scores)))
 
 
-def published_size(image: dict[str, Any]) -> tuple[int, int] | None:
-    size = image.get("size")
+def as_size(size: int | Sequence[int] | None) -> tuple[int, int] | None:
     if not size:
         return None
     return (size, size) if isinstance(size, int) else (size[-2], size[-1])
 
 
-def chosen_size(settings: ImageSettings, image: dict[str, Any], default: tuple[int, int]) -> tuple[int, int]:
-    return (settings.size, settings.size) if settings.size else published_size(image) or default
+def chosen_size(settings: ImageSettings, image: Published, default: tuple[int, int]) -> tuple[int, int]:
+    return as_size(settings.size) or as_size(image.get("size")) or default
 
 
 def kept_size(size: tuple[int, int], crop_fraction: float) -> tuple[int, int]:
@@ -114,17 +155,20 @@ def measured_ids(samples: int, kept: tuple[int, int]) -> np.ndarray:
 
 
 def statistics(
-    settings: ImageSettings, image: dict[str, Any], pixels: np.ndarray, full_scale: float = 255.0
+    settings: ImageSettings, image: Published, pixels: np.ndarray, full_scale: float = 255.0
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Mean and std for each channel: the config's, else the published model's, else those of `pixels`."""
-    channels = pixels.shape[-1]
-    chosen = {"mean": settings.mean or image.get("mean"), "std": settings.std or image.get("std")}
-    for name, values in chosen.items():
-        if not values:
+    channels, chosen = pixels.shape[-1], []
+    for name in ("mean", "std"):
+        if not (values := getattr(settings, name) or image.get(name)):
             measure = getattr(np, name)
             values = [float(measure(pixels[..., each], dtype=np.float64)) / full_scale for each in range(channels)]
             values = [float(f"{value:.6g}") or float(name == "std") for value in values]
-        elif len(values) not in (1, channels):
-            raise UserError(f"{name} has {len(values)} values, and the images {channels} channels", ("data", name))
-        chosen[name] = tuple(values) * (channels // len(values))
-    return chosen["mean"], chosen["std"]  # type: ignore[return-value]
+        chosen.append(_for_each_channel(values, channels, name))
+    return chosen[0], chosen[1]
+
+
+def _for_each_channel(values: Sequence[float], channels: int, name: str) -> tuple[float, ...]:
+    if len(values) not in (1, channels):
+        raise UserError(f"{name} has {len(values)} values, and the images {channels} channels", ("data", name))
+    return tuple(values) * (channels // len(values))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fastnn.data import cache, labels, order, stored
-from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
+from fastnn.data.base import Dataset, ModelNeeds, Preprocessor, Split
 from fastnn.data.download import Download, fetch
 from fastnn.data.images.dataset import ImageDataset
 from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, measured_ids, statistics
@@ -100,25 +100,31 @@ def small_images(
     fitted: Preprocessor | None,
     source: Path | None,
     target_scale: tuple[tuple[float, ...], tuple[float, ...]] = ((), ()),
+    test: Samples | None = None,
 ) -> Dataset:
-    """Images of one size, kept as they are. Any resizing happens on the device."""
+    """Images of one size, kept as they are. Any resizing happens on the device. The targets' axes say the task."""
     fingerprint = cache.fingerprint(train.inputs, train.targets, val.inputs, val.targets)
+    splits: dict[Split, Samples] = {"train": train, "val": val}
+    splits |= {"test": test} if test else {}
     images = stored.expected(fitted, ImagePreprocessor)
     channels = images.channels if images else len(needs.image.get("mean") or ())
     if channels == 3 and train.inputs.shape[3] == 1:
-        train, val = (Samples(part.inputs.repeat(3, axis=3), part.targets) for part in (train, val))
-    kept = train.inputs.shape[1], train.inputs.shape[2]
-    full_scale = 255.0 if train.inputs.dtype == np.uint8 else 1.0
+        splits = {split: Samples(part.inputs.repeat(3, axis=3), part.targets) for split, part in splits.items()}
+    pixels = splits["train"].inputs
+    kept, full_scale = (pixels.shape[1], pixels.shape[2]), 255.0 if pixels.dtype == np.uint8 else 1.0
     if images is None:
-        measured = train.inputs[measured_ids(len(train.inputs), kept)]
-        mean, std = statistics(settings, needs.image, measured, full_scale)
+        mean, std = statistics(settings, needs.image, pixels[measured_ids(len(pixels), kept)], full_scale)
         size = chosen_size(settings, needs.image, kept)
         images = ImagePreprocessor(kept, kept, size, mean, std, class_names, "bicubic", full_scale, *target_scale)
-    elif images.channels != train.inputs.shape[3] or len(images.class_names or ()) != len(class_names or ()):
+        if train.targets.ndim == 3:
+            images = replace(images, task="segmentation", fit="stretch")
+        elif train.targets.ndim == 2:
+            images = replace(images, task="multi_label" if class_names else "regression")
+    elif images.channels != pixels.shape[3] or len(images.class_names or ()) != len(class_names or ()):
         raise UserError("the model was trained on images with other channels or classes than these", ("data",))
     elif (images.kept, images.full_scale) != (kept, full_scale):
         images = replace(images, kept=kept, seen=kept, full_scale=full_scale)
-    return ImageDataset({"train": train, "val": val}, images, settings.augment, fingerprint, source)
+    return ImageDataset(splits, images.overridden(settings), settings.augment, fingerprint, source)
 
 
 def _read_idx_set(folder: Path, torchvision_name: str) -> list[Samples]:

@@ -1,27 +1,18 @@
-"""Image files, as cameras and editors write them."""
-
-from __future__ import annotations
+"""Image files, as cameras, microscopes and editors write them."""
 
 import functools
 import io
-import logging
-import os
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from fastnn.data import paths
 from fastnn.errors import UserError
 
-if TYPE_CHECKING:
-    from fastnn.data.images.preprocessor import ImagePreprocessor
-
-logger = logging.getLogger("fastnn")
 MAX_PIXELS = 300_000_000
 _FORMATS = {
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
@@ -35,11 +26,28 @@ _FORMATS = {
     "PPM": ".ppm .pgm .pbm .pnm",
 }
 SUFFIXES = tuple(" ".join(_FORMATS.values()).split())
-_DRAFT_MARGIN = 2  # a JPEG is decoded small, which is many times faster, but to at least this times what is kept
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 class UnreadableImageError(UserError):
-    """The message says why, and leaves the file for the caller to name."""
+    def __init__(self, file: str, reason: str) -> None:
+        super().__init__(f"cannot read {file}: {reason}")
+        self.file, self.reason = file, reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.file, self.reason)
+
+
+class MissingImageError(UnreadableImageError):
+    """The file system's fault, which may pass, and not the content's."""
+
+
+class Header(NamedTuple):
+    height: int  # when upright
+    width: int
+    is_deep: bool
 
 
 def is_image(name: str) -> bool:
@@ -67,117 +75,112 @@ def file_bytes(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        raise UnreadableImageError(str(error.strerror)) from error
+        raise MissingImageError(path, str(error.strerror)) from error
 
 
-def decode(data: bytes, how: ImagePreprocessor) -> np.ndarray:
-    """Upright uint8 pixels of shape (*how.kept, how.channels)."""
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+@contextmanager
+def blamed_on(file: str) -> Iterator[None]:
+    """Decoders raise every kind of error on a damaged file."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
-        if image.width * image.height > MAX_PIXELS:
-            raise UnreadableImageError(too_large)
-        image.draft(None, (_DRAFT_MARGIN * max(how.kept),) * 2)
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _fitted(_eight_bit(image, "L" if how.channels == 1 else "RGB"), how)
-    except UnidentifiedImageError:
-        if data[4:8] == b"ftyp" and "HEIF" not in _formats():
-            raise UnreadableImageError("HEIC needs pillow-heif: run `pip install pillow-heif`") from None
-        raise UnreadableImageError("it is not an image in a known format" if data else "it is empty") from None
-    except Image.DecompressionBombError:
-        raise UnreadableImageError(too_large) from None
+        yield
     except (MemoryError, UnreadableImageError):
         raise
-    except Exception as error:  # decoders raise every kind on damaged files
-        raise UnreadableImageError(str(error).strip()) from error
+    except Exception as error:
+        raise UnreadableImageError(file, str(error).strip() or type(error).__name__) from error
 
 
-def read_image(path: str, how: ImagePreprocessor) -> np.ndarray:
+def _check_size(pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def open_image(data: bytes) -> ImageFile.ImageFile | np.ndarray:
+    """With only its header read; or the values of a TIFF that Pillow has no mode for, such as float RGB."""
     try:
-        return decode(file_bytes(path), how)
-    except UnreadableImageError as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        image = Image.open(io.BytesIO(data), formats=_formats())
+    except Image.DecompressionBombError:
+        _check_size(MAX_PIXELS + 1)
+    except UnidentifiedImageError:
+        if data.startswith(_TIFF_STARTS):
+            return _tiff_values(data)
+        if data[4:8] == b"ftyp" and "HEIF" not in _formats():
+            raise ValueError("HEIC needs pillow-heif: run `pip install pillow-heif`") from None
+        raise ValueError("it is not an image in a known format" if data else "it is empty") from None
+    _check_size(image.width * image.height)
+    return image
 
 
-def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion would clip these at 255
+def _tiff_values(data: bytes) -> np.ndarray:
+    try:
+        import tifffile
+    except ImportError:
+        raise ValueError("it is damaged, or a kind of TIFF that needs tifffile: run `pip install tifffile`") from None
+    with tifffile.TiffFile(io.BytesIO(data)) as tiff:
+        page = tiff.pages.first
+        _check_size(page.imagelength * page.imagewidth)
+        if page.samplesperpixel not in (1, 3):
+            raise ValueError(f"it has {page.samplesperpixel} bands, and a photo has 1 or 3: use data.type npz")
+        return np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray()
+
+
+def header(data: bytes) -> Header:
+    image = open_image(data)
+    if isinstance(image, np.ndarray):
+        return Header(image.shape[0], image.shape[1], True)
+    is_deep = has_deep_mode(image) or _has_deep_colour(image)
+    exif = Image.Image.getexif(image)  # a PNG's own method would decode it
+    # A TIFF's size is upright already.
+    is_sideways = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in _SIDEWAYS
+    return Header(*(image.size if is_sideways else image.size[::-1]), is_deep)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def has_deep_mode(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _raw_mode(arguments: str | tuple | None) -> str:
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    return any(_raw_mode(tile[3])[:-1] in ("RGB;16", "RGBA;16", "RGBX;16") for tile in image.tile or ())
+
+
+def deep_values(data: bytes) -> np.ndarray | None:
+    """The upright values, as (H, W) or (H, W, 3), of a file with more than 8 bits for each."""
+    image = open_image(data)
+    if isinstance(image, np.ndarray):
+        return image
+    if has_deep_mode(image):
+        return np.asarray(upright(image))
+    if not _has_deep_colour(image):
+        return None
+    # Of 16-bit colour, Pillow keeps the high bytes. Told the other byte order, it keeps the low ones.
+    swapped = Image.open(io.BytesIO(data), formats=_formats())
+    swapped.tile = [tile._replace(args=_in_other_order(tile.args)) for tile in swapped.tile]
+    high, low = (np.asarray(upright(each))[..., :3] for each in (image, swapped))
+    return high.astype(np.uint16) << 8 | low
+
+
+def _in_other_order(arguments: str | tuple | None) -> str | tuple:
+    mode = _raw_mode(arguments)
+    mode = mode[:-1] + _OTHER_BYTE[mode[-1]]
+    return (mode, *arguments[1:]) if isinstance(arguments, tuple) else mode
+
+
+def eight_bit(image: Image.Image | np.ndarray, mode: str) -> Image.Image:
+    if isinstance(image, np.ndarray) or has_deep_mode(image):  # Pillow's own conversion would clip these at 255
+        is_float = np.asarray(image).dtype.kind == "f"
         values = np.nan_to_num(np.asarray(image, np.float32))
-        ranges = (1, 255, 65535) if image.mode == "F" else (65535,)
+        ranges = (1, 255, 65535) if is_float else (65535,)
         white = next((limit for limit in ranges if values.max() <= limit), values.max())
         image = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:  # on white, as viewers show it
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
-
-
-def _fitted(image: Image.Image, how: ImagePreprocessor) -> np.ndarray:
-    """The centre of this is what resizing the shorter side, and then cropping, gives in timm and torchvision."""
-    sides, spans = (image.height, image.width), []
-    tight = int(how.kept[1] * sides[0] > how.kept[0] * sides[1])  # the axis that is kept whole
-    for side, kept, seen, margin in zip(sides, how.kept, how.seen, how.rendering().box, strict=False):
-        scaled = kept if how.squeeze else side * how.kept[tight] // sides[tight]
-        start = min(max(round((scaled - seen) / 2) - margin, 0), scaled - kept)
-        spans.append((start * side / scaled, (start + kept) * side / scaled))
-    (top, bottom), (left, right) = spans
-    resized = image.resize(how.kept[::-1], Image.Resampling[how.interpolation.upper()], (left, top, right, bottom))
-    return np.asarray(resized).reshape(*how.kept, -1)
-
-
-def named_pixels(
-    inputs: Sequence[str],
-    are_arrays: bool,
-    how: ImagePreprocessor,
-    batch_size: int,
-    pool: Executor,
-    skip_unreadable: bool,
-) -> Iterator[tuple[list[str], np.ndarray]]:
-    """For `predict`: batches of kept pixels, from image files, folders and globs, or from NumPy files."""
-    if are_arrays:
-        from fastnn.data.npz.dataset import numbered_batches, read_inputs
-
-        for name in inputs:
-            yield from numbered_batches(name, _as_kept(read_inputs(Path(name)), how, name), batch_size)
-        return
-    if how.full_scale != 255 or how.channels not in (1, 3):
-        raise UserError("this model was trained on arrays that are not 8-bit pictures: give a .npy file like them")
-    files = []
-    for name in inputs:
-        found = [name] if os.path.isfile(name) else [str(f) for f in paths.matching(Path(name)) if is_image(f.name)]
-        if not found:
-            raise UserError(f"{name} holds no images ({' '.join(SUFFIXES)})")
-        files += found
-    any_read = False
-    for start in range(0, len(files), batch_size):
-        names, pixels = [], []
-        for name, job in [(name, pool.submit(read_image, name, how)) for name in files[start : start + batch_size]]:
-            try:
-                pixels.append(job.result())
-                names.append(name)
-            except UserError as error:
-                if not skip_unreadable:
-                    mend = (
-                        "Mend or remove it, or pass --skip-unreadable" if is_image(name) else "This model takes images"
-                    )
-                    raise UserError(f"{error}\n{mend}") from error
-                logger.warning("%s", error)
-        if names:
-            any_read = True
-            yield names, np.stack(pixels)
-    if not any_read:
-        raise UserError("none of the images can be read")
-
-
-def _as_kept(x: np.ndarray, how: ImagePreprocessor, name: str) -> np.ndarray:
-    shape = (*how.kept, how.channels)
-    if x.shape[-3:] == shape:
-        pixels = x.reshape(-1, *shape)
-    elif x.shape[-3:] == (how.channels, *how.kept):
-        pixels = x.reshape(-1, how.channels, *how.kept).transpose(0, 2, 3, 1)
-    elif x.shape[-2:] == how.kept:
-        pixels = x.reshape(-1, *how.kept, 1).repeat(how.channels, axis=3)
-    else:
-        raise UserError(f"{name} has shape {x.shape}, and the model takes images of height, width and channels {shape}")
-    if how.full_scale == 255 and x.dtype.kind == "f":
-        raise UserError(f"{name} is {x.dtype}, and the model was trained on uint8 pixels from 0 to 255: convert it")
-    return np.ascontiguousarray(pixels, np.float32)

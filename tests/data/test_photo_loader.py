@@ -1,0 +1,180 @@
+import shutil
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from fastnn.core.backend import get_backend
+from fastnn.data.base import Shard
+from fastnn.data.images import survey
+from fastnn.data.images.framing import CROP_DRAWS, Framing
+from fastnn.errors import RunError, UserError
+from tests.data.helpers import draw, training, validation
+from tests.data.test_image_folder import RAW, fill, noise, photos
+
+CROPS = {"resized_crop": [0.2, 1], "flip": True, "mixup": 1}
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, threads decode")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Every set counts as too large to be read before training."""
+    monkeypatch.setattr(survey, "SMALL_SET", 4)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, decode = [], Framing.decode
+    monkeypatch.setattr(Framing, "decode", lambda *arguments: calls.append(1) or decode(*arguments))
+    return calls
+
+
+def assert_same(got, wanted):
+    for mine, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_array_equal(mine, theirs)
+
+
+@pytest.mark.parametrize("augment", [CROPS, {"crop_padding": 1, "cutmix": 1}])
+def test_workers_streaming_and_the_cache_change_no_batch_and_epochs_differ(tmp_path, device, augment):
+    ways = [{"stream": False, "cache": False}, {"stream": True, "workers": 0}, {"stream": True, "workers": 4}]
+    datasets = [photos(fill(tmp_path), augment=augment, crop_fraction=0.8, **way) for way in ways]
+    assert len({dataset.fingerprint for dataset in datasets}) == 1
+    steps, shard = [0, 1, 2, 3, 9, 4], Shard(1, 2)
+    first, *others = ([*training(d, 6, steps, device, shard=shard), *validation(d, 2, device)] for d in datasets)
+    for batches in others:
+        assert_same(batches, first)
+    assert not np.array_equal(first[1][:2], first[1][2:4])
+    np.testing.assert_array_equal(datasets[0].picture("val", 1), datasets[2].picture("val", 1))
+
+
+def test_ranks_and_the_starting_step_change_no_crop_and_the_seed_does(tmp_path, device):
+    dataset = photos(fill(tmp_path, each=9), augment=CROPS)
+    whole = training(dataset, 20, [0, 1, 2], device)
+    ranks = [training(dataset, 20, [2], device, shard=Shard(rank, 2)) for rank in range(2)]
+    assert_same([np.concatenate(part, axis=1) for part in zip(*ranks, strict=True)], [part[2:] for part in whole])
+    assert not np.array_equal(training(dataset, 20, [0], device, seed=1)[0], whole[0][:1])
+
+
+@linux_only
+def test_processes_give_the_batches_of_threads_and_end_with_them(tmp_path, monkeypatch):
+    settings = {"augment": CROPS, "workers": 2, "cache": False}
+    wanted, before = training(photos(fill(tmp_path), **settings), 12, range(6)), set(psutil.Process().children())
+    monkeypatch.setattr(survey, "_FEW", 0)
+    dataset = photos(tmp_path, **settings)
+    assert set(psutil.Process().children()) - before
+    assert_same(training(dataset, 12, range(6)), wanted)
+    assert set(psutil.Process().children()) <= before
+
+
+@linux_only
+def test_a_worker_that_dies_is_reported(tmp_path, monkeypatch):
+    before = set(psutil.Process().children())
+    monkeypatch.setattr(survey, "_FEW", 0)
+    dataset = photos(fill(tmp_path), workers=2)
+    for worker in set(psutil.Process().children()) - before:
+        worker.kill()
+    with pytest.raises(RunError, match="decodes photos ended with status -9"):
+        training(dataset, 12, [0])
+
+
+def coordinates(root, height, width):
+    """Red counts a photo's rows, and green its columns, from 0 to 255."""
+    rows, columns = np.meshgrid(np.linspace(0, 255, height), np.linspace(0, 255, width), indexing="ij")
+    for path in fill(root, each=6).rglob("*.jpg"):
+        Image.fromarray(np.dstack([rows, columns, rows]).round().astype(np.uint8)).save(path, "PNG")
+    return root
+
+
+@pytest.mark.parametrize("areas", [[0.05, 0.3], [0.9, 1]])
+def test_random_crops_reach_every_edge_of_a_wide_photo(tmp_path, device, areas):
+    dataset = photos(coordinates(tmp_path, 30, 120), augment={"resized_crop": areas}, size=20, **RAW)
+    crops = np.concatenate(training(dataset, 15, range(12), device)[0])
+    assert crops[:, :2].min((0, 2, 3)).max() < 10 and crops[:, :2].max((0, 2, 3)).min() > 245
+    heights, widths = np.ptp(crops[:, 0], (1, 2)) * 30, np.ptp(crops[:, 1], (1, 2)) * 120
+    assert (heights / widths).min() > 0.68 and (heights / widths).max() < 1.45
+
+
+def test_random_crops_have_torchvisions_areas_and_shapes():
+    draws = np.random.default_rng(0).random((2000, CROP_DRAWS)).tolist()
+    crops = [Framing((8, 8), (8, 8)).random_crop((1000, 1000), (0.08, 0.7), each) for each in draws]
+    heights, widths = np.array([[span.stop - span.start for span in crop] for crop in crops]).T
+    np.testing.assert_allclose(np.quantile(heights * widths / 1e6, [0, 0.5, 1]), [0.08, 0.39, 0.7], atol=0.02)
+    np.testing.assert_allclose(np.quantile(heights / widths, [0, 0.5, 1]), [3 / 4, 1, 4 / 3], atol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"interpolation": "bilinear", "size": [6, 10]}, {"fit": "pad"}])
+def test_the_gpu_crops_what_the_cpu_does(tmp_path, settings):
+    noise(fill(tmp_path) / "a/large.jpg", (90, 60))
+    for path in tmp_path.rglob("*.jpg"):  # Pillow rounds between its two passes, and would clip there too
+        Image.open(path).point(lambda level: 64 + level // 2).save(path, "PNG")
+    dataset = photos(tmp_path, augment={"resized_crop": [0.1, 1], "cutmix": 1}, **RAW | settings)
+    (inputs, targets), (wanted, wanted_targets) = (
+        training(dataset, 16, [0, 1, 2, 7], each) for each in ("cuda", "cpu")
+    )
+    np.testing.assert_allclose(inputs, wanted, atol=1.01)
+    np.testing.assert_allclose(targets, wanted_targets, atol=1e-6)
+
+
+def test_only_changed_files_and_damaged_entries_are_decoded_again(tmp_path, cache_folder, request):
+    before = photos(fill(tmp_path))
+    decoded = request.getfixturevalue("decoded")
+    wanted = training(photos(tmp_path), 15, [0])
+    assert photos(tmp_path).fingerprint == before.fingerprint and not decoded
+    short, zeroed, *_ = (path for path in (cache_folder / "data/frames").rglob("*") if path.is_file())
+    short.write_bytes(short.read_bytes()[:99])
+    zeroed.write_bytes(zeroed.read_bytes()[:-64] + bytes(64))
+    assert_same(training(photos(tmp_path), 15, [0]), wanted)
+    assert len(decoded) == 2
+    noise(tmp_path / "a/0.jpg", (30, 30))
+    assert photos(tmp_path).fingerprint != before.fingerprint and len(decoded) == 3
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, cache_folder):
+    wanted = training(photos(fill(tmp_path), cache=False), 15, [0])
+    assert not (cache_folder / "data").exists()
+    cache_folder.mkdir(exist_ok=True)
+    (cache_folder / "data").touch()
+    assert_same(training(photos(tmp_path), 15, [0]), wanted)
+
+
+def test_a_large_set_is_not_read_before_training_and_a_copy_is_the_same_data(tmp_path, large, decoded):
+    dataset = photos(fill(tmp_path / "one", each=20), **RAW)
+    assert len(decoded) <= 8
+    copy = shutil.copytree(tmp_path / "one", tmp_path / "two")
+    assert photos(copy, **RAW).fingerprint == dataset.fingerprint
+    noise(copy / "b/7.jpg", (30, 30))
+    assert photos(copy, **RAW).fingerprint != dataset.fingerprint
+
+
+@pytest.mark.parametrize("settings", [{"stream": False}, {"stream": True}, {"augment": {"resized_crop": [0.5, 1]}}])
+def test_a_damaged_file_in_a_large_set_is_named_and_the_run_goes_on(tmp_path, large, caplog, device, settings):
+    for split in ("train", "val"):
+        (fill(tmp_path / split, each=4) / "b/1.jpg").write_bytes(noise(tmp_path / "whole.jpg").read_bytes()[:700])
+    dataset = photos(tmp_path, **settings)
+    batches = training(dataset, 4, range(6), device)
+    assert caplog.text.count(f"Leaving out {tmp_path / 'train/b/1.jpg'}, which cannot be read") == 1
+    assert np.bincount(batches[1].ravel()).tolist() == [8, 8, 8]
+    assert_same(training(dataset, 4, [3, 4, 5], device), [part[3:] for part in batches])
+
+    evaluation = dataset.eval_batches("val", get_backend(device), 4, Shard())
+    assert draw(evaluation, range(3), device)[1][1].tolist() == [1, 1, 1, -100]
+    assert evaluation.sample_ids(1).tolist() == [4, 6, 7]
+    with pytest.raises(UserError, match=r"2 images cannot be read:\n.*train.b.1\.jpg: .*\n.*val.b.1\.jpg"):
+        dataset.verify()
+
+
+def test_a_large_set_of_which_much_is_damaged_stops(tmp_path, large):
+    for path in (fill(tmp_path, each=30) / "b").iterdir():
+        path.write_bytes(b"<html>")
+    with pytest.raises(UserError, match=r"not an image in a known format\. That makes 20 of 81 photos"):
+        training(photos(tmp_path), 27, range(3))
+
+
+def test_a_file_that_vanishes_is_named(tmp_path):
+    dataset = photos(fill(tmp_path), workers=2)
+    shutil.rmtree(tmp_path / "b")
+    with pytest.raises(UserError, match=r"cannot read .*b.\d\.jpg: No such file.*skip_unreadable"):
+        training(dataset, 15, [0])
