@@ -7,6 +7,7 @@ import fastnn
 from fastnn import nn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
+from fastnn.step.options import Compute
 from tests.zoo.helpers import batch, build, images, text
 
 SMALL = {"depth": 2, "heads": 2, "width": 8}
@@ -73,3 +74,39 @@ def test_a_unet_gives_a_logit_for_each_pixel_and_trains_all_that_it_holds(encode
 def test_a_unet_refuses_other_encoders(encoder, message):
     with pytest.raises(UserError, match=message):
         build(DataInfo("segmentation", "image", (3, 32, 32), 2), name="unet", encoder=encoder)
+
+
+_PAIRS = DataInfo("classification", "tokens", (32,), 3, vocabulary=11, pad_id=5, separator_id=2)
+_WIDE = {"depth": 1, "heads": 2, "width": 64}
+ON_THE_GPU = {
+    "convnext": (images(3, 32), {"name": "convnext", "depths": [1, 1], "widths": [16, 40], "layer_scale": 1.0}),
+    "efficientnet": (images(3, 32), {"name": "efficientnet", "stages": [[1, 3, 1, 16, 1], [6, 5, 2, 24, 2]]}),
+    "tf_efficientnet": (images(3, 30), {"name": "efficientnet", "stages": [[6, 5, 2, 24, 1]], "padding": "same"}),
+    "dinov2": (images(3, 56), {"name": "dinov2", "drop_path": 0.3, **_WIDE, "depth": 2}),
+    "unet": (
+        DataInfo("segmentation", "image", (3, 36, 32), 3),
+        {"name": "unet", "encoder": {"name": "resnet", "depths": [1, 1], "width": 16}},
+    ),
+    "bert": (_PAIRS, {"name": "bert", "context": 32, "attention_dropout": 0.0, **_WIDE}),
+    "qwen3": (_PAIRS, {"name": "llama", "context": 32, "qk_norm": True, "window": 8, "kv_heads": 1, **_WIDE}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.01), ("bf16", 0.15)])
+@pytest.mark.parametrize("name", ON_THE_GPU)
+def test_gradients_on_the_gpu_are_those_on_the_cpu(name, precision, tolerance):
+    info, keys = ON_THE_GPU[name]
+
+    def gradients(device, compute):
+        fastnn.manual_seed(0)
+        model = build(info, **keys).to(device)
+        with compute.active():
+            logits = model(batch(info, 8, device))
+            directions = np.random.default_rng(1).normal(size=logits.shape).astype(np.float32)
+            (logits.float() * fastnn.tensor(directions, device=device)).sum().backward()
+        return np.concatenate([parameter.grad.numpy().ravel() for parameter in model.parameters()])
+
+    found, expected = gradients("cuda", Compute(precision)), gradients("cpu", Compute())
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
