@@ -135,7 +135,7 @@ class _Pass:
     ) -> None:
         q, scoring = self.q, self.scoring
         form = [
-            "Wgmma" if is_hopper(q) else "MmaSync",
+            "Wgmma" if is_hopper(q) and not TUNING.get("mma") else "MmaSync",
             *(q.shape[3], self.v.shape[3]),
             "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
             *(int(scoring.documents is not None), int(scoring.dropout is not None), *block[:3]),
