@@ -160,6 +160,10 @@ def _cuda_libraries(newest: int) -> Iterator[Finding]:
     for requirement in unfit:
         yield _package(requirement)._replace(mend=_install(*unfit) if requirement is unfit[-1] else "")
     yield from (trial._replace(mend="") if unfit else trial for trial in trials)
+    if len(trials) > 1:
+        (nccl,) = _requirements(_CUDA_EXTRAS[major].replace("cuda", "nccl"))
+        absent = Finding("absent", nccl.name, "needed only for training on several GPUs", _install(nccl))
+        yield _package(nccl) if _version(nccl.name) else absent
 
 
 def _devices() -> Iterator[Finding]:
@@ -179,10 +183,10 @@ def _devices() -> Iterator[Finding]:
 
 
 def try_out(device: str) -> None:
-    """A convolution, one of our own kernels and a matrix product, in the device's fastest type."""
-    images, weight = np.ones((2, 8, 4, 4), np.float32), np.full((8, 8, 1, 1), 0.25, np.float32)
+    """A convolution that a GPU gives to cuDNN, one of our own kernels and a GEMM, in the device's fastest type."""
+    images, weight = np.ones((2, 16, 6, 6), np.float32), np.full((8, 16, 3, 3), 1 / 16, np.float32)
     x, w = (fastnn.tensor(values, device=device).to(get_backend(device).fastest_dtype) for values in (images, weight))
     rows = functional.conv2d(x, w).relu().reshape(16, 16)
     result = (rows @ rows).to(fastnn.float32).to("cpu").numpy()
-    if not np.array_equal(result, np.full((16, 16), 16 * 2 * 2)):
-        raise ArithmeticError(f"the result was {result.min()} to {result.max()}, and should be 64")
+    if not np.array_equal(result, np.full((16, 16), 16 * 9 * 9)):
+        raise ArithmeticError(f"the result was {result.min()} to {result.max()}, and should be 1296")

@@ -2,10 +2,13 @@
 
 import functools
 import math
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from packaging.version import Version
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Shape
@@ -14,19 +17,27 @@ from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import DeviceUnavailableError, RunError
 from fastnn.ops.window import Window
 
-OLDEST_VERSION = 91501
+_OLDEST, _OLDEST_ON_BLACKWELL = "9.15.1", "9.18.1"
 _WORKSPACE_BYTES = 1 << 30  # for a convolution
 _loading = threading.Lock()
 
 
 @functools.cache
 def _library() -> Any:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+    """Left alone, the frontend misses wheels outside the main site-packages, and prefers a system's CUDA 12."""
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     with _loading:
-        load_nvidia_dynamic_lib("cudart")  # in an install from pip alone, the frontend would not find it
+        try:
+            # cuDNN asks for the middle two by name, and so gets these.
+            cudart, _, _, library = map(load_nvidia_dynamic_lib, ("cudart", "cublasLt", "nvrtc", "cudnn"))
+        except DynamicLibNotFoundError as error:
+            raise DeviceUnavailableError(f"{str(error).splitlines()[0]}; see `fastnn doctor`") from error
+        if cudart.abs_path:
+            os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", cudart.abs_path)
         import cudnn
 
+        cudnn._pybind_module._set_dlhandle_cudnn(library._handle_uint)
     return cudnn
 
 
@@ -34,11 +45,17 @@ def version() -> str:
     return _library().backend_version_string()
 
 
+def require_version(capability: int) -> None:
+    oldest = _OLDEST_ON_BLACKWELL if capability >= 100 else _OLDEST
+    if Version(version()) < Version(oldest):
+        raise DeviceUnavailableError(
+            f"cuDNN {version()} is too old for this card: install {oldest} or newer; see `fastnn doctor`"
+        )
+
+
 @functools.cache
 def _handle(device: int, user: int) -> Any:
     """Each building thread, and each stream, has its own."""
-    if _library().backend_version() < OLDEST_VERSION:
-        raise DeviceUnavailableError(f"cuDNN {version()} is too old: install 9.15.1 or newer; see `fastnn doctor`")
     return _library().create_handle()
 
 
@@ -88,6 +105,7 @@ class _GraphProblem(Launchable):
         return graph
 
     def build(self, runtime: Any) -> Plan:
+        require_version(runtime.capability)
         cudnn = _library()
         refusal = f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit"
         try:

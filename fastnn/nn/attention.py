@@ -3,7 +3,7 @@
 import math
 
 from fastnn.core import dtypes
-from fastnn.core.tensor import Tensor
+from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.nn import functional as F
 from fastnn.nn import init
@@ -11,7 +11,9 @@ from fastnn.nn.arguments import refuse
 from fastnn.nn.linear import Linear
 from fastnn.nn.module import Module, Parameter, blank
 from fastnn.nn.positions import RotaryPositions
+from fastnn.ops.attention import Attention
 from fastnn.ops.constructors import arange, zeros
+from fastnn.ops.dropout import dropout_op
 
 
 def _projection(rows: int, columns: int) -> Parameter:
@@ -22,7 +24,7 @@ class MultiheadAttention(Module):
     """With `num_kv_heads`, groups of query heads share one key and value head. `rotary` adds rotary positions.
 
     Masks are True where a query may not look, or are added to the scores. A query that may look nowhere gets
-    zeros. `need_weights=False` takes the fused path.
+    zeros. `need_weights=False` saves computing the matrix of weights.
     """
 
     def __init__(
@@ -79,14 +81,13 @@ class MultiheadAttention(Module):
         q, k, v = (self._as_heads(each) for each in self._project(query, key, value))
         q, k = (self.rotary(q), self.rotary(k)) if self.rotary else (q, k)
         mask = self._merged(None if is_causal else attn_mask, key_padding_mask, q, k)
-        dropout, weights = self.dropout if self.training else 0.0, None
-        if need_weights:
-            weights = F.dropout(_weights(q, _for_each_head(k, q), mask, is_causal), dropout)
-            mixed = weights @ _for_each_head(v, q)
+        dropout, weights = dropout_op(self.dropout, self.training), None
+        mixed = apply(Attention(is_causal, dropout=dropout), q, k, v, mask)
+        if need_weights:  # apart from the result, so that a compiled step drops them where nothing reads them
+            weights = _weights(q, _for_each_head(k, q), mask, is_causal)
+            weights = apply(dropout, weights) if dropout else weights
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights.squeeze(0) if query.ndim == 2 else weights
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, enable_gqa=True)
         mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
         return self.out_proj(mixed.reshape(query.shape)), weights
 
@@ -106,7 +107,7 @@ class MultiheadAttention(Module):
         return x.reshape(*x.shape[:2], -1, self.head_dim).transpose(1, 2)
 
     def _merged(self, mask: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-        """Both masks as the one that `scaled_dot_product_attention` takes."""
+        """Both masks as the one that the attention op takes."""
         (batch, heads, queries, _), keys, masks = q.shape, k.shape[2], []
         if mask is not None:
             if mask.shape not in (shapes := [(queries, keys), (batch * heads, queries, keys)]):

@@ -3,6 +3,7 @@ from click.testing import CliRunner
 
 from fastnn.check import doctor
 from fastnn.cli import cli
+from fastnn.core.backend import get_backend
 
 # The oldest release of each package that the `cuda` extra allows.
 CUDA_13 = {
@@ -71,6 +72,12 @@ def test_a_card_is_told_from_nvidias_other_devices(tmp_path):
 def test_the_trial_passes_and_can_fail(device, monkeypatch):
     doctor.try_out(device)
     convolve = doctor.functional.conv2d
-    monkeypatch.setattr(doctor.functional, "conv2d", lambda x, weight: convolve(x, weight) + x)
-    with pytest.raises(ArithmeticError, match="should be 64"):
+    monkeypatch.setattr(doctor.functional, "conv2d", lambda x, weight: convolve(x, weight) + 1)
+    with pytest.raises(ArithmeticError, match="should be 1296"):
         doctor.try_out(device)
+
+
+@pytest.mark.gpu
+def test_the_trial_runs_cudnn():
+    kernels = [timing.kernel for timing in get_backend("cuda").profile(lambda: doctor.try_out("cuda"))]
+    assert "convolution forward" in kernels

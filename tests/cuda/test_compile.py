@@ -12,21 +12,12 @@ from fastnn.cuda import compiler
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
 from fastnn.cuda.launch import KernelProblem
-from fastnn.cuda.plan import Plan
 from tests.cuda import steps, test_attention, test_recurrent
 from tests.cuda.test_parity import LARGER, evaluate
-from tests.emulator import EmulatedRuntime
+from tests.emulator import IdleRuntime
 
 pytest.importorskip("cupy", reason="needs the cuda extra")
 pytestmark = pytest.mark.xdist_group("compile")
-
-
-class IdleRuntime(EmulatedRuntime):
-    """Lists the work that it is given, and does none."""
-
-    def build(self, problem):
-        self.problems.append(problem)
-        return Plan(lambda arguments, workspace, stream: None)
 
 
 @pytest.fixture(scope="module")

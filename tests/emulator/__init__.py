@@ -158,6 +158,14 @@ class EmulatedRuntime:
         return launch
 
 
+class IdleRuntime(EmulatedRuntime):
+    """Lists the work that it is given, and does none."""
+
+    def build(self, problem):
+        self.problems.append(problem)
+        return Plan(lambda arguments, workspace, stream: None)
+
+
 def install():
     """Make `cuda:0` the emulator, for the rest of this process."""
     fastnn.cuda.probe = lambda: (1, "")

@@ -77,3 +77,11 @@ def test_the_whole_transformer(options):
 
     sizes = (5, 2, 8), (4, 2, 8)
     assert_twins_agree(lambda nn: nn.Transformer(8, 2, 2, 2, 12, 0.0, **options), *sizes, PADDING, call=call)
+
+
+def test_the_weights_returned_under_dropout_are_those_that_were_used():
+    layer, x = nn.MultiheadAttention(4, 1, dropout=0.5, bias=False, batch_first=True), fastnn.randn(2, 6, 4)
+    result, weights = layer(x, x, x)
+    assert 0.2 < (weights.numpy() == 0).mean() < 0.8
+    expected = layer.out_proj(weights @ (x @ layer.in_proj_weight[8:].T))
+    np.testing.assert_allclose(result.numpy(), expected.numpy(), atol=1e-5)
