@@ -10,7 +10,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.nn import init
 from fastnn.nn.attention import MultiheadAttention
 from fastnn.nn.module import Module, Parameter, blank
-from fastnn.nn.recurrent import GRU, LSTM, _Recurrent
+from fastnn.nn.recurrent import GRU, LSTM, RNN, _Recurrent
 from fastnn.nn.stateless import layer_of
 from fastnn.nn.transformer import Transformer, TransformerDecoderLayer, TransformerEncoderLayer
 
@@ -154,6 +154,25 @@ class LSTMOutputs(_Outputs, LSTM):
 
 class GRUOutputs(_Outputs, GRU):
     """A GRU's output at every position."""
+
+
+class RNNOutputs(RNN):
+    """A plain RNN's output at every position."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        bias: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, nonlinearity, bias, True, dropout, bidirectional)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.forward(x)[0]
 
 
 def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:

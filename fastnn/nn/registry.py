@@ -46,7 +46,7 @@ _add({"in_channels": 1}, conv_transpose1d=nn.ConvTranspose1d, conv_transpose2d=n
 _add({"num_features": 1}, batch_norm1d=nn.BatchNorm1d, batch_norm2d=nn.BatchNorm2d)
 _add({"num_channels": 1}, group_norm=nn.GroupNorm)
 _add({"normalized_shape": -1}, layer_norm=nn.LayerNorm, rms_norm=nn.RMSNorm)
-_add({"input_size": -1}, lstm=adapters.LSTMOutputs, gru=adapters.GRUOutputs)
+_add({"input_size": -1}, lstm=adapters.LSTMOutputs, gru=adapters.GRUOutputs, rnn=adapters.RNNOutputs)
 _add({"embed_dim": -1}, multihead_attention=adapters.SelfAttention, cross_attention=adapters.CrossAttention)
 _add({"d_model": -1}, transformer_encoder_layer=adapters.EncoderBlock, transformer_decoder_layer=adapters.DecoderBlock)
 _add({"d_model": -1}, transformer=adapters.EncoderDecoder)

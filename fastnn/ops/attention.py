@@ -89,10 +89,10 @@ def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, ke
 def attend_explicitly(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended, most_scores: int) -> None:
     """GEMMs around a softmax, for as many samples at a time as have `most_scores`."""
     for samples in _runs_of_samples(q, k, most_scores):
-        part, result = scoring.of_samples(samples), out.result[samples]
+        part = scoring.of_samples(samples)
         weights = _weights(q[samples], k[samples], part)
         dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
-        arrays.assign(result, gemm(dropped, v[samples]).reshape(result.shape))
+        _gemm_by_head(dropped, v[samples], 1.0, out.result[samples])
     arrays.assign(out.logsumexp, 0)
 
 
@@ -102,7 +102,7 @@ def attend_explicitly_backward(
     if out.mask is not None:
         arrays.assign(out.mask, 0)
     for samples in _runs_of_samples(q, k, most_scores):
-        part, grad_result, grad_q = scoring.of_samples(samples), _grouped(g[samples], k), out.q[samples]
+        part, grad_result = scoring.of_samples(samples), _grouped(g[samples], k)
         weights = _weights(q[samples], k[samples], part)
         dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
         gemm(dropped.swapaxes(2, 3), grad_result, out=Destination(out.v[samples]))
@@ -112,7 +112,7 @@ def attend_explicitly_backward(
         if out.mask is not None:
             arrays.sum_to_shape(grad_scores, part.mask.shape, Destination(_part(out.mask, samples), add=True))
         grad_scores = _grouped(grad_scores, k)
-        arrays.assign(grad_q, gemm(grad_scores, k[samples], scale=part.scale).reshape(grad_q.shape))
+        _gemm_by_head(grad_scores, k[samples], part.scale, out.q[samples])
         gemm(grad_scores.swapaxes(2, 3), _grouped(q[samples], k), scale=part.scale, out=Destination(out.k[samples]))
 
 
@@ -128,6 +128,13 @@ def _part(array: Array, samples: slice) -> Array:
 def _grouped(q: Array, k: Array) -> Array:
     """Query heads that share a key head, as one long run of queries."""
     return arrays.reshape(q, (q.shape[0], k.shape[1], q.shape[1] // k.shape[1] * q.shape[2], q.shape[3]))
+
+
+def _gemm_by_head(grouped: Array, b: Array, scale: float, out: Array) -> None:
+    if grouped.shape[1] == out.shape[1]:
+        gemm(grouped, b, scale=scale, out=Destination(out))
+    else:
+        arrays.assign(out, gemm(grouped, b, scale=scale).reshape(out.shape))
 
 
 def _weights(q: Array, k: Array, scoring: Scoring) -> Array:

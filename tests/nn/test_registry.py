@@ -22,6 +22,7 @@ ARGUMENTS = {
     "patch_embedding": {"embed_dim": 5, "patch_size": 2},
     "group_norm": {"num_groups": 2},
     "lstm": {"hidden_size": 3, "bidirectional": True},
+    "rnn": {"hidden_size": 3, "nonlinearity": "relu"},
     "gru": {"hidden_size": 3, "num_layers": 2, "dropout": 0.1},
     "multihead_attention": {"num_heads": 2, "num_kv_heads": 1, "rotary": True, "causal": True},
     "cross_attention": {"num_heads": 2, "queries": 3},
