@@ -37,7 +37,7 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """Where to write the file or folder `path`, and any files that go beside it. If the block ends well they are
     renamed into place; otherwise what was there stays. With `durable`, that holds across a power cut too.
     """
-    path = path.resolve()
+    path = path.resolve() if path.is_dir() else path  # `.` has no name. A link to a file is replaced, never followed.
     scratch = None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,7 @@ def command(
         elif not out:
             click.echo("\t".join(map(_shown, prediction.cells(each).values())))
     if out:
-        with atomic(out) as path:
+        with atomic(out.resolve()) as path:
             path.write_text(prediction.as_csv(kept), "utf-8", errors="backslashreplace", newline="")
         logging.getLogger("fastnn").info("Wrote %d predictions to %s", len(kept), out)
 

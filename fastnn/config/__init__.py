@@ -1,7 +1,7 @@
 """YAML to typed settings. Each component declares its own settings, on the base class here."""
 
 from fastnn.config.base import ConfigPath, NameOrPath, Settings
-from fastnn.config.loader import Loaded, load, validate
+from fastnn.config.loader import Loaded, load, read_mapping, validate
 from fastnn.config.problems import ConfigError, Problem, likely
 from fastnn.config.write import dump, to_mapping
 
@@ -15,6 +15,7 @@ __all__ = [
     "dump",
     "likely",
     "load",
+    "read_mapping",
     "to_mapping",
     "validate",
 ]

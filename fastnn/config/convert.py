@@ -38,7 +38,7 @@ class Converter:
         if not (wanted.anything or wanted.scalars - {type(None)} or wanted.choices):
             if wanted.kind_key and re.fullmatch(r"[\w .-]+", node.text):
                 return self._block(Block({}, node.place, shorthand=node), annotation, wanted, key)
-            if wanted.lists and not wanted.blocks and "," not in node.text and accepts(wanted.item(0)).scalars == {str}:
+            if wanted.lists and not wanted.blocks and "," not in node.text and _is_name(accepts(wanted.item(0))):
                 return [self.convert(node, wanted.item(0), (*key, 0))]
         return _scalar(node, wanted)
 
@@ -62,6 +62,11 @@ class Converter:
             )
             entries = {name: item for name, item in entries.items() if name not in dropped}
         return {name: self.convert(item, known.get(name, Any), (*key, name)) for name, item in entries.items()}
+
+
+def _is_name(wanted: Accepts) -> bool:
+    """One name stands for a list of one."""
+    return wanted.scalars | {*map(type, wanted.choices)} == {str}
 
 
 def _is_null(node: Node) -> bool:

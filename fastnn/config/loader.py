@@ -66,6 +66,11 @@ def load(source: Source, schema: type[S], overrides: Overrides = ()) -> Loaded[S
     return Loaded(settings, path and path.absolute(), root)
 
 
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A config as it is written, checked against no settings."""
+    return Converter().convert(_Tree().file(path, ()), Any)
+
+
 @overload
 def validate(schema: type[S], mapping: Any, key: Key = ()) -> S: ...
 @overload

@@ -16,11 +16,11 @@ def entry(name: str, write: Callable[[Path], object]) -> Path:
     path = cache_root() / "data" / name
     if path.exists():
         return path
-    from filelock import FileLock
+    from fastnn import locks  # filelock is slow to import
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
+        with locks.wait_for(Path(f"{path}.lock"), path):
             if not path.exists():
                 with atomic(path) as partial:
                     write(partial)

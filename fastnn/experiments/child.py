@@ -5,8 +5,9 @@ import runpy
 import signal
 import sys
 import threading
+from pathlib import Path
 
-from filelock import FileLock
+from fastnn import locks
 
 
 def _stop_when_orphaned() -> None:
@@ -16,5 +17,5 @@ def _stop_when_orphaned() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
-    with FileLock(sys.argv.pop(1)):
+    with locks.wait_for(Path(sys.argv.pop(1)), "the sweep"):
         runpy.run_module("fastnn", run_name="__main__")

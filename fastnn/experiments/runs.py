@@ -9,20 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from pydantic import ConfigDict
-
-from fastnn.config import Settings, load
+from fastnn.config import read_mapping
 from fastnn.errors import UserError
 
 Record = dict[str, Any]
 
 _SEARCH_DEPTH = 2  # runs/ holds sweeps, which hold runs
-
-
-class _AnyConfig(Settings):
-    """So that showing a run needs neither its data, nor its model, nor the release that made it."""
-
-    model_config = ConfigDict(extra="allow")
 
 
 class Run:
@@ -32,7 +24,8 @@ class Run:
 
     @cached_property
     def config(self) -> Record:
-        return load(self.folder / "config.yaml", _AnyConfig).settings.model_dump()
+        """Unchecked, so that showing a run needs neither its data, nor its model, nor the release that made it."""
+        return read_mapping(self.folder / "config.yaml")
 
     @cached_property
     def config_text(self) -> str:

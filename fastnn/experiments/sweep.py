@@ -7,14 +7,12 @@ is: running again finds each point by its settings, skips it if it is finished, 
 import logging
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-from filelock import FileLock, Timeout
-
+from fastnn import locks
 from fastnn.config import dump, load, to_mapping
 from fastnn.core.children import python_module
 from fastnn.errors import UserError
@@ -39,7 +37,7 @@ def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome
         raise UserError(f"{folder} holds a run, and a sweep needs a folder of its own: choose another with --out")
     (folder / "configs").mkdir(parents=True, exist_ok=True)
     outcome = Outcome()
-    with _only_sweep(folder), _Trainer(folder, debug) as trainer:
+    with locks.claim(folder / ".sweep.lock", f"the sweep in {folder}"), _Trainer(folder, debug) as trainer:
         names = _claim_names(points, folder / "configs")
         for number, (name, point) in enumerate(zip(names, points, strict=True), start=1):
             place = f"[{number}/{len(names)}] {name}"
@@ -59,16 +57,6 @@ def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome
             else:
                 log.info("%s: done, val loss %s", place, show_metric("val_loss", run.summary.get("val_loss")))
     return outcome
-
-
-@contextmanager
-def _only_sweep(folder: Path) -> Iterator[None]:
-    try:
-        held = FileLock(folder / ".sweep.lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another sweep is running in {folder}: wait for it, or choose another --out") from None
-    with held:
-        yield
 
 
 def _claim_names(points: Sequence[Point], configs: Path) -> list[str]:
@@ -106,7 +94,7 @@ class _Trainer:
         self.signal: int | None = None
 
     def __enter__(self) -> "_Trainer":
-        with FileLock(self.lock):  # the run of a sweep that was just killed may still be saving
+        with locks.wait_for(self.lock, self.folder):  # the run of a sweep that was just killed may still be saving
             pass
         self.handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         return self

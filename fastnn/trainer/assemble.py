@@ -111,8 +111,9 @@ def assemble(
     world: World | None = None,
     weights: Mapping[str, np.ndarray] | None = None,
     backend: Backend | None = None,
+    total_steps: int | None = None,
 ) -> TrainSetup:
-    """`weights`, if given, take the place of initial or published ones."""
+    """A resumed run brings `weights`, in place of initial or published ones, and may bring its `total_steps`."""
     world = world or World()
     _check_division(config, world)
     backend = backend or choose_device(config, world)
@@ -134,7 +135,7 @@ def assemble(
 
     optimizer = build_optimizer(config.optimizer, model.named_parameters())
     ema = EMA(model.state_dict(), config.train.ema_decay, optimizer) if config.train.ema_decay else None
-    total_steps = count_steps(config, dataset)
+    total_steps = total_steps or count_steps(config, dataset)
     rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
     if (warmup := config.schedule.warmup_steps or 0) > total_steps:
         logger.warning(

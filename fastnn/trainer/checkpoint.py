@@ -49,6 +49,7 @@ class Checkpoint:
     info: DataInfo
     fingerprint: str
     history: EvalHistory
+    steps_per_epoch: int | None = None  # of its data and batch size
 
     def weights(self) -> dict[str, np.ndarray]:
         """The weights that were evaluated: the moving average, if the run kept one. Tied ones come once."""
@@ -142,6 +143,7 @@ def _read_state(folder: Path) -> tuple[Checkpoint, dict[str, str]]:
     try:
         info = DataInfo(**{**state["info"], "input_shape": tuple(state["info"]["input_shape"])})
         plain = {key: state[key] for key in ("step", "total_steps", "config", "precision", "fingerprint")}
+        plain["steps_per_epoch"] = state.get("steps_per_epoch")
         return Checkpoint(folder, info=info, history=EvalHistory(**state["standing"]), **plain), dict(state["files"])
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpointError(folder, f"{STATE} is not as fastnn writes it ({error!r})") from None

@@ -29,7 +29,7 @@ def json_text(value: Any) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     """For files that only inform: one that is missing or damaged is empty."""
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), parse_constant=lambda _: None)  # NaN could not be written again
     except (OSError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
@@ -45,9 +45,11 @@ def writing(path: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None
     try:
         yield
     except (OSError, *also) as error:  # type: ignore[misc]
+        run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+        started = (run / "config.yaml").exists() or (run / "checkpoints").exists()
+        mend = "go on with --resume. Earlier checkpoints are intact" if started else "run the same command again"
         raise RunError(
-            f"cannot write {path}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are intact: "
-            "make room on the disk, then go on with --resume"
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}. Make room on the disk, then {mend}"
         ) from error
 
 

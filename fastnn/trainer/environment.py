@@ -5,17 +5,29 @@ import platform
 import subprocess
 import sys
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fastnn
+from fastnn.trainer import disk
 from fastnn.trainer.assemble import TrainSetup
+from fastnn.trainer.folder import ENV
 from fastnn.trainer.world import World
 
 FORMAT_VERSION = 1
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 EXACTNESS = ("device_name", "precision", "world_size", "versions")  # a change in these changes the last bits
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Empty if the file is missing, or not as fastnn writes it."""
+    env = disk.read_json(folder / ENV)
+    resumes = env.get("resumes")
+    sound = isinstance(resumes, list) and all(isinstance(each, dict) for each in resumes)
+    shapes = isinstance(env.get("chosen_automatically", {}), dict) and isinstance(env.get("first_step", 0), int)
+    return env if sound and shapes else {}
 
 
 def describe_process(setup: TrainSetup, world: World) -> dict[str, Any]:

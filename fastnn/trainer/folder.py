@@ -2,22 +2,24 @@
 
 import itertools
 import json
+import logging
 import os
 import shutil
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
+from fastnn import locks
 from fastnn.errors import UserError
-from fastnn.files import PARTIAL, sync
+from fastnn.files import PARTIAL, atomic, sync
 from fastnn.trainer import disk
-from fastnn.trainer.checkpoint import REPLACED, folder_name, list_checkpoints
+from fastnn.trainer.checkpoint import REPLACED, Checkpoint, folder_name, list_checkpoints
 from fastnn.trainer.eval_history import EvalHistory
+
+logger = logging.getLogger("fastnn")
 
 FORMAT_VERSION = 1
 CONFIG, ENV, SUMMARY, EVALUATION, REPORT = "config.yaml", "env.json", "summary.json", "evaluation.json", "report.html"
@@ -84,18 +86,25 @@ def make_folder(name: str, out: Path | None) -> Path:
 
 
 class RunFolder:
-    """Locked while open. The system drops the lock when a process dies, so none is ever stale."""
+    """Locked while open."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", timeout=0)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(f"{path} is in use by another process: wait for it to end, or stop it") from None
+        self._lock = ExitStack()
+        self._lock.enter_context(locks.claim(path / ".lock", path))
 
     def close(self) -> None:
-        self._lock.release()
+        self._lock.close()
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Start from a copy of another run's checkpoint."""
+        with disk.writing(self.path / "checkpoints"), atomic(self.path / "checkpoints") as partial:
+            shutil.copytree(checkpoint.folder, partial / folder_name(checkpoint.step))
+
+    def set_aside(self, path: Path) -> Path:
+        """Give what is damaged another name. It may hold something that its owner wants."""
+        names = (f"damaged-{number}-{path.name}" for number in itertools.count(1))
+        return path.rename(next(other for other in map(path.with_name, names) if not other.exists()))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / folder_name(step)
@@ -124,28 +133,34 @@ class RunFolder:
         """Take the folder back to its checkpoint of `step`. Any later checkpoint was found to be damaged."""
         for folder in list_checkpoints(self.path):
             if folder.name > folder_name(step):
-                names = (f"damaged-{number}-{folder.name}" for number in itertools.count(1))
-                folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
+                self.set_aside(folder)
         for name in _LOGS:
             if (self.path / name).exists():
                 self._cut_log(name, step, evaluated_step or 0)
 
     def _cut_log(self, name: str, step: int, evaluated_step: int) -> None:
-        def stays(line: str) -> bool:
-            try:
-                row = json.loads(line)
-                return row["step"] <= (evaluated_step if name == SAMPLES or row.get("split") == "val" else step)
-            except (ValueError, KeyError, TypeError):  # torn by a kill or a full disk
-                return False
+        path = self.path / name
+        lines = path.read_bytes().split(b"\n")
+        rows = [_row(line) for line in lines]
+        kept = "".join(
+            json.dumps(row) + "\n"
+            for row in filter(None, rows)
+            if row["step"] <= (evaluated_step if name == SAMPLES or row.get("split") == "val" else step)
+        )
+        # The last line may have been torn by a kill or a full disk. Nothing of ours damages another.
+        if bad := sum(row is None and bool(line.strip()) for line, row in zip(lines[:-1], rows, strict=False)):
+            logger.warning("%s has %d damaged line(s); all of it is kept as %s", path, bad, self.set_aside(path).name)
+        if bad or kept.encode() != b"\n".join(lines):
+            disk.replace_file(path, kept)
 
-        text = (self.path / name).read_text(errors="replace")
-        if (kept := "".join(line + "\n" for line in text.split("\n") if stays(line))) != text:
-            disk.replace_file(self.path / name, kept)
+    def last_row(self, name: str) -> Row:
+        with suppress(OSError, IndexError):
+            return _row((self.path / name).read_bytes().splitlines()[-1]) or {}
+        return {}
 
     def seconds_so_far(self) -> float:
-        with suppress(OSError, ValueError, IndexError, KeyError):
-            return json.loads((self.path / TIMING).read_bytes().splitlines()[-1])["seconds"]
-        return 0.0
+        seconds = self.last_row(TIMING).get("seconds")
+        return seconds if isinstance(seconds, int | float) else 0.0
 
     def prune(self, keep: int, best_step: int | None) -> None:
         for folder in list_checkpoints(self.path)[keep:]:
@@ -172,6 +187,14 @@ class RunFolder:
             best_checkpoint=best if best in folders else None,
             stopped_early=status == "finished" and step < steps,
         )
+
+
+def _row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 def write_summary(result: Result) -> None:

@@ -17,7 +17,7 @@ from fastnn.trainer.eval_history import EvalHistory
 from fastnn.trainer.evaluate import Evaluation
 from fastnn.trainer.folder import EVALUATION, METRICS, SAMPLES, TIMING, Result, Row, RunFolder, Status, write_summary
 from fastnn.trainer.health import check_weights
-from fastnn.trainer.loggers import Logger
+from fastnn.trainer.loggers import Logger, Loggers
 from fastnn.trainer.progress import Progress, metrics_text
 from fastnn.trainer.report import Reporter, describe_evaluation
 from fastnn.trainer.state import LiveState
@@ -54,7 +54,7 @@ class RunJournal(Journal):
     def __init__(
         self, setup: TrainSetup, state: LiveState, folder: RunFolder, history: EvalHistory, loggers: Sequence[Logger]
     ) -> None:
-        self.setup, self.state, self.folder, self.loggers = setup, state, folder, loggers
+        self.setup, self.state, self.folder, self.loggers = setup, state, folder, Loggers(loggers)
         self.settings, self.config, step = setup.config.train, to_mapping(setup.config), setup.step.step
         self.files = setup.dataset.preprocessor.files() | own_code.copies(setup.config.code_files)
         self.parameters = sum(parameter.numel() for parameter in setup.model.parameters())
@@ -63,8 +63,7 @@ class RunJournal(Journal):
         self._paces: list[tuple[float, int]] = []  # each row's seconds a step, and its steps
         self._sample = self._make_sampler()
         write_summary(self._result("running", step, history))
-        for each in loggers:
-            each.start(folder.path, self.config, step)
+        self.loggers.start(folder.path, self.config, step)
         self.writer = disk.Background(min(8, max(1, _BACKLOG_BYTES // state.size)))
         self.reporter = Reporter(folder.path) if self.settings.report else None
         self.progress = Progress(step, setup.total_steps)
@@ -100,10 +99,9 @@ class RunJournal(Journal):
 
     def _log(self, rows: Sequence[Row]) -> None:
         self.folder.append(METRICS, rows)
-        for each in self.loggers:
-            for row in rows:
-                metrics = {key: value for key, value in row.items() if key not in ("step", "split")}
-                each.log_metrics(row["step"], row["split"], metrics)
+        for row in rows:
+            metrics = {key: value for key, value in row.items() if key not in ("step", "split")}
+            self.loggers.log_metrics(row["step"], row["split"], metrics)
 
     def timed(self, step: int, steps: int, seconds: float, pause: bool) -> None:
         steps, seconds = self._window = self._window[0] + steps, self._window[1] + seconds
@@ -129,8 +127,7 @@ class RunJournal(Journal):
         self.progress.say(f"step {step}/{self.setup.total_steps}: val {metrics_text(evaluation.metrics)}{best}")
         if self._sample:
             self.folder.append(SAMPLES, [{"step": step, "text": (text := self._sample())}])
-            for each in self.loggers:
-                each.log_text(step, text)
+            self.loggers.log_text(step, text)
         if last or (self.reporter and self.reporter.is_due()):
             self.writer.submit(lambda: lambda: self._describe(step, evaluation, history, last))
 
@@ -144,7 +141,8 @@ class RunJournal(Journal):
     def save(self, step: int, history: EvalHistory) -> None:
         setup, folder = self.setup, self.folder
         facts = self.config, setup.compute.precision, setup.dataset.info, setup.dataset.fingerprint
-        checkpoint = Checkpoint(folder.checkpoint_path(step), step, setup.total_steps, *facts, history)
+        epoch = setup.dataset.steps_per_epoch(self.settings.batch_size)
+        checkpoint = Checkpoint(folder.checkpoint_path(step), step, setup.total_steps, *facts, history, epoch)
 
         def prepare() -> Callable[[], None]:
             snapshot = self.state.snapshot()
@@ -185,8 +183,7 @@ class RunJournal(Journal):
         except RunError:
             if error is None:  # otherwise the first failure is the one to tell
                 raise
-        for each in self.loggers:
-            each.finish(result)
+        self.loggers.finish(result)
         if self.reporter:
             self.reporter.finish(_REPORT_PATIENCE[status])
         return result

@@ -2,19 +2,21 @@
 
 import glob
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastnn.config import ConfigError, Loaded, Problem, load, own_code, to_mapping
+from fastnn.config import ConfigError, Loaded, Problem, dump, load, own_code, read_mapping, to_mapping
 from fastnn.config.loader import Overrides
 from fastnn.data import load_preprocessor, open_dataset
 from fastnn.data.base import Dataset
 from fastnn.errors import Key, UserError
-from fastnn.trainer import disk
+from fastnn.trainer import disk, environment
 from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
-from fastnn.trainer.folder import CONFIG, ENV
+from fastnn.trainer.folder import CONFIG, ENV, METRICS, RunFolder
 from fastnn.trainer.settings import RunConfig
 from fastnn.zoo import model_needs
 
@@ -57,7 +59,11 @@ def differences(before: Any, after: Any, key: Key = ()) -> Iterator[Change]:
 def check_source(source: Path) -> None:
     if _is_resumable(source):
         return
-    problem = f"holds no run: it has no {CONFIG}" if source.is_dir() else "is a file, and --resume takes a folder"
+    problem = (
+        f"holds no run: it has no {CONFIG} and no checkpoint"
+        if source.is_dir()
+        else "is a file, and --resume takes a folder"
+    )
     if not source.exists():
         problem, near = "does not exist", _newest_run(source.parent, f"{glob.escape(source.name)}-*")
     else:
@@ -67,7 +73,7 @@ def check_source(source: Path) -> None:
 
 
 def _is_resumable(folder: Path) -> bool:
-    return is_checkpoint(folder) or (folder / CONFIG).is_file()
+    return is_checkpoint(folder) or (folder / CONFIG).is_file() or bool(list_checkpoints(folder))
 
 
 def _newest_run(folder: Path, pattern: str) -> Path | None:
@@ -81,6 +87,55 @@ def latest_checkpoint(source: Path) -> Checkpoint | None:
         return read_checkpoint(source, to_train=True)
     folders = list_checkpoints(source)
     return first_intact(folders, to_train=True) if folders else None
+
+
+def _config_fault(run: Path, checkpoint: Checkpoint) -> str | None:
+    """Why a run's config.yaml is of no use. A wrong key is no fault here: it is an edit, and is refused."""
+    path = run / CONFIG
+    if not path.exists():
+        return f"{path} is missing"
+    try:
+        keys, whole = list(read_mapping(path)), list(checkpoint.config)
+    except UserError as error:
+        return str(error)
+    cut_short = len(keys) < len(whole) and keys[:-1] == whole[: len(keys) - 1]
+    return f"{path} is cut short, or is another file" if cut_short or not {"model", "data"} & {*keys} else None
+
+
+def restore_config(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    if fault := _config_fault(folder.path, checkpoint):
+        path = folder.path / CONFIG
+        kept = f", and the old file is kept as {folder.set_aside(path).name}" if path.exists() else ""
+        disk.replace_file(path, dump(load(checkpoint.config, RunConfig).settings))
+        logger.warning("%s\nIt is restored from the checkpoint%s.", fault, kept)
+
+
+def _load_config(source: Path, checkpoint: Checkpoint | None, overrides: Overrides) -> Loaded[RunConfig]:
+    if checkpoint and is_checkpoint(source):
+        return load(checkpoint.config, RunConfig, overrides)
+    if checkpoint and (fault := _config_fault(source, checkpoint)):
+        logger.warning("%s\nThe checkpoint's config is used.", fault)
+        return load(checkpoint.config, RunConfig, overrides)
+    loaded = load(source / CONFIG, RunConfig, overrides)
+    chosen = environment.read(source).get("chosen_automatically")
+    if chosen is None:  # env.json is lost, and the checkpoint knows too
+        chosen = {
+            key: getattr(loaded.settings, key) for key in AUTOMATIC if checkpoint and checkpoint.config[key] == "auto"
+        }
+    again = [key for key in {*AUTOMATIC} - _overridden(overrides) if chosen.get(key) == getattr(loaded.settings, key)]
+    return replace(loaded, settings=loaded.settings.model_copy(update=dict.fromkeys(again, "auto")))
+
+
+def warn_of_lost_rows(folder: RunFolder, checkpoint: Checkpoint, first_step: int) -> None:
+    every = checkpoint.config["train"]["log_every"]
+    due = max(checkpoint.step // every * every, checkpoint.history.evaluated_step or 0)
+    if (last := folder.last_row(METRICS).get("step", first_step)) < due:
+        logger.warning(
+            "%s has lost its rows after step %d. The run goes on from step %d without them.",
+            folder.path / METRICS,
+            last,
+            checkpoint.step,
+        )
 
 
 def _overridden(overrides: Overrides) -> set[str]:
@@ -99,14 +154,7 @@ class Resumption:
 
     @classmethod
     def open(cls, source: Path, checkpoint: Checkpoint | None, overrides: Overrides, trust_code: bool) -> "Resumption":
-        given = _overridden(overrides)
-        if checkpoint and is_checkpoint(source):
-            loaded = load(checkpoint.config, RunConfig, overrides)
-        else:
-            loaded = load(source / CONFIG, RunConfig, overrides)
-            chosen = disk.read_json(source / ENV).get("chosen_automatically") or {}
-            again = [key for key in AUTOMATIC if key not in given and chosen.get(key) == getattr(loaded.settings, key)]
-            loaded = replace(loaded, settings=loaded.settings.model_copy(update=dict.fromkeys(again, "auto")))
+        given, loaded = _overridden(overrides), _load_config(source, checkpoint, overrides)
         changes: list[Change] = []
         if checkpoint:  # loaded, so that keys which are newer than the checkpoint have their defaults
             before = to_mapping(load(checkpoint.config, RunConfig).settings)
@@ -141,6 +189,24 @@ class Resumption:
         longer = any(None in (before, after) or after > before for _, before, after in length)
         at_end = checkpoint.step == train.steps or (checkpoint.step >= checkpoint.total_steps and not longer)
         return at_end or checkpoint.history.is_stalled(train)
+
+    def plan(self, dataset: Dataset) -> tuple[RunConfig, int | None]:
+        """The config and, for a run counted in epochs, its last step. The epochs that are left are of today's data."""
+        config, checkpoint, train = self.loaded.settings, self.checkpoint, self.loaded.settings.train
+        if checkpoint is None or not train.epochs:
+            return config, None
+        epochs_before = checkpoint.config["train"].get("epochs")
+        now = dataset.steps_per_epoch(train.batch_size)
+        before = checkpoint.steps_per_epoch or (checkpoint.total_steps // epochs_before if epochs_before else now)
+        done = Fraction(checkpoint.step, before)
+        if epochs_before:  # counted from the end, since the data may have changed before
+            done = epochs_before - Fraction(checkpoint.total_steps - checkpoint.step, before)
+        if train.epochs < done:
+            raise UserError(f"the run has done {float(done):.3g} epochs, which count: give more", ("train", "epochs"))
+        changed = {change.key[-1] for change in self.changes}
+        each_epoch = [key for key in {"eval_every", "checkpoint_every"} - changed if getattr(train, key) == before]
+        config = config.model_copy(update={"train": train.model_copy(update=dict.fromkeys(each_epoch, now))})
+        return config, checkpoint.step + math.ceil((train.epochs - done) * now)
 
     def check_code(self) -> None:
         for block, file in self.loaded.settings.code_files.items():

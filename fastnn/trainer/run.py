@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -29,7 +28,7 @@ from fastnn.trainer.folder import (
     write_summary,
 )
 from fastnn.trainer.journal import Journal, RunJournal
-from fastnn.trainer.loggers import Logger, TensorBoardLogger
+from fastnn.trainer.loggers import Logger, configured
 from fastnn.trainer.loop import Loop
 from fastnn.trainer.memory import allocations_fail_early, memory_advice
 from fastnn.trainer.parallel.launch import join_world
@@ -118,6 +117,8 @@ class _Run:
                 self.folder = self.stack.enter_context(closing(RunFolder(source)))
                 self.folder.tidy()
             checkpoint = resume.latest_checkpoint(source)
+            if self.folder and checkpoint:
+                resume.restore_config(self.folder, checkpoint)
         resumption = Resumption.open(source, self.world.gather(checkpoint)[0], overrides, trust_code)
         if in_place and resumption.is_finished():
             return self.world.gather(self.folder and self._leave_finished(resumption))[0]  # type: ignore[return-value]
@@ -136,6 +137,8 @@ class _Run:
         logger.info(
             "%s finished at step %d, and stays as it is. To go on, give %s.", folder.path, checkpoint.step, mend
         )
+        if resumption.changes:
+            logger.warning("Not applied, since no step is left: %s.", ", ".join(c.dotted for c in resumption.changes))
         result = read_summary(folder.path)
         if unfinished := result is None or (result.status, result.step) != ("finished", checkpoint.step):
             # It was killed after its last checkpoint.
@@ -153,8 +156,8 @@ class _Run:
     def start(self, loaded: Loaded[RunConfig], resumption: Resumption | None = None) -> Result:
         config, checkpoint = loaded.settings, resumption.checkpoint if resumption else None
         with loaded.located(), memory_advice(config):
-            if config.train.tensorboard and self.world.leads:
-                self.loggers.append(TensorBoardLogger())
+            if self.world.leads:
+                self.loggers += configured(config.train)
             if resumption:
                 resumption.check_code()
             setup, state = self._assemble(config, resumption)
@@ -182,7 +185,8 @@ class _Run:
             self.stack.enter_context(allocations_fail_early())
         checkpoint = resumption.checkpoint if resumption else None
         saved = SavedState(checkpoint) if checkpoint else None
-        setup = assemble(config, dataset, self.world, saved.weights if saved else None, backend)
+        config, total_steps = resumption.plan(dataset) if resumption else (config, None)
+        setup = assemble(config, dataset, self.world, saved.weights if saved else None, backend, total_steps)
         self.stack.callback(setup.batches.close)
         state = LiveState(setup)
         if checkpoint and saved:
@@ -200,7 +204,8 @@ class _Run:
         if setup.dataset.fingerprint != checkpoint.fingerprint or resumption.changes_the_measure():
             logger.warning("Earlier evaluations were of other data or another loss, so the best starts afresh.")
             return history.without_best()
-        if self.world.gather(self.folder is None)[0] and history.best_step != checkpoint.step:
+        first_step = environment.read(self.folder.path).get("first_step", 0) if self.folder else checkpoint.step
+        if history.best_step is not None and history.best_step < self.world.gather(first_step)[0]:
             return history.without_best()  # a branch does not have that checkpoint
         return history
 
@@ -210,11 +215,15 @@ class _Run:
         changes = {c.dotted: {"from": c.before, "to": c.after} for c in resumption.changes} if resumption else {}
         env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
         if self.folder:
-            env |= disk.read_json(self.folder.path / ENV)
+            env |= (stored := environment.read(self.folder.path))
+            if checkpoint and not stored:
+                logger.warning("%s is missing or damaged, and is started afresh.", self.folder.path / ENV)
             self.folder.rewind(step, checkpoint.history.evaluated_step if checkpoint else None)
+            if checkpoint:
+                resume.warn_of_lost_rows(self.folder, checkpoint, env.get("first_step", 0))
             _warn_if_inexact([env, *env["resumes"]][-1], process)
         else:
-            self.folder = self._new_folder(setup.config.name, checkpoint)
+            self.folder, env["first_step"] = self._new_folder(setup.config.name, checkpoint), step
         if resumption:
             source = checkpoint and str(checkpoint.folder.absolute())
             env["resumes"].append({"step": step, "checkpoint": source, "changes": changes, **process})
@@ -230,8 +239,7 @@ class _Run:
         folder = self.stack.enter_context(closing(RunFolder(make_folder(name, self.out))))
         refuse_if_taken(folder.path)  # again, now that no one else can take it
         if first:
-            with disk.writing(folder.path):
-                shutil.copytree(first.folder, folder.checkpoint_path(first.step))
+            folder.adopt(first)
         return folder
 
     def _see_through(self, loop: Loop) -> Result:

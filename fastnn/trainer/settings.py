@@ -67,6 +67,8 @@ class TrainSettings(Settings):
     """The text that a language model writes at each evaluation."""
     tensorboard: bool = False
     """Also write TensorBoard event files, into the run's tensorboard/ folder."""
+    loggers: tuple[Literal["mlflow", "wandb", "tensorboard"], ...] = ()
+    """Also send metrics to these, through their own clients. One that fails is dropped with a warning."""
     report: bool = True
     """Keep the run's report.html current."""
 

@@ -149,4 +149,4 @@ def test_two_sweeps_cannot_share_a_folder():
     with FileLock(FOLDER / ".sweep.lock"):
         result = sweep("--grid", "seed=0")
     assert result.exit_code == 2
-    assert "another sweep is running" in result.stderr
+    assert "is in use by another process" in result.stderr

@@ -1,11 +1,16 @@
 import io
+import os
 import shutil
+import sys
+import threading
 
 import pytest
 
+from fastnn.errors import UserError
+from fastnn.trainer import loggers
 from fastnn.trainer.loggers import Logger
 from fastnn.trainer.progress import Progress
-from tests.trainer.support import resume, rows, text_config, train
+from tests.trainer.support import At, resume, rows, text_config, train
 
 
 class Recorder(Logger):
@@ -44,6 +49,85 @@ def test_tensorboard_reads_each_step_once_after_a_kill(tmp_path, run):
         assert read == [(row["step"], pytest.approx(row[name])) for row in rows(run, split)]
     last = events.Tensors("sample")[-1].tensor_proto.string_val[0].decode()
     assert last.split() == rows(run, name="samples.jsonl")[-1]["text"].split()
+
+
+@pytest.mark.parametrize("method", ["start", "log_metrics", "log_text", "finish"])
+def test_a_logger_that_fails_is_dropped_and_the_others_go_on(tmp_path, run, caplog, method):
+    failing, recorder = Recorder(), Recorder()
+    setattr(failing, method, lambda *_: 1 / 0)
+    assert train(run, None, text_config(tmp_path), loggers=[failing, recorder]).status == "finished"
+    assert recorder.rows == rows(run) and caplog.text.count("Recorder failed (ZeroDivisionError") == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_under_tensorboard_is_one_warning(run, caplog):
+    pytest.importorskip("tensorboard")
+
+    def fill_the_disk():
+        (events,) = (run / "tensorboard").iterdir()
+        events.unlink()
+        events.symlink_to("/dev/full")
+
+    assert train(run, {"train.tensorboard": True}, loggers=[At(2, fill_the_disk)]).status == "finished"
+    assert caplog.text.count("No space left") == 1
+
+
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    return pytest.importorskip("mlflow")
+
+
+def test_a_resumed_run_is_one_run_in_mlflow(tmp_path, run, mlflow):
+    train(run, {"train.loggers": "mlflow"}, text_config(tmp_path), stop_after=3)
+    client, run_id = mlflow.MlflowClient(), (run / "mlflow-run-id").read_text()
+    assert client.get_run(run_id).info.status == "KILLED"
+    resume(run, {"optimizer.lr": 0.5})
+    (logged,) = client.search_runs([client.get_experiment_by_name("fastnn").experiment_id])
+    assert (logged.info.status, logged.data.params["model.width"]) == ("FINISHED", "16")
+    assert logged.data.tags["optimizer.lr"] == "0.5"
+    for split in ("train", "val"):
+        history = [(each.step, each.value) for each in client.get_metric_history(run_id, f"{split}/loss")]
+        assert history == [(row["step"], row["loss"]) for row in rows(run, split)]
+    assert len(client.list_artifacts(run_id, "samples")) == 3
+
+
+def test_mlflow_failing_or_never_answering_does_not_hold_a_run(tmp_path, mlflow, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://store")
+    assert train(tmp_path / "failing", {"train.loggers": ["mlflow"]}).status == "finished"
+    assert "MLflowLogger failed" in caplog.text and "nonsense" in caplog.text
+    answer = threading.Event()
+    monkeypatch.setattr(mlflow, "MlflowClient", answer.wait)
+    monkeypatch.setitem(loggers._PATIENCE_SECONDS, "finished", 0.05)
+    assert train(tmp_path / "silent", {"train.loggers": ["mlflow"]}).status == "finished"
+    answer.set()
+    assert "has not answered" in caplog.text
+
+
+def test_wandb_offline_gets_every_row(tmp_path, run, monkeypatch, caplog):
+    quiet = {"MODE": "offline", "ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_META": "true"}
+    for name, value in (quiet | dict.fromkeys(["CACHE_DIR", "CONFIG_DIR", "DATA_DIR"], str(tmp_path))).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    wandb = pytest.importorskip("wandb")
+    try:
+        train(run, {"train.loggers": ["wandb"]}, text_config(tmp_path), stop_after=3)
+        resume(run)
+    finally:
+        wandb.teardown()
+    files = list(run.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{(run / 'wandb-run-id').read_text()}.wandb"}
+    logged = b"".join(file.read_bytes() for file in files)
+    assert all(str(row["loss"]).encode() in logged for row in rows(run)) and b"val/loss" in logged
+    assert "failed" not in caplog.text
+
+
+def test_a_client_that_is_not_installed_is_refused_before_training(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match=r"train\.loggers.*pip install wandb"):
+        train(run, {"train.loggers": ["wandb"]})
+    assert not run.exists()
 
 
 class Terminal(io.StringIO):

@@ -40,7 +40,7 @@ def export_onnx(trained: Trained, out: Path | str) -> None:
     for tensor in model.graph.initializer if large else ():
         if len(tensor.raw_data) > _INLINE_BYTES:  # `save_model` would do this, but not while an earlier export is there
             graph.onnx.external_data_helper.set_external_data(tensor, f"{out.resolve().name}.data")
-    with atomic(out) as path:
+    with atomic(out.resolve()) as path:
         graph.onnx.save_model(model, path, "protobuf")
         graph.onnx.checker.check_model(path)
     if large:
