@@ -101,6 +101,15 @@ def look_like_classes(distinct: np.ndarray, samples: int) -> bool:
     return len(distinct) <= min(_FEW_WHOLE_NUMBERS, samples / 2) and bool((distinct % 1 == 0).all())
 
 
+def rarest(has_label: np.ndarray) -> np.ndarray:
+    """Strata for a split of multi-label rows: the rarest label of each, or -1."""
+    rarest_first = has_label[:, np.argsort(has_label.sum(0), kind="stable")]
+    strata = np.where(rarest_first.any(1), rarest_first.argmax(1), -1)
+    # Every stratum gives a row to validation, so many small ones would swell it.
+    _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    return np.where(counts[inverse] < 5, -1, strata)
+
+
 def checked(labels: np.ndarray, classes: int, place: str, key: Key = ("data", "path")) -> np.ndarray:
     """`labels` as int64."""
     wrong = (labels < 0) | (labels >= classes)

@@ -36,13 +36,18 @@ class SplitSettings(Settings):
     fold: NonNegativeInt | None = None
     """Which of the `folds` is held out, counted from 0. Default: 0."""
 
+    @property
+    def has_own_fraction(self) -> bool:
+        """A run's config.yaml spells the default out, so the key's presence says nothing."""
+        return self.val_fraction not in (SplitSettings.model_fields["val_fraction"].default, 1)
+
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:
         if self.fold is not None and self.folds is None:
             raise UserError("fold picks one of several parts: set folds to their number", ("fold",))
         if self.fold is not None and self.folds is not None and self.fold >= self.folds:
             raise UserError(f"{self.folds} folds are numbered 0 to {self.folds - 1}", ("fold",))
-        if self.folds is not None and self.val_fraction not in (SplitSettings.model_fields["val_fraction"].default, 1):
+        if self.folds is not None and self.has_own_fraction:
             raise UserError("folds and val_fraction replace one another: keep only one", ("val_fraction",))
         return self
 

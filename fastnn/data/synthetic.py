@@ -7,7 +7,7 @@ from fastnn.data.base import Batches, DataInfo, Dataset, Shard, Split, Validatio
 from fastnn.data.images.dataset import ImageDataset
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.images.settings import AugmentSettings
-from fastnn.data.npz.dataset import ArrayPreprocessor
+from fastnn.data.npz.preprocessor import ArrayPreprocessor
 from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.data.text.dataset import ResidentTokens
 from fastnn.data.text.preprocessor import TextPreprocessor

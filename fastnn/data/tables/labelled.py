@@ -79,7 +79,9 @@ def read_labelled(
     else:
         fitted = known or targets.fitted_classes(cells.table, names, task, separator)
         values = targets.encoded(cells, names, fitted, separator)
-        train, val = _split(cells.table, _strata(values), settings, seed, val_path)
+        train, val = _split(
+            cells.table, values if values.ndim == 1 else labels.rarest(values > 0), settings, seed, val_path
+        )
 
     dialect = usual or cells.dialect()
     parts: dict[Split, Part] = {"train": Part(cells, values, train), "val": Part(cells, values, val)}
@@ -133,17 +135,6 @@ def _with_targets(cells: Interpreter, names: Sequence[str], task: str, known: Ta
         skipped = labels.listed(table.lines[~present], 5)
         logger.warning("%s: skipping the %ss that have no %s: %s.", table.path, table.unit, what, skipped)
     return cells.keep(present)
-
-
-def _strata(values: np.ndarray) -> np.ndarray:
-    """A row's class, or the rarest of its labels."""
-    if values.ndim == 1:
-        return values
-    rarest_first = values.astype(bool)[:, np.argsort(values.sum(0), kind="stable")]
-    strata = np.where(rarest_first.any(1), rarest_first.argmax(1), -1)
-    # Every stratum gives a row to validation, so many small ones would swell it.
-    _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)
-    return np.where(counts[inverse] < 5, -1, strata)
 
 
 def _split(
