@@ -44,6 +44,7 @@ class ModelNeeds:
     tokenizer: str | None = None  # a published model's: `hf:OWNER/NAME` or a folder
     # A published model's size, crop_fraction, interpolation, mean and std.
     image: dict[str, Any] = field(default_factory=dict)
+    earlier: "Preprocessor | None" = None  # of the run that the model starts from: inputs are prepared as there
 
 
 class Preprocessor(ABC):

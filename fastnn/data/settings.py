@@ -10,7 +10,6 @@ from fastnn.errors import UserError
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]  # 1 is for `eval`
-SupervisedTask = Literal["auto", "classification", "regression"]
 
 
 class DataType(Settings):

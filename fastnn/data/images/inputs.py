@@ -18,6 +18,7 @@ from fastnn.data.base import Sample
 from fastnn.data.images.frames import Frames
 from fastnn.data.images.reading import SUFFIXES, UnreadableImageError, blamed_on, file_bytes, is_image
 from fastnn.data.images.workers import Workers
+from fastnn.data.arrays import numbered_batches, read_inputs
 from fastnn.errors import UserError
 
 if TYPE_CHECKING:
@@ -30,8 +31,6 @@ def named_pixels(
     inputs: Sequence[str], how: ImagePreprocessor, batch_size: int, skip_unreadable: bool
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """Batches of kept pixels."""
-    from fastnn.data.npz.dataset import numbered_batches, read_inputs
-
     for are_arrays, names in itertools.groupby(inputs, lambda name: name.lower().endswith((".npy", ".npz"))):
         if are_arrays:
             for name in names:

@@ -75,7 +75,8 @@ class Interpreter:
         return self._surveys[column]
 
     def kind(self, column: str) -> Kind:
-        return self.survey(column).kind
+        kind, stray = self.survey(column)
+        return kind if stray is None else "category"
 
     def values(self, column: str, kind: Kind) -> np.ndarray:
         """Float64, with NaN where a cell is missing."""
@@ -179,7 +180,7 @@ class Interpreter:
 
     def _shown_by_all(self, kind: Kind, shown: Callable[[pa.Array], Way | None]) -> Way | None:
         texts = (name for name, cells in self.table.columns.items() if pa.types.is_string(cells.type))
-        names = (name for name in texts if name not in self.table.typed_numbers and self.kind(name) == kind)
+        names = (name for name in texts if name not in self.table.typed_numbers and self.survey(name).kind == kind)
         ways = {shown(self.table.cells(name)) for name in names} - {None}
         return ways.pop() if len(ways) == 1 else None
 

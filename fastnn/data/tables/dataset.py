@@ -1,8 +1,11 @@
 """`data.type: table`. Scales, categories and tokens are learned from the training rows alone."""
 
+import logging
+from dataclasses import replace
+
 import numpy as np
 
-from fastnn.data import cache, stored
+from fastnn.data import cache, labels, stored
 from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
 from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.data.tables import columns, texts
@@ -10,15 +13,21 @@ from fastnn.data.tables.labelled import Labelled, read_labelled
 from fastnn.data.tables.preprocessor import TablePreprocessor
 from fastnn.data.tables.settings import CsvSettings
 from fastnn.data.tables.table import PATH
+from fastnn.data.text.preprocessor import chosen_context
 from fastnn.errors import UserError
 
+logger = logging.getLogger("fastnn")
 _BLOCK = 4096  # rows
 
 
 def open_table(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None) -> Dataset:
     known = stored.expected(fitted, TablePreprocessor)
-    found = read_labelled(settings, seed, known and known.targets, known and known.dialect, settings.categorical)
+    earlier = needs.earlier if isinstance(needs.earlier, TablePreprocessor) else None
+    targets, dialect = (known.targets, known.dialect) if known else (None, None)
+    found = read_labelled(settings, seed, targets, dialect, settings.categorical, earlier and earlier.targets)
     train = found.parts["train"]
+    if known is None and earlier is not None:
+        known = _continued(earlier, found, settings, needs)
     preprocessor, inputs = (known, known.encode(train.file)) if known else _fitted(found, settings, needs)
     held = {
         split: Samples(inputs[part.rows] if part.file is train.file else preprocessor.encode(part.file), part.targets)
@@ -42,14 +51,38 @@ def _fitted(found: Labelled, settings: CsvSettings, needs: ModelNeeds) -> tuple[
                 raise UserError(f"{name} cannot be both the text and the target", texts.TEXT)
         text, ids = texts.fitted(table, train, settings, needs)
         return TablePreprocessor(found.dialect, found.targets, text=text), ids
-    unused = {*found.targets.names, *(table.find(name, ("data", "ignore")) for name in settings.ignore)}
+    unused = _unused(found, settings)
     categorical = {table.find(name, ("data", "categorical")) for name in settings.categorical}
-    if settings.group is not None:
-        unused.add(table.find(settings.group, ("data", "group")))
     kept, codes = columns.fitted(cells, (name for name in table.columns if name not in unused), categorical, train)
     if not kept:
         raise UserError(f"{table.path} has no column to predict from. For a column of free text, set data.text", PATH)
     return TablePreprocessor(found.dialect, found.targets, kept), columns.features(kept, codes)
+
+
+def _continued(
+    earlier: TablePreprocessor, found: Labelled, settings: CsvSettings, needs: ModelNeeds
+) -> TablePreprocessor:
+    """The inputs of the run that the model starts from, which its weights stand on, with these targets."""
+    table, text = found.parts["train"].file.table, earlier.text
+    if len(settings.text_columns) != (len(text.columns) if text else 0):
+        raise UserError(f"the pretrained model's inputs are {labels.listed(earlier.input_names)}", texts.TEXT)
+    if text is not None:
+        text = replace(text, columns=[table.find(name, texts.TEXT) for name in settings.text_columns])
+        if settings.context:
+            text = replace(text, length=chosen_context(settings.context, needs), limit=settings.context)
+    preprocessor = TablePreprocessor(found.dialect, found.targets, earlier.columns, text)
+    used, unused = {table.find(name, PATH) for name in preprocessor.input_names}, _unused(found, settings)
+    if used & unused:
+        raise UserError(f"the pretrained model takes {labels.listed(sorted(used & unused))} as input", ("data",))
+    if text is None and (others := [name for name in table.columns if name not in used | unused]):
+        logger.warning("Leaving out %s, for which the pretrained model has no input.", labels.listed(others))
+    return preprocessor
+
+
+def _unused(found: Labelled, settings: CsvSettings) -> set[str]:
+    table = found.parts["train"].file.table
+    unused = {*found.targets.names, *(table.find(name, ("data", "ignore")) for name in settings.ignore)}
+    return unused if settings.group is None else unused | {table.find(settings.group, ("data", "group"))}
 
 
 def _scales(preprocessor: TablePreprocessor) -> str:

@@ -59,8 +59,12 @@ def read_labelled(
     known: Targets | None = None,
     usual: Dialect | None = None,
     categorical: Sequence[str] = (),
+    earlier: Targets | None = None,
 ) -> Labelled:
-    """With `known` and `usual`, which are a checkpoint's, nothing is learned from the table again."""
+    """With `known` and `usual`, which are a checkpoint's, nothing is learned from the table again.
+
+    `earlier` are the targets of a run that the model starts from. The same regression keeps their scales.
+    """
     cells, names = _opened(settings.path, settings, known, usual)
     if known is None:
         _refuse_idle_keys(cells.table, settings)
@@ -74,7 +78,12 @@ def read_labelled(
     separator, rows = settings.label_separator, np.arange(len(cells.table))
     if task == "regression":
         train, val = _split(cells.table, np.zeros(len(rows)), settings, seed, val_path)
-        fitted = known or targets.fitted_scales(cells, names, train, settings.standardize_targets)
+        is_same = earlier and earlier.task == task and list(earlier.names) == names and settings.standardize_targets
+        fitted = (
+            known
+            or (earlier if is_same else None)
+            or targets.fitted_scales(cells, names, train, settings.standardize_targets)
+        )
         values = targets.encoded(cells, names, fitted, separator)
     else:
         fitted = known or targets.fitted_classes(cells.table, names, task, separator)

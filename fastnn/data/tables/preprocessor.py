@@ -79,7 +79,7 @@ class TablePreprocessor(Preprocessor):
 
     def convert(self, samples: Sequence[Sample]) -> np.ndarray:
         """Each sample is a row: a value for each input column, in the order of training."""
-        names, rows = self._input_names, [np.atleast_1d(sample).tolist() for sample in samples]
+        names, rows = self.input_names, [np.atleast_1d(sample).tolist() for sample in samples]
         for number, row in enumerate(rows):
             if np.shape(row) != (len(names),):
                 raise UserError(f"sample {number} has the shape {np.shape(row)}, and a row is: {labels.listed(names)}")
@@ -111,7 +111,7 @@ class TablePreprocessor(Preprocessor):
         return rows if self.text is None else rows.astype(np.int64)
 
     @property
-    def _input_names(self) -> Sequence[str]:
+    def input_names(self) -> Sequence[str]:
         return self.text.columns if self.text else [column.name for column in self.columns]
 
     def _texts_in(self, name: str, text: TextInput) -> tuple[list[str], list[list[str]]]:
@@ -132,7 +132,7 @@ class TablePreprocessor(Preprocessor):
     def _rows_to_answer(self, path: Path) -> Interpreter:
         """Every row, but for those that cannot be an input: units, and a total or a note in place of a number."""
         table = self._table(path)
-        used = {table.find(name, PATH) for name in self._input_names}
+        used = {table.find(name, PATH) for name in self.input_names}
         numeric = {table.find(column.name, PATH) for column in self.columns if column.kind != "category"}
         cells = Interpreter.of(table, self.given, self.dialect)
         cells = cells.without_footer(lambda row: table.footer[table.lines[row]].column not in numeric)
@@ -148,11 +148,11 @@ class TablePreprocessor(Preprocessor):
         delimiters = given.delimiter or (dialect.delimiter or "") + DELIMITERS
         encoding = given.encoding or (dialect.encoding and "utf-8")
         try:
-            return read_table(path, self._input_names, PATH, delimiters, encoding, given.sheet)
+            return read_table(path, self.input_names, PATH, delimiters, encoding, given.sheet)
         except UserError:
             if given.encoding or not dialect.encoding:
                 raise
-            return read_table(path, self._input_names, PATH, delimiters, dialect.encoding, given.sheet)
+            return read_table(path, self.input_names, PATH, delimiters, dialect.encoding, given.sheet)
 
 
 def _files_in(name: str) -> list[str]:

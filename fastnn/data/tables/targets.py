@@ -81,7 +81,7 @@ def have_target(cells: Interpreter, names: Sequence[str], task: str, known: Targ
     if task == "multi_label":  # an empty cell is a row with no label
         return np.ones(len(cells.table), bool)
     distinct, rows = cells.table.distinct(names[0])
-    if cells.kind(names[0]) == "number":
+    if cells.kind(names[0]) == "number" and not (known is None and _are_codes(cells.table, names[0])):
         absent = spellings.lack_value(pa.array(distinct))
     else:  # among words, NA may be a class
         nothing = labels.ABSENT if known else {"", *labels.SPREADSHEET_ERRORS}
