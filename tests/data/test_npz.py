@@ -93,3 +93,62 @@ def test_synthetic_data_fits_its_description(info, target_shape):
 
 def test_targets_can_reach_the_loss_as_they_are(npz):
     np.testing.assert_array_equal(validation(npz(standardize_targets=False))[1], Y[:5, None])
+
+
+IMAGES = RANDOM.integers(256, size=(12, 6, 8, 3), dtype=np.uint8)
+MASKS = RANDOM.integers(3, size=(12, 6, 8))
+
+
+@pytest.mark.parametrize("y", [MASKS, MASKS[:, None].astype(np.uint8), MASKS[..., None].astype(np.float32)])
+def test_masks_are_segmentation(npz, y):
+    dataset = npz(IMAGES, y)
+    assert (dataset.info.task, dataset.info.outputs) == ("segmentation", 3)
+    np.testing.assert_array_equal(validation(dataset)[1], MASKS[:5])
+    assert npz(IMAGES, y, fitted=dataset.preprocessor).fingerprint == dataset.fingerprint
+
+
+def test_white_in_a_mask_is_the_second_class_of_two_or_else_ignored_if_the_user_says_so(npz):
+    np.testing.assert_array_equal(validation(npz(IMAGES, 255 * (MASKS > 0)))[1], MASKS[:5] > 0)
+    y = np.where(MASKS == 2, 255, MASKS).astype(np.uint8)
+    np.testing.assert_array_equal(validation(npz(IMAGES, y, ignore_index=255))[1], np.where(y > 1, IGNORED, MASKS)[:5])
+    with pytest.raises(UserError, match=r"set data\.ignore_index"):
+        npz(IMAGES, y)
+
+
+@pytest.mark.parametrize("x", [X, IMAGES], ids=["features", "images"])
+def test_rows_of_several_ones_are_multi_label(npz, tmp_path, x):
+    y = RANDOM.integers(2, size=(12, 4))
+    dataset = npz(x, y)
+    assert (dataset.info.task, dataset.info.outputs) == ("multi_label", 4)
+    np.testing.assert_array_equal(validation(dataset)[1], y[:5].astype(np.float32), strict=True)
+    assert npz(x, y, fitted=stored_and_loaded(dataset, tmp_path / "c")).info == dataset.info
+    assert npz(x, y, fitted=npz(x, y, task="regression").preprocessor).info.task == "regression"
+
+
+@pytest.mark.parametrize(("y", "task"), [(18 + 5 * np.arange(12), "classification"), (Y.astype(float), "regression")])
+def test_a_doubtful_task_is_named_with_its_key(npz, caplog, y, task):
+    caplog.set_level("INFO", "fastnn")
+    assert npz().info.task == "classification" and not caplog.text
+    assert npz(y=y).info.task == task and f"this is {task}. If it is not, set data.task" in caplog.text
+
+
+@pytest.mark.parametrize("x", [X, IMAGES], ids=["features", "images"])
+def test_x_test_is_the_test_split_unless_it_must_serve_for_validation(tmp_path, x):
+    def open_with(settings=None, **arrays):
+        np.savez(tmp_path / "a.npz", x_train=x, y_train=Y, **arrays)
+        return opened(type="npz", path=tmp_path / "a.npz", **settings or {})
+
+    val, test = {"x_val": x[:5], "y_val": Y[:5]}, {"x_test": x[:2], "y_test": Y[:2]}
+    assert open_with(**val, **test).sizes == {"train": 12, "val": 5, "test": 2}
+    assert open_with(**val, **test).fingerprint == open_with(**val).fingerprint
+    assert open_with(**test).sizes == {"train": 12, "val": 2}
+    assert open_with({"folds": 4}, **test).sizes == {"train": 9, "val": 3, "test": 2}
+    held = open_with({"folds": 3, "group": "site"}, site=np.repeat(["a", "b", "c"], 4)).names["val"]
+    assert held in [[f"x_train[{n}]" for n in range(start, start + 4)] for start in (0, 4, 8)]
+    with pytest.raises(UserError, match="x_val is the validation set"):
+        open_with({"folds": 4}, **val)
+
+
+def test_arrays_in_memory_are_prepared_as_a_file_is(npz):
+    dataset = npz()
+    np.testing.assert_array_equal(dataset.preprocessor.convert(list(X[:5])), validation(dataset)[0])

@@ -170,7 +170,11 @@ def test_a_checkpoint_of_format_1_reads_as_it_did(save, tmp_path):
     (tmp_path / "preprocessor.json").write_text(
         json.dumps(
             {
-                "format": 1, "kind": "table", "text": None, "length": 0, "pad_id": 0,
+                "format": 1,
+                "kind": "table",
+                "text": None,
+                "length": 0,
+                "pad_id": 0,
                 "dialect": {"delimiter": ",", "decimal": None, "day_first": False, "encoding": None},
                 "target": {"name": "y", "kind": "category", "categories": ["1.1", "7"]},
                 "columns": [

@@ -14,11 +14,11 @@ from PIL import Image, ImageOps
 
 from fastnn.core.cpu import usable_cores
 from fastnn.data import paths
+from fastnn.data.arrays import numbered_batches, read_inputs
 from fastnn.data.base import Sample
 from fastnn.data.images.frames import Frames
 from fastnn.data.images.reading import SUFFIXES, UnreadableImageError, blamed_on, file_bytes, is_image
 from fastnn.data.images.workers import Workers
-from fastnn.data.arrays import numbered_batches, read_inputs
 from fastnn.errors import UserError
 
 if TYPE_CHECKING:
