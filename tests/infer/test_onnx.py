@@ -128,6 +128,8 @@ def test_each_pointwise_formula(name):
     def function(x):
         x = x.abs() + 0.1 if name in ("log", "log1p", "sqrt", "rsqrt", "pow") else x * 4
         operands = {"where": [x > 0, x, 0.5], "hardtanh": [x, -1.0, 2.0], "softplus": [x, 0.7, 3.0]}
+        if name.startswith("bitwise"):
+            return apply(op, x.long(), x[:, :1].long())
         return apply(
             op,
             *operands.get(name, [x.floor() if op.result == "bool" else x, x[:, :1].floor() + 0.0, 2])[
@@ -160,6 +162,9 @@ FUNCTIONS = {
     "picked": lambda x: (
         x.gather(2, x.argmax(2, keepdim=True)) + x.detach().index_select(1, fastnn.tensor([3, 0, 0, 1]))
     ),
+    "sorted": lambda x: x.floor().argsort(1) + x.floor().argsort(2, descending=True) + x.topk(1).values,
+    "scanned": lambda x: x.cumsum(1) + (x > 0).cumsum(2),
+    "scattered": lambda x: x.scatter(2, x.argsort(2)[..., :2], x[..., :2]).scatter_add(2, (x > 0).long(), x),
     "overwritten": overwritten,
     "divided": lambda x: (x * 3) % -0.7 + (x * 3) // 0.7 + (x * 9).long() % 4 + (x * 9).long() // -4,
     "repeated": lambda x: x.repeat(1, 2, 1).flip(1).tril(),
@@ -182,15 +187,12 @@ def test_other_ops(name):
     check(Function(FUNCTIONS[name]), FEATURES)
 
 
-NOT_YET = {"argsort", "cumsum", "scatter", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor"}
-
-
 def test_every_op_that_a_model_evaluates_has_a_translation():
     random, losses = {"dropout", "rand"}, {name for name in OPS if "entropy" in name or name == "huber"}
     own = {
         name for name, op in OPS.items() if op.__module__.startswith(("fastnn", "abc")) and not issubclass(op, FusedOp)
     }
-    assert own - TRANSLATIONS.keys() - random - losses - NOT_YET == {"assign", "transfer"}
+    assert own - TRANSLATIONS.keys() - random - losses == {"assign", "transfer"}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A published model's preprocessing against transformers' image processors."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 from fastnn.data import published_preprocessor
 from fastnn.errors import UserError
 from fastnn.zoo import ModelSettings, model_needs
+from fastnn.zoo.published.export import image_processor
 
 transformers = pytest.importorskip("transformers")
 SQUARE = {"height": 24, "width": 24}
@@ -38,7 +40,10 @@ def test_a_photo_is_prepared_as_its_processor_would(model_type, name, settings, 
     ours = published_preprocessor(tmp_path, model_needs(ModelSettings(pretrained=str(tmp_path))), ["a", "b"])
     ((_, prepared),) = ours.read([str(photo)], 1)
     one_grey_level = 1 / (255 * min(ours.std))
-    np.testing.assert_allclose(prepared[0], processor(Image.open(photo)).pixel_values[0], atol=1.1 * one_grey_level)
+    for theirs in (processor, transformers.BitImageProcessorPil.from_dict(image_processor(ours))):
+        np.testing.assert_allclose(prepared[0], theirs(Image.open(photo)).pixel_values[0], atol=1.1 * one_grey_level)
+    with pytest.raises(UserError, match="no processor"):
+        image_processor(replace(ours, fit="pad"))
 
 
 @pytest.mark.parametrize(

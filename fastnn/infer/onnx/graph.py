@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Shape
@@ -24,12 +25,15 @@ class Value:
     dtype: dtypes.DType
 
 
+Operand = Value | Varying | float  # what an op may be given
+
+
 class Graph:
     def __init__(self) -> None:
         self.onnx = require("onnx", "export --format onnx")
         self.nodes: list[Any] = []
         self.weights: dict[str, np.ndarray] = {}
-        self._shared: dict[Any, str] = {}
+        self._shared: dict[object, str] = {}
 
     def add(self, kind: str, *inputs: Value | str | None, **attributes: Any) -> str:
         """Append a node, and return its result's name."""
@@ -38,7 +42,13 @@ class Graph:
         self.nodes.append(self.onnx.helper.make_node(kind, names, [result], **attributes))
         return result
 
-    def constant(self, values: Any, dtype: Any) -> str:
+    def next_result(self) -> str:
+        """The name of one more result of the last node."""
+        results = self.nodes[-1].output
+        results.append(f"{results[0]}_{len(results)}")
+        return results[-1]
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike) -> str:
         array = np.asarray(values, dtype)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._shared:
@@ -49,7 +59,7 @@ class Graph:
     def type_of(self, dtype: dtypes.DType) -> int:
         return self.onnx.helper.np_dtype_to_tensor_dtype(dtype)
 
-    def cast(self, value: Any, dtype: dtypes.DType) -> str:
+    def cast(self, value: Operand, dtype: dtypes.DType) -> str:
         """A tensor, a number or a size, as a tensor of `dtype`."""
         if isinstance(value, Varying):
             value = Value(self.add("Squeeze", self._size(value)), (), dtypes.int64)

@@ -2,30 +2,49 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from fastnn.core import dtypes
+from fastnn.core.op import Op, Spec
 from fastnn.infer.onnx import pointwise
-from fastnn.infer.onnx.graph import Graph, Value
+from fastnn.infer.onnx.graph import Graph, Operand, Value
 from fastnn.infer.onnx.sizes import Varying
+from fastnn.ops.attention import Attention
+from fastnn.ops.batch_norm import BatchNorm
+from fastnn.ops.conv import Conv2d, Fold, Unfold
+from fastnn.ops.conv_transpose import ConvTranspose2d
+from fastnn.ops.create import Arange
+from fastnn.ops.depthwise import DepthwiseConv2d
+from fastnn.ops.index import Overwrite
+from fastnn.ops.layer_norm import LayerNorm
+from fastnn.ops.matmul import AddMatmul, Linear
+from fastnn.ops.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from fastnn.ops.recurrent import Gru, Lstm, Rnn
+from fastnn.ops.reduce import Reduce
+from fastnn.ops.rotary import Rotary
+from fastnn.ops.scatter import Scatter
+from fastnn.ops.shape import Slice
+from fastnn.ops.sort import Argsort
 from fastnn.ops.window import Window
 
-Translation = Callable[..., Any]  # returns its result's name, or a tuple of them
+Names = str | tuple[str, ...]  # of an op's results
+Translation = Callable[..., Names]
 TRANSLATIONS: dict[str, Translation] = {name: pointwise.translator(each) for name, each in pointwise.FORMULAS.items()}
+T = TypeVar("T", bound=Translation)
 _END = np.iinfo(np.int64).max
 
 
-def translates(*names: str) -> Callable[[Translation], Translation]:
-    def register(function: Translation) -> Translation:
+def translates(*names: str) -> Callable[[T], T]:
+    def register(function: T) -> T:
         TRANSLATIONS.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-_ONE_LINERS: dict[str, Any] = {
+_ONE_LINERS: dict[str, Callable[..., str]] = {
     "reshape": lambda g, op, out, x: g.add("Reshape", x, g.ints(*op.shape), allowzero=1),
     "permute": lambda g, op, out, x: g.add("Transpose", x, perm=op.order),
     "expand": lambda g, op, out, x: g.add("Expand", x, g.ints(*op.shape)),
@@ -42,13 +61,14 @@ _ONE_LINERS: dict[str, Any] = {
     "embedding": lambda g, op, out, ids, table: g.add("Gather", table, g.cast(ids, dtypes.int64)),
     "index_select": lambda g, op, out, x, ids: g.add("Gather", x, g.cast(ids, dtypes.int64), axis=op.axis),
     "gather": lambda g, op, out, x, ids: g.add("GatherElements", x, g.cast(ids, dtypes.int64), axis=op.axis),
+    "cumsum": lambda g, op, out, x: g.add("CumSum", g.cast(x, out.dtype), g.constant(op.axis, np.int64)),
     "full": lambda g, op, out, anchor: g.add("Expand", g.cast(op.value, op.dtype), g.ints(*op.shape)),
 }
 TRANSLATIONS.update(_ONE_LINERS)
 
 
 @translates("arange")
-def _arange(g: Graph, op: Any, out: Value, anchor: None) -> str:
+def _arange(g: Graph, op: Arange, out: Value, anchor: None) -> str:
     exact = dtypes.float64 if float in (type(op.start), type(op.step)) else dtypes.int64
     line = g.add("Range", g.constant(0, exact), g.cast(op.shape[0], exact), g.constant(1, exact))
     line = g.add("Add", g.cast(op.start, exact), g.add("Mul", line, g.cast(op.step, exact)))
@@ -56,7 +76,7 @@ def _arange(g: Graph, op: Any, out: Value, anchor: None) -> str:
 
 
 @translates("slice")
-def _slice(g: Graph, op: Any, out: Value, x: Value) -> str:
+def _slice(g: Graph, op: Slice | Overwrite, out: Value, x: Value) -> str:
     index = list(op.index)
     if ... in index:
         at, used = index.index(...), sum(part is not None for part in index) - 1
@@ -80,7 +100,7 @@ def _slice(g: Graph, op: Any, out: Value, x: Value) -> str:
 
 
 @translates("overwrite")
-def _overwrite(g: Graph, op: Any, out: Value, x: Value, values: Any) -> str:
+def _overwrite(g: Graph, op: Overwrite, out: Value, x: Value, values: Operand) -> str:
     flat, line = g.add("Reshape", x, g.ints(-1)), g.ints(-1)
     numbered = g.add("Reshape", g.count_along(flat, 0), g.add("Shape", x))
     places = _slice(g, op, out, Value(numbered, x.shape, dtypes.int64))
@@ -89,10 +109,25 @@ def _overwrite(g: Graph, op: Any, out: Value, x: Value, values: Any) -> str:
     return g.add("Reshape", written, g.add("Shape", x))
 
 
+@translates("scatter")
+def _scatter(g: Graph, op: Scatter, out: Value, x: Value, index: Value, values: Value) -> str:
+    reduction = {"replace": "none", "sum": "add"}.get(op.how, op.how)
+    places = g.cast(index, dtypes.int64)
+    return g.add("ScatterElements", x, places, g.cast(values, x.dtype), axis=op.axis, reduction=reduction)
+
+
+@translates("argsort")
+def _argsort(g: Graph, op: Argsort, out: Value, x: Value) -> str:
+    """TopK keeps ties in their order, as we do."""
+    keys = g.cast(x, x.dtype if dtypes.is_float(x.dtype) else dtypes.int64)
+    g.add("TopK", keys, g.add("Shape", x, start=-1), largest=int(op.descending))
+    return g.next_result()
+
+
 @translates("remainder", "floor_divide")
-def _divide(g: Graph, op: Any, out: Value, x: Any, y: Any) -> str:
+def _divide(g: Graph, op: Op, out: Value, dividend: Operand, divisor: Operand) -> str:
     """Both round the quotient down, as Mod does only for integers."""
-    x, y, is_float = g.cast(x, out.dtype), g.cast(y, out.dtype), dtypes.is_float(out.dtype)
+    x, y, is_float = g.cast(dividend, out.dtype), g.cast(divisor, out.dtype), dtypes.is_float(out.dtype)
     left = g.add("Mod", x, y, fmod=int(is_float))
     if is_float:
         crosses = g.add("Less", g.add("Mul", g.add("Sign", left), y), g.constant(0, out.dtype))
@@ -104,8 +139,10 @@ def _divide(g: Graph, op: Any, out: Value, x: Any, y: Any) -> str:
 
 
 @translates("lstm", "gru", "rnn")
-def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidden: Value, *more: Any) -> Any:
-    """Our gates hold the input's product already, so ONNX's input weight only puts them in its own order."""
+def _recurrent(
+    g: Graph, op: Lstm | Gru | Rnn, out: Value, gates: Value, weight: Value, hidden: Value, *more: Value | None
+) -> Names:
+    """Our gates hold the input's matmul already, so ONNX's input weight only puts them in its own order."""
     last, active = more[0], more[-1]  # the fourth input is an LSTM's cell state, or a GRU's bias
     if active:
         raise NotImplementedError("it runs a recurrent layer on samples of different lengths")
@@ -116,23 +153,23 @@ def _recurrent(g: Graph, op: Any, out: Value, gates: Value, weight: Value, hidde
     def reordered(values: Value) -> str:
         return g.add("Unsqueeze", g.add("Gather", values, g.constant(order, np.int64)), first)
 
-    shared: list[Any] = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
+    shared: list[Value | str] = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
     start = g.add("Unsqueeze", hidden, first)
-    if op.name == "rnn":
+    if isinstance(op, Rnn):
         activation = "Relu" if op.relu else "Tanh"
         states = g.add("RNN", *shared, None, None, start, hidden_size=width, activations=[activation])
         return g.add("Squeeze", states, g.ints(1))
     if op.name == "gru":
-        bias = last and g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0))
+        bias = g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0)) if last else None
         states = g.add("GRU", *shared, bias, None, start, hidden_size=width, linear_before_reset=1)
         return g.add("Squeeze", states, g.ints(1))
     states = g.add("LSTM", *shared, None, None, start, g.add("Unsqueeze", last, first), hidden_size=width)
-    g.nodes[-1].output.extend([f"{states}_hidden", f"{states}_cell"])
-    return g.add("Squeeze", states, g.ints(1)), g.add("Squeeze", f"{states}_cell", first)
+    _, cell = g.next_result(), g.next_result()
+    return g.add("Squeeze", states, g.ints(1)), g.add("Squeeze", cell, first)
 
 
 @translates("sum", "mean", "amax", "amin", "max", "min")
-def _reduce(g: Graph, op: Any, out: Value, x: Value) -> str | tuple[str, ...]:
+def _reduce(g: Graph, op: Reduce, out: Value, x: Value) -> Names:
     kind, keep = op.name.removeprefix("a").title(), int(op.keepdim)
     reduced = g.add(f"Reduce{kind}", g.cast(x, out.dtype), g.ints(*op.axes), keepdims=keep, noop_with_empty_axes=1)
     if op.name in ("max", "min"):
@@ -141,35 +178,35 @@ def _reduce(g: Graph, op: Any, out: Value, x: Value) -> str | tuple[str, ...]:
 
 
 @translates("linear")
-def _linear(g: Graph, op: Any, out: Value, x: Value, weight: Value, bias: Value | None) -> str:
-    product = g.add("MatMul", x, g.add("Transpose", weight))
-    return g.add("Add", product, bias) if bias else product
+def _linear(g: Graph, op: Linear, out: Value, x: Value, weight: Value, bias: Value | None) -> str:
+    matmul = g.add("MatMul", x, g.add("Transpose", weight))
+    return g.add("Add", matmul, bias) if bias else matmul
 
 
 @translates("addmm")
-def _addmm(g: Graph, op: Any, out: Value, base: Value, a: Value, b: Value) -> str:
-    product = g.add("Mul", g.add("MatMul", a, b), g.constant(op.alpha, out.dtype))
-    return g.add("Add", product, g.add("Mul", base, g.constant(op.beta, out.dtype))) if op.beta else product
+def _addmm(g: Graph, op: AddMatmul, out: Value, base: Value, a: Value, b: Value) -> str:
+    matmul = g.add("Mul", g.add("MatMul", a, b), g.constant(op.alpha, out.dtype))
+    return g.add("Add", matmul, g.add("Mul", base, g.constant(op.beta, out.dtype))) if op.beta else matmul
 
 
-def _sliding(window: Window) -> dict[str, Any]:
+def _sliding(window: Window) -> dict[str, tuple[int, ...]]:
     return {"kernel_shape": window.size, "strides": window.stride, "pads": window.padding * 2}
 
 
 @translates("conv2d", "depthwise_conv2d")
-def _conv(g: Graph, op: Any, out: Value, *inputs: Value | None) -> str:
+def _conv(g: Graph, op: Conv2d | DepthwiseConv2d, out: Value, *inputs: Value | None) -> str:
     given = [each for each in inputs if each]
     return g.add("Conv", *given, group=op.groups, dilations=op.window.dilation, **_sliding(op.window))
 
 
 @translates("conv_transpose2d")
-def _conv_transpose(g: Graph, op: Any, out: Value, *inputs: Value | None) -> str:
+def _conv_transpose(g: Graph, op: ConvTranspose2d, out: Value, *inputs: Value | None) -> str:
     settings = {"group": op.groups, "dilations": op.window.dilation, "output_padding": op.output_padding}
     return g.add("ConvTranspose", *(each for each in inputs if each), **settings, **_sliding(op.window))
 
 
 @translates("unfold")
-def _unfold(g: Graph, op: Any, out: Value, x: Value) -> str:
+def _unfold(g: Graph, op: Unfold, out: Value, x: Value) -> str:
     """A convolution of each channel with one filter for each tap."""
     window, channels = op.window, x.shape[1]
     filters = g.constant(np.tile(np.eye(window.taps), (channels, 1)).reshape(-1, 1, *window.size), out.dtype)
@@ -178,24 +215,24 @@ def _unfold(g: Graph, op: Any, out: Value, x: Value) -> str:
 
 
 @translates("fold")
-def _fold(g: Graph, op: Any, out: Value, columns: Value) -> str:
+def _fold(g: Graph, op: Fold, out: Value, columns: Value) -> str:
     window = op.window
     settings = {"dilations": window.dilation, "strides": window.stride, "pads": window.padding * 2}
     return g.add("Col2Im", columns, g.ints(*op.size), g.ints(*window.size), **settings)
 
 
 @translates("max_pool2d")
-def _max_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+def _max_pool(g: Graph, op: MaxPool2d, out: Value, x: Value) -> str:
     return g.add("MaxPool", x, dilations=op.window.dilation, **_sliding(op.window))
 
 
 @translates("avg_pool2d")
-def _avg_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+def _avg_pool(g: Graph, op: AvgPool2d, out: Value, x: Value) -> str:
     return g.add("AveragePool", x, count_include_pad=int(op.count_include_pad), **_sliding(op.window))
 
 
 @translates("adaptive_avg_pool2d")
-def _adaptive_avg_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
+def _adaptive_avg_pool(g: Graph, op: AdaptiveAvgPool2d, out: Value, x: Value) -> str:
     if op.output == (1, 1):
         return g.add("GlobalAveragePool", x)
 
@@ -209,7 +246,7 @@ def _adaptive_avg_pool(g: Graph, op: Any, out: Value, x: Value) -> str:
 
 
 @translates("batch_norm")
-def _batch_norm(g: Graph, op: Any, out: Value, x: Value, *per_channel: Value | None) -> str:
+def _batch_norm(g: Graph, op: BatchNorm, out: Value, x: Value, *per_channel: Value | None) -> str:
     if op.training:
         raise NotImplementedError("it keeps no running statistics, so each result depends on the rest of the batch")
     weight, bias, mean, variance = per_channel
@@ -218,7 +255,7 @@ def _batch_norm(g: Graph, op: Any, out: Value, x: Value, *per_channel: Value | N
 
 
 @translates("layer_norm")
-def _layer_norm(g: Graph, op: Any, out: Value, x: Value, weight: Value | None, bias: Value | None) -> str:
+def _layer_norm(g: Graph, op: LayerNorm, out: Value, x: Value, weight: Value | None, bias: Value | None) -> str:
     scale = weight or g.constant(np.ones(x.shape[-1]), out.dtype)
     if op.centered:
         return g.add("LayerNormalization", x, scale, *([bias] if bias else []), epsilon=float(op.eps))
@@ -228,7 +265,7 @@ def _layer_norm(g: Graph, op: Any, out: Value, x: Value, weight: Value | None, b
 
 
 @translates("rotary")
-def _rotary(g: Graph, op: Any, out: Value, x: Value, cos: Value, sin: Value) -> str:
+def _rotary(g: Graph, op: Rotary, out: Value, x: Value, cos: Value, sin: Value) -> str:
     half = x.shape[-1] // 2
     low, high = (g.add("Slice", x, g.ints(start), g.ints(start + half), g.ints(-1)) for start in (0, half))
     first = g.add("Sub", g.add("Mul", low, cos), g.add("Mul", high, sin))
@@ -237,7 +274,7 @@ def _rotary(g: Graph, op: Any, out: Value, x: Value, cos: Value, sin: Value) -> 
 
 @translates("attention")
 def _attention(
-    g: Graph, op: Any, out: Value, q: Value, k: Value, v: Value, mask: Value | None, ids: Value | None = None
+    g: Graph, op: Attention, out: Value, q: Value, k: Value, v: Value, mask: Value | None, ids: Value | None = None
 ) -> str:
     if op.dropout:
         raise NotImplementedError("it drops attention weights at random, even in evaluation")
@@ -245,7 +282,7 @@ def _attention(
     if k.shape[1] != q.shape[1]:
         shared = g.ints(*np.arange(k.shape[1]).repeat(q.shape[1] // k.shape[1]).tolist())
         keys, values = (g.add("Gather", each, shared, axis=1) for each in (k, v))
-    scaled = g.add("Mul", q, g.constant(op.scale_for(q), out.dtype))
+    scaled = g.add("Mul", q, g.constant(op.scale_for(Spec(q.shape, q.dtype)), out.dtype))
     scores = g.add("MatMul", scaled, g.add("Transpose", keys, perm=(0, 1, 3, 2)))
     if op.causal:
         rows = g.add("Unsqueeze", g.count_along(q, 2), g.ints(1))

@@ -13,10 +13,13 @@ X, Y, Z = 0, 1, 2
 _SILU = ("Mul", X, ("Sigmoid", X))
 _HARD_SIGMOID = ("Div", ("Clip", ("Add", X, 3.0), 0.0, 6.0), 6.0)
 _CUBIC = ("Add", X, ("Mul", 0.044715, ("Mul", X, ("Mul", X, X))))
+_ANGLE = ("Where", ("Equal", Y, 0.0), ("Mul", ("Sign", X), math.pi / 2), ("Atan", ("Div", X, Y)))
 _SAME = "add sub mul div pow neg exp log sqrt abs relu sigmoid tanh sign floor round sin cos erf"
 
 FORMULAS: dict[str, Any] = {
     **{name: (name.title(), ...) for name in _SAME.split()},
+    **{f"bitwise_{name}": (f"Bitwise{name.title()}", X, Y) for name in ("and", "or", "xor")},
+    "atan2": ("Where", ("Less", Y, 0.0), ("Add", _ANGLE, ("Where", ("Less", X, 0.0), -math.pi, math.pi)), _ANGLE),
     "clone": ("Identity", X),
     "maximum": ("Max", X, Y),
     "minimum": ("Min", X, Y),

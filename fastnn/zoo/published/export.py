@@ -7,12 +7,14 @@ import numpy as np
 
 from fastnn.core.modes import using
 from fastnn.data.base import DataInfo
+from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.errors import UserError
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.architectures.family import Transformers
 from fastnn.zoo.config_file import ConfigFile, Values
 from fastnn.zoo.published.describe import TASKS, class_name
 from fastnn.zoo.published.files import Weights
+from fastnn.zoo.published.preprocessing import FILTERS
 
 _ONLY_IN_TRAINING = ("dropout", "drop_path", "zero_init_residual", "context")  # endings of keys
 
@@ -58,6 +60,25 @@ def their_names(settings: Architecture, info: DataInfo, name: str, like: str | N
     """Of one of our parameters or layers. There are several where ours stacks theirs."""
     family, _, theirs = _fitting_family(settings, info, like)
     return family.their_names(theirs, name)
+
+
+def image_processor(ours: ImagePreprocessor) -> Values:
+    """preprocessor_config.json."""
+    (height, width), exact = ours.size, ours.seen == ours.size and ours.value_range is None
+    if not exact or ours.fit == "pad" or (ours.fit == "crop" and height != width):
+        raise UserError("transformers has no processor that prepares images as this model needs: use --format onnx")
+    rows, columns = ours.kept
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": rows} if ours.fit == "crop" else {"height": rows, "width": columns},
+        "do_center_crop": True,
+        "crop_size": {"height": height, "width": width},
+        "resample": next(number for number, name in FILTERS.items() if name == ours.interpolation),
+        "do_convert_rgb": ours.channels == 3,
+        "rescale_factor": 1 / ours.full_scale,
+        "image_mean": list(ours.mean),
+        "image_std": list(ours.std),
+    }
 
 
 def _fitting_family(

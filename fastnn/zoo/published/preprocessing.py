@@ -12,7 +12,7 @@ FILE = "preprocessor_config.json"
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 # What each of transformers' image processors takes for a setting that its file leaves out.
 _PROCESSORS: dict[str, Values] = {
     "ViT": {"size": 224, "resample": 2},
@@ -50,7 +50,7 @@ def of_transformers(model: ConfigFile, processor: str) -> Values:
     given = file.values or dict.fromkeys(("size", "crop_size"), model.get("image_size", 224))
     file = replace(file, values=_PROCESSORS[processor] | given)
     file.require("do_resize", True)
-    filter_name = file.choose("resample", _FILTERS)
+    filter_name = file.choose("resample", FILTERS)
     return _image(*_geometry(file, processor), filter_name, *_statistics(file, model.get("num_channels", 3)))
 
 
