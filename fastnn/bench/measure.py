@@ -58,7 +58,7 @@ def measure(
         peer = describe_for_peer(setup) if for_peer else None
         taken = time_steps(step.run, backend.synchronize, seconds)
         peak = backend.memory_info().peak
-        loss = _last_loss(step)
+        loss = last_loss(step)
         with setup.compute.active():
             limits = (
                 Ceilings(*ceilings) if ceilings else measure_ceilings(backend, setup.compute.half or dtypes.float32)
@@ -90,7 +90,7 @@ def measure(
     }
 
 
-def _last_loss(step: TrainStep) -> float:
+def last_loss(step: TrainStep) -> float:
     """A skipped update is quick, and so is arithmetic on NaN. Only fp16 skips some, as it finds its loss scale."""
     records = step.collect()()
     skipped = sum(not record.applied for record in records)

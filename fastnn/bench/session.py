@@ -35,7 +35,7 @@ class Session:
         for name, result in ours:
             yield _row(name, "fastnn", result["measured"], result)
             for mode in self._modes_for(result):
-                theirs = self._attempt(
+                theirs = self.attempt(
                     f"{name} torch-{mode}", "peer", spec=result["peer"], mode=mode, seconds=self.seconds
                 )
                 if theirs:
@@ -45,7 +45,7 @@ class Session:
         ceilings = None
         for source, is_workload in sources:
             name = source if is_workload else Path(source).stem
-            result = self._attempt(
+            result = self.attempt(
                 f"{name} fastnn",
                 "fastnn",
                 source=source,
@@ -71,12 +71,12 @@ class Session:
         with ThreadPoolExecutor(max(1, len(results))) as pool:
             list(
                 pool.map(
-                    lambda each: self._attempt(f"{each[0]} precompile", "precompile", spec=each[1]["peer"]), results
+                    lambda each: self.attempt(f"{each[0]} precompile", "precompile", spec=each[1]["peer"]), results
                 )
             )
         return results
 
-    def _attempt(self, label: str, task: str, **arguments: object) -> Result | None:
+    def attempt(self, label: str, task: str, **arguments: object) -> Result | None:
         try:
             return in_new_process(task, **arguments)
         except RunError as error:

@@ -1,5 +1,6 @@
 """Measurements in processes of their own, so that start-up time and peak memory are each one's alone."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -36,6 +37,9 @@ def _perform(task: str, arguments: dict[str, Any], started: float) -> Result:
         from fastnn.bench import measure as ours
 
         return ours.measure(**arguments, started=started)
+    if task in ("photos", "peer_photos"):
+        module = importlib.import_module("fastnn.bench.photos" if task == "photos" else "fastnn.bench.peer.photos")
+        return module.measure(**arguments, started=started)
     from fastnn.bench.peer import measure as peer
 
     return peer.precompile(**arguments) if task == "precompile" else peer.measure(**arguments, started=started)

@@ -2,17 +2,24 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fastnn.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from fastnn.bench.session import Session
 
 
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[WORKLOAD]... [KEY=VALUE]...")
 @click.option("--config", "configs", multiple=True, metavar="FILE", help="Time this config or recipe, on its own data.")
 @click.option("--ops", is_flag=True, help="Time each op's kernels at large sizes. Arguments then name ops.")
+@click.option(
+    "--photos", is_flag=True, help="Train from JPEG files that it makes: resnet50-224, or the workload named."
+)
+@click.option("--count", type=click.IntRange(2), default=20_000, help="How many photos --photos makes.")
 @click.option("--profile", is_flag=True, help="Also say where a step's time goes, by op.")
 @click.option("--against", type=click.Choice(["torch"]), help="Also time PyTorch on the same work.")
 @click.option("--modes", metavar="A,B", help="PyTorch's modes, of eager, compile and graph. [default: all three]")
@@ -24,6 +31,8 @@ def command(
     arguments: tuple[str, ...],
     configs: tuple[str, ...],
     ops: bool,
+    photos: bool,
+    count: int,
     profile: bool,
     against: str | None,
     modes: str | None,
@@ -43,13 +52,18 @@ def command(
     overrides = [argument for argument in arguments if "=" in argument] + ([f"device={device}"] if device else [])
     if (modes or precompile) and not against:
         raise UserError("--modes and --precompile are for PyTorch's side: add --against torch")
+    if photos and (ops or configs or profile or len(names) > 1):
+        raise UserError("--photos times one workload, so it does not go with --config, --ops or --profile")
     if ops:
         if configs or against or profile:
             raise UserError("--ops times single ops, so it does not go with --config, --against or --profile")
         _print_ops(_bench_ops(names, overrides), as_json)
         return
     session = Session(overrides, seconds, profile, _peer_modes(modes) if against else (), precompile)
-    _print_steps(session.rows(_workloads(names, overrides) if names or not configs else (), configs), as_json)
+    if photos:
+        _print_photos(session, _workloads(names or ["resnet50-224"], overrides)[0], count, as_json)
+    else:
+        _print_steps(session.rows(_workloads(names, overrides) if names or not configs else (), configs), as_json)
     if session.failures:
         raise RunError(f"not measured: {', '.join(session.failures)}")
 
@@ -97,6 +111,15 @@ def _print_steps(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
         click.echo(table.line(table.STEPS, row))
         if "profile" in row:
             click.echo("\n    ".join(["", *table.profile(row["profile"])]) + "\n")
+
+
+def _print_photos(session: "Session", workload: str, count: int, as_json: bool) -> None:
+    from fastnn.bench import photos, table
+
+    for number, row in enumerate(photos.photo_rows(session, workload, count)):
+        if not (number or as_json):
+            click.echo(f"{photos.title(row)}\n{table.heading(photos.COLUMNS)}")
+        click.echo(json.dumps(row) if as_json else table.line(photos.COLUMNS, row))
 
 
 def _print_ops(rows: Iterable[dict[str, Any]], as_json: bool) -> None:

@@ -18,7 +18,7 @@ from fastnn.errors import RunError
 
 def measure(spec: Mapping[str, Any], mode: str, seconds: float, started: float) -> dict[str, Any]:
     """`spec` is what `describe_for_peer` made of a config. `started` is when this process was."""
-    step, batch = _prepare(spec, mode)
+    step, batch = prepare(spec, mode)
     on_gpu = step.device.type == "cuda"
     synchronize = torch.cuda.synchronize if on_gpu else lambda: None
     run: Callable[[], Tensor] = step.captured(*batch) if mode == "graph" else functools.partial(step, *batch)
@@ -47,12 +47,12 @@ def precompile(spec: Mapping[str, Any]) -> dict[str, Any]:
     from torch._inductor import config as inductor
 
     inductor.autotune_local_cache = False  # what is timed on a crowded GPU must not choose the kernels of a later run
-    step, batch = _prepare(spec, "compile")
+    step, batch = prepare(spec, "compile")
     torch.backends.cudnn.benchmark = False  # its choices die with the process, and would only crowd the GPU
     return {"loss": step(*batch).item()}
 
 
-def _prepare(spec: Mapping[str, Any], mode: str) -> tuple[PeerStep, tuple[Tensor, Tensor]]:
+def prepare(spec: Mapping[str, Any], mode: str) -> tuple[PeerStep, tuple[Tensor, Tensor]]:
     device = torch.device(spec["device"])
     if device.type == "cuda":
         if not torch.cuda.is_available():
