@@ -40,6 +40,7 @@ def photos(folder):
         ("gpt2-pretrain", shards, {"width": 12, "depth": 1, "context": 16}),
         ("table-mlp", table, {}),
         ("photos-resnet", photos, {"width": 4}),
+        ("imagenet-resnet50", photos, {"width": 4}),
     ],
 )
 def test_a_recipe_trains_and_its_checkpoint_recognises_the_data(tmp_path, recipe, data, smaller):

@@ -89,7 +89,9 @@ def _parse(contents: dict[str, bytes], version: _Version, place: Path) -> tuple[
     if not class_names:
         raise UserError(f"{place / meta} names no classes: fetch it again", _PATH)
     parts = [_batch(contents[file], version, len(class_names), str(place / file)) for file in batches]
-    train = Samples(*map(np.concatenate, zip(*(part.fields().values() for part in parts[:-1]), strict=True)))
+    train = Samples(
+        np.concatenate([each.inputs for each in parts[:-1]]), np.concatenate([each.targets for each in parts[:-1]])
+    )
     return train, parts[-1], class_names
 
 

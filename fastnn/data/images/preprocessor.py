@@ -13,6 +13,7 @@ from fastnn.core.random import Noise
 from fastnn.data import stored
 from fastnn.data.base import DataInfo, Preprocessor, Sample, TaskName
 from fastnn.data.images.settings import ImageSettings, PhotoSettings
+from fastnn.data.labels import Targets
 from fastnn.errors import UserError
 from fastnn.ops.augment import Draw, Rendering, render_batch
 
@@ -85,6 +86,20 @@ class ImagePreprocessor(Preprocessor):
     @property
     def channels(self) -> int:
         return len(self.mean)
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.info().task, self.target_names, self.class_names, self.target_mean, self.target_std)
+
+    def with_targets(self, targets: Targets) -> ImagePreprocessor:
+        return replace(
+            self,
+            task=targets.task,
+            class_names=targets.class_names,
+            target_names=tuple(targets.names),
+            target_mean=tuple(targets.mean),
+            target_std=tuple(targets.std),
+        )
 
     @property
     def framing(self) -> Framing:

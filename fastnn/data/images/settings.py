@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, Positiv
 
 from fastnn.config.base import ConfigPath, Settings
 from fastnn.data.settings import BalanceSettings, DataType, Probability, SplitSettings
+from fastnn.data.tables.settings import LabelledTableSettings
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -143,6 +144,18 @@ class ImageFolderSettings(PhotoSettings, SplitSettings, BalanceSettings):
     type: Literal["image_folder"]
     path: ConfigPath
     """Holds the class folders; or `train/`, `val/` and perhaps `test/`, which hold them."""
+
+
+class ImageTableSettings(PhotoSettings, LabelledTableSettings):
+    """Photos, and a table with a row for each: its file name, and one label, several labels or numbers."""
+
+    opener: ClassVar[str] = "fastnn.data.images.table:open_image_table"
+
+    type: Literal["image_table"]
+    image: str
+    """The column of file names."""
+    root: ConfigPath | None = None
+    """The folder that those names start from. Default: the table's."""
 
 
 class ImageMasksSettings(PhotoSettings, SplitSettings):
