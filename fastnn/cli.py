@@ -20,9 +20,9 @@ from fastnn.terminal import EscapingStream, escaped
 BROKEN_PIPE = 141
 
 # The order of `--help`, which is the order of use. Any other command follows these.
-_FIRST = ("train", "check", "eval", "predict", "generate", "export", "sweep", "compare", "report", "models")
+_FIRST = ("train", "check", "eval", "predict", "generate", "chat", "export", "sweep", "compare", "report", "models")
 _ALONE = ("sweep", "bench", "prepare")  # copies of these would spoil one another's files or timings
-_VERBATIM = ("generate",)  # a file or a pipe gets their text as the model wrote it
+_VERBATIM = ("generate", "chat")  # a file or a pipe gets their text as the model wrote it
 
 log = logging.getLogger("fastnn")
 

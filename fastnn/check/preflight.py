@@ -13,7 +13,7 @@ from fastnn.zoo import build_model, describe_layers
 _MOST_CLASSES_NAMED = 12
 
 
-def preflight(config: RunConfig) -> Iterator[str]:
+def preflight(config: RunConfig, show: int = 0) -> Iterator[str]:
     """Paragraphs, each as soon as it is known: the layers are worth seeing even if the model then proves too large."""
     try:
         backend = choose_device(config)
@@ -22,6 +22,7 @@ def preflight(config: RunConfig) -> Iterator[str]:
     precision = choose_compute(config, backend).precision
     dataset = open_data(config)
     yield _data(config, dataset)
+    yield from dataset.show(show) if show else ()
     yield _layers(resolve(config, dataset), dataset)
     setup = assemble(config, dataset, backend=backend)
     setup.batches.close()
@@ -45,7 +46,7 @@ def _data(config: RunConfig, dataset: Dataset) -> str:
         outputs += f": {', '.join(shown)}{', …' if len(names) > len(shown) else ''}"
     return (
         f"Data: {config.data.type}, {dataset.train_samples:,} training and {dataset.val_samples:,} validation "
-        f"samples\n{outputs}"
+        f"samples\n" + "\n".join(filter(None, [dataset.summary(), outputs]))
     )
 
 

@@ -4,11 +4,14 @@ from typing import Any
 
 import click
 
-SOURCE_HELP = "SOURCE is a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or hf:OWNER/NAME."
+SOURCE_HELP = (
+    "SOURCE is a run folder (its best checkpoint), a checkpoint, a Hugging Face or PEFT folder, or hf:OWNER/NAME."
+)
 
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Run the Python file that a `model.file` checkpoint holds."
 )
+base = click.option("--base", metavar="SOURCE", help="Where an adapter's base model is, if it has moved.")
 
 
 def device_options(command: Any) -> Any:

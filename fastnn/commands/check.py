@@ -5,8 +5,11 @@ import click
 
 @click.command()
 @click.option("--config", "source", required=True, metavar="FILE", help="A YAML file, or the name of a recipe.")
+@click.option(
+    "--show", type=click.IntRange(0), default=0, metavar="N", help="Print N samples, with the trained tokens marked."
+)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(source: str, overrides: tuple[str, ...]) -> None:
+def command(source: str, show: int, overrides: tuple[str, ...]) -> None:
     """Validate a config and its data, and show each layer's shape and parameters.
 
     It does all that `train` does before the first step, and makes no run folder.
@@ -17,6 +20,6 @@ def command(source: str, overrides: tuple[str, ...]) -> None:
 
     loaded = load(source, RunConfig, overrides)
     with loaded.located():
-        for paragraph in preflight(loaded.settings):
+        for paragraph in preflight(loaded.settings, show):
             click.echo(paragraph + "\n")
     click.echo(f"All is well. Next: {shlex.join(['fastnn', 'train', '--config', source, *overrides])}")

@@ -1,33 +1,65 @@
 """`fastnn generate`."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import click
 
-from fastnn.commands._source import SOURCE_HELP, device_options, trust_code
+from fastnn.commands._generation import echo_as_written, sampling_options
+from fastnn.commands._source import SOURCE_HELP, base, device_options, trust_code
 
 
 @click.command("generate", epilog=SOURCE_HELP)
 @click.argument("source")
-@click.option("--prompt", required=True, metavar="TEXT", help="What the model goes on from.")
+@click.option(
+    "--prompt", "texts", multiple=True, metavar="TEXT", help="What the model goes on from. It may be repeated."
+)
+@click.option("--prompts", "file", type=click.Path(path_type=Path, dir_okay=False), help="A prompt a line, or JSONL.")
+@click.option("--chat", is_flag=True, help="Put each prompt to the model as a user's message, and print its answer.")
+@click.option("--system", metavar="TEXT", help="The system message of a chat.")
+@click.option("--json", "as_json", is_flag=True, help="A line for each prompt, with `prompt` and the new `text`.")
 @click.option("--max-tokens", type=int, default=200, show_default=True, metavar="N", help="The most new tokens.")
-@click.option("--temperature", type=float, metavar="T", help="0 takes the likeliest token.  [default: 0.8]")
-@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest tokens.")
-@click.option("--top-p", type=float, metavar="P", help="Draw from the fewest tokens whose probabilities reach P.")
-@click.option("--repetition-penalty", type=float, default=1.0, metavar="R", help="Above 1, tokens seen are rarer.")
+@sampling_options
 @click.option("--beams", type=int, default=1, metavar="N", help="Search with N beams instead of drawing.")
-@click.option("--seed", type=int, default=0, show_default=True, metavar="S", help="The same seed gives the same text.")
 @click.option("--no-stop", is_flag=True, help="Go on past the end-of-text token.")
 @device_options
+@base
 @trust_code
-def command(source: str, prompt: str, no_stop: bool, device: str, precision: Any, trust_code: bool, **how: Any) -> None:
-    """Continue a prompt with a language model."""
-    from fastnn.infer import generate, load
+def command(
+    source: str,
+    texts: tuple[str, ...],
+    file: Path | None,
+    as_json: bool,
+    no_stop: bool,
+    device: str,
+    precision: Any,
+    base: str | None,
+    trust_code: bool,
+    **how: Any,
+) -> None:
+    """Continue prompts with a language model, or have it answer them."""
+    if not texts and file is None:
+        raise click.UsageError("give --prompt TEXT, or --prompts FILE")
+    from fastnn.infer import Generator, load
 
-    pieces = generate(load(source, device, precision, trust_code), prompt, stop_at_end_of_text=not no_stop, **how)
-    click.echo(prompt, nl=False)
-    try:
-        for piece in pieces:
-            click.echo(piece, nl=False)
-    finally:
-        click.echo()
+    prompts: list[tuple[Any, object]] = [(text, text) for text in texts]
+    if file:
+        from fastnn.infer.prompts import read_prompts
+
+        prompts += read_prompts(file, how["chat"])
+    generator = Generator(
+        load(source, device, precision, trust_code, base=base, frozen=True), stop_at_end_of_text=not no_stop, **how
+    )
+    streams = len(prompts) == 1 and not as_json
+    results = (
+        [generator.stream(prompts[0][0])]
+        if streams
+        else ([text] for text in generator.texts(each for each, _ in prompts))
+    )
+    for number, ((prompt, shown), pieces) in enumerate(zip(prompts, results, strict=True)):
+        if as_json:
+            click.echo(json.dumps({"prompt": shown, "text": "".join(pieces)}))
+            continue
+        click.echo("\n" * bool(number) + (prompt if isinstance(prompt, str) and not generator.chat else ""), nl=False)
+        echo_as_written(pieces)

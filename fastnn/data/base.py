@@ -45,6 +45,7 @@ class ModelNeeds:
     # A published model's size, crop_fraction, interpolation, mean and std.
     image: dict[str, Any] = field(default_factory=dict)
     earlier: "Preprocessor | None" = None  # of the run that the model starts from: inputs are prepared as there
+    packs: bool = False  # it takes `positions` and `documents`, so that a row may hold several texts
 
 
 class Preprocessor(ABC):
@@ -117,6 +118,14 @@ class Shard(NamedTuple):
     ranks: int = 1
 
 
+class Question(NamedTuple):
+    """Put to a chat model as it trains."""
+
+    text: str
+    ids: list[int]  # through the chat template
+    stop: tuple[int, ...]
+
+
 class Dataset(ABC):
     info: DataInfo
     preprocessor: Preprocessor
@@ -149,6 +158,18 @@ class Dataset(ABC):
 
     def verify(self) -> None:  # noqa: B027 - most are checked whole when they are opened
         """For `check`: read whatever is otherwise checked only as it is loaded."""
+
+    def summary(self) -> str | None:
+        """For `check`: what the numbers of samples leave unsaid."""
+        return None
+
+    def show(self, count: int) -> Iterator[str]:
+        """For `check --show`: the first training samples, as the model gets them."""
+        raise UserError("--show prints text, so it is for data of the types chat and text")
+
+    def question(self, text: str | None) -> Question | None:
+        """For conversations: `text`, or else the first question of the validation set."""
+        return None
 
     def train_targets(self) -> np.ndarray | None:
         """Every training sample's target, where they are at hand, for `data.balance`."""

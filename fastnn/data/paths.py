@@ -11,6 +11,11 @@ from fastnn.errors import UserError
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
+def holds_records(path: Path) -> bool:
+    """By its name: JSON, JSON Lines or Parquet."""
+    return path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson", ".parquet"))
+
+
 def plain_name(name: str) -> str:
     """macOS spells accents in file names apart from their letters."""
     return unicodedata.normalize("NFC", name)

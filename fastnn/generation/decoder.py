@@ -1,70 +1,31 @@
 """A language model's next-token logits, one token at a time, with each step replayed as a graph."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
-import fastnn.nn.functional as F
 from fastnn import nn
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
-from fastnn.core.backend import Backend
+from fastnn.core.backend import Array
 from fastnn.core.modes import using
 from fastnn.core.tensor import Tensor
-from fastnn.ops.clock import write_step_row
+from fastnn.generation.cache import KVCache, Prefill
 from fastnn.step.compile import Compiled
 from fastnn.step.options import Compute
-from fastnn.zoo.architectures.causal import CausalTransformer, KVShape
+from fastnn.zoo.architectures.causal import CausalTransformer
 from fastnn.zoo.shapes import evaluating
 
 _SHORT = 2048  # up to here, planning a fused attention kernel takes longer than it saves
 
 
-class KVCache:
-    """Keys and values in buffers of fixed size, with the position on the device, so that every step is alike."""
-
-    def __init__(self, backend: Backend, shape: KVShape, rows: int, length: int, dtype: dtypes.DType) -> None:
-        self.backend, self.length = backend, length
-        # Time is outermost in each layer, so that one token's keys are one row. Unused rows are masked, and
-        # must still be finite.
-        self.table = arrays.assign(backend.empty((shape.layers, 2, length, rows, *shape[1:]), dtype), 0)
-        self.clock = backend.upload(np.zeros(2, np.int64))  # its second word is the position
-        self.places = Tensor(backend.upload(np.arange(length, dtype=np.int64)))
-        self.positions = self.places
-        self.visible: Tensor | None = None
-
-    def begin_prompt(self, tokens: int) -> None:
-        self.positions, self.visible = self.places[:tokens], None
-
-    def begin_step(self) -> None:
-        self.positions = Tensor(self.clock[1:])
-        self.visible = self.places <= self.positions
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        for part, new in enumerate((k, v)):
-            rows, table = new.array.transpose(2, 0, 1, 3), self.table[layer, part]
-            if self.visible is None:
-                arrays.assign(table[: rows.shape[0]], rows)
-            else:
-                write_step_row(table, self.clock, arrays.contiguous(rows[0]))
-        if self.visible is None:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, window=window)
-        keys, values = (Tensor(self.table[layer, part].transpose(1, 2, 0, 3)) for part in (0, 1))
-        visible = self.visible if window is None else self.visible & (self.positions - self.places < window)
-        with using(explicit_attention=True):  # one query is two thin matrix products
-            return F.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
-
-    def reorder(self, parents: np.ndarray, filled: int) -> None:
-        used = self.table[:, :, :filled]
-        arrays.assign(used, Tensor(used).index_select(3, Tensor(self.backend.upload(parents))).array)
-
-
 class Decoder:
     """Continues `rows` texts side by side, each of at most `longest` tokens.
 
-    The model sees a text's last `context` tokens. While the text fits, a transformer uses a KV cache. After
+    The model sees a text's last `context` tokens. While the texts fit, a transformer uses a KV cache. After
     that every position shifts with each token, so the whole window is run again, as it always is for other models.
     """
 
@@ -73,105 +34,126 @@ class Decoder:
     ) -> None:
         self.model, self.compute, self.rows = model, compute, rows
         weight = next(model.parameters())
-        self.backend, self.dtype = weight.backend, weight.dtype
-        self.length, self.cache = context, None
+        self.backend, self.length, self.cache = weight.backend, context, None
         if isinstance(model, CausalTransformer):
             self.length = min(context, arrays.round_up(longest, 8))  # 8 keeps the rows of scores aligned
             if cache:
-                self.cache = KVCache(self.backend, model.kv_shape, rows, self.length, compute.half or self.dtype)
-        self.texts = np.zeros((rows, 0), np.int64)
+                self.cache = KVCache(self.backend, model.kv_shape, rows, self.length, compute.half or weight.dtype)
+        self.ids = self.backend.upload(np.zeros((rows, 1), np.int64))  # what the next cached step is fed
+        self.texts: list[list[int]] = []
 
-    def start(self, prompt: list[int]) -> np.ndarray:
-        """Begin every row with `prompt`. Returns the (rows, vocabulary) logits of the next token."""
-        self.texts = np.tile(np.array(prompt, np.int64), (self.rows, 1))
-        known = len(prompt) - 1
-        if self.cache and known < self.length:
-            if known:
-                self.cache.begin_prompt(known)
-                with evaluating(self.model), self._computing():
-                    self._transformer.hidden(Tensor(self.backend.upload(self.texts[:, :-1].copy())), self.cache)
-            self.backend.write(self.cache.clock, np.array([0, known], np.int64))
-        return self._logits()
+    def start(self, prompts: Sequence[Sequence[int]]) -> None:
+        """Begin each row with its prompt. Each is read by itself, so that it gets the bits that it would alone."""
+        self.texts = [list(prompt) for prompt in prompts]
+        if not self.cache or not self.room:
+            return
+        end = 0
+        for prompt, alike in itertools.groupby(self.texts):
+            start, end = end, end + len(list(alike))
+            if known := prompt[:-1]:
+                ids, positions = (self._tensor([each]) for each in (known, range(len(known))))
+                with self._computing(len(known)):
+                    self._transformer.hidden(ids, Prefill(self.cache, slice(start, end), positions), positions)
+        self.backend.write(self.cache.positions.array, np.array([[len(text) - 1] for text in self.texts]))
 
-    def advance(self, tokens: np.ndarray, parents: np.ndarray | None = None) -> np.ndarray:
+    @property
+    def room(self) -> int:
+        """How many more steps the cache can serve."""
+        return max(0, self.length + 1 - max(map(len, self.texts))) if self.cache else 0
+
+    def extend(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> None:
         """Add a token to each row. With `parents`, each row first becomes a copy of the row named for it."""
-        filled = self.texts.shape[1]
-        if parents is not None and (parents != np.arange(self.rows)).any():
-            self.texts = self.texts[parents]
-            if self.cache and filled < self.length:
-                self.cache.reorder(parents, filled)
-        self.texts = np.column_stack([self.texts, tokens])
-        return self._logits()
+        if parents is not None and list(parents) != list(range(self.rows)):
+            self.texts = [self.texts[parent].copy() for parent in parents]
+            if self.cache and self.room > 1:
+                self.cache.reorder(self._tensor(parents).array, max(map(len, self.texts)))
+        for text, token in zip(self.texts, tokens, strict=True):
+            text.append(int(token))
 
-    def _logits(self) -> np.ndarray:
-        return self._cached_step() if self.cache and self.texts.shape[1] <= self.length else self._window_step()
+    def logits(self) -> Array:
+        """The (rows, vocabulary) logits of the next tokens, on the device."""
+        if not self.room:
+            return self._window_step()
+        self.feed_last_tokens()
+        return self._replayed_step()
+
+    def feed_last_tokens(self) -> None:
+        self.backend.write(self.ids, np.array([text[-1:] for text in self.texts]))
+
+    def cached_step(self) -> Array:
+        """On the device alone: the logits after `ids`, whose keys and values join the cache."""
+        assert self.cache
+        with self._computing(1):
+            (logits,) = self._one_token(Tensor(self.ids))
+        arrays.store(Destination(self.cache.positions.array, add=True), 1)
+        return logits.array[:, 0]
+
+    def replayable(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self.backend.replayable(work) if self.compute.replay else work
+
+    @cached_property
+    def _one_token(self) -> Compiled:
+        model, cache = self._transformer, self.cache
+        assert cache
+        return Compiled(lambda ids: model.lm_head(model.hidden(ids, cache, cache.positions)), self.compute.fusion)
 
     @property
     def _transformer(self) -> CausalTransformer:
         assert isinstance(self.model, CausalTransformer)
         return self.model
 
+    def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return Tensor(self.backend.upload(np.array(values, np.int64)))
+
     @contextmanager
-    def _computing(self) -> Iterator[None]:
-        explicit = self.compute.explicit_attention or self.length <= _SHORT
-        with self.compute.active(), using(grad_enabled=False, explicit_attention=explicit):
+    def _computing(self, tokens: int) -> Iterator[None]:
+        explicit = self.compute.explicit_attention or tokens <= _SHORT
+        with evaluating(self.model), self.compute.active(), using(grad_enabled=False, explicit_attention=explicit):
             yield
 
-    def _replayed(self, logits: Callable[[], Tensor], vocabulary: int, replay: bool) -> Callable[[], np.ndarray]:
-        result = self.backend.empty((self.rows, vocabulary), self.dtype)
+    def _returning(self, logits: Callable[[], Array], vocabulary: int, replay: bool = True) -> Callable[[], Array]:
+        result = self.backend.empty((self.rows, vocabulary), dtypes.accumulator(next(self.model.parameters()).dtype))
 
         def work() -> None:
-            with evaluating(self.model), self._computing():
-                arrays.assign(result, logits().array[:, 0])
+            arrays.assign(result, logits())
 
-        launch = self.backend.replayable(work) if replay and self.compute.replay else work
+        launch = self.replayable(work) if replay else work
 
-        def run() -> np.ndarray:
+        def run() -> Array:
             launch()
-            return self.backend.download(result)
+            return result
 
         return run
 
     @cached_property
-    def _cached_step(self) -> Callable[[], np.ndarray]:
-        model, cache = self._transformer, self.cache
-        assert cache is not None
-        ids = Tensor(self.backend.upload(np.zeros((self.rows, 1), np.int64)))
-
-        def logits() -> Tensor:
-            cache.begin_step()
-            hidden = model.hidden(ids, cache)
-            arrays.store(Destination(cache.clock[1:], add=True), 1)
-            return model.lm_head(hidden)
-
-        run = self._replayed(logits, model.lm_head.out_features, replay=True)
-
-        def step() -> np.ndarray:
-            self.backend.write(ids.array, self.texts[:, -1:].copy())
-            return run()
-
-        return step
+    def _replayed_step(self) -> Callable[[], Array]:
+        return self._returning(self.cached_step, self._transformer.lm_head.out_features)
 
     @cached_property
-    def _window_step(self) -> Callable[[], np.ndarray]:
-        ids = Tensor(self.backend.upload(np.zeros((self.rows, self.length), np.int64)))
-        last = Tensor(self.backend.upload(np.zeros(1, np.int64)))
+    def _window_step(self) -> Callable[[], Array]:
+        ids, last = self._tensor([[0] * self.length] * self.rows), self._tensor([0] * self.rows)
+        row_starts = self._tensor(range(0, self.rows * self.length, self.length))
 
         def at_last(ids: Tensor, last: Tensor) -> Tensor:
             if isinstance(self.model, CausalTransformer):
-                return self.model.lm_head(self.model.hidden(ids).index_select(1, last))
-            return self.model(ids).index_select(1, last)
+                return self.model.lm_head(self.model.hidden(ids).flatten(0, 1).index_select(0, row_starts + last))
+            return self.model(ids).flatten(0, 1).index_select(0, row_starts + last)
 
         compiled = Compiled(at_last, self.compute.fusion)
-        with evaluating(self.model), self._computing():
-            program = compiled.record(ids, last)
-            vocabulary = (program.outputs if program else compiled(ids, last))[0].shape[-1]
-        run = self._replayed(lambda: compiled(ids, last)[0], vocabulary, replay=program is not None)
 
-        def step() -> np.ndarray:
-            window = self.texts[:, -self.length :]  # what pads it comes later, so a causal model cannot see it
-            self.backend.write(ids.array, np.pad(window, ((0, 0), (0, self.length - window.shape[1]))))
-            self.backend.write(last.array, np.array([window.shape[1] - 1], np.int64))
+        def logits() -> Array:
+            with self._computing(self.length):
+                return compiled(ids, last)[0].array
+
+        with self._computing(self.length):
+            program = compiled.record(ids, last)
+        vocabulary = (program.outputs[0] if program else logits()).shape[-1]
+        run = self._returning(logits, vocabulary, replay=program is not None)
+
+        def step() -> Array:
+            windows = [text[-self.length :] for text in self.texts]  # a causal model cannot see what pads them
+            self.backend.write(ids.array, np.array([each + [0] * (self.length - len(each)) for each in windows]))
+            self.backend.write(last.array, np.array([len(each) - 1 for each in windows]))
             return run()
 
         return step

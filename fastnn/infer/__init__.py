@@ -1,10 +1,10 @@
 """Using a trained or published model: evaluate, predict, generate and export."""
 
 from fastnn.infer.evaluation import evaluate
-from fastnn.infer.generation import generate
-from fastnn.infer.hugging_face import export_hf
+from fastnn.infer.generation import Generator, generate
+from fastnn.infer.hugging_face import export_hf, export_peft
 from fastnn.infer.onnx.export import export_onnx
 from fastnn.infer.prediction import predict
 from fastnn.infer.source import Trained, load
 
-__all__ = ["Trained", "evaluate", "export_hf", "export_onnx", "generate", "load", "predict"]
+__all__ = ["Generator", "Trained", "evaluate", "export_hf", "export_onnx", "export_peft", "generate", "load", "predict"]

@@ -9,13 +9,15 @@ from fastnn.data import open_dataset
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.data.catalog import DataSettings
 from fastnn.errors import UserError
-from fastnn.infer.source import load
+from fastnn.infer.source import open_source
 from fastnn.nn.objective import build_objective
 from fastnn.trainer.assemble import choose_compute, choose_device
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.settings import RunConfig
+from fastnn.zoo.architectures.causal import CausalTransformer
 
 logger = logging.getLogger("fastnn")
+_BASE = "model.pretrained="  # where the base of an adapter has moved to
 _TOKENS_AT_ONCE = 4096  # for a published model, which has no batch size of its own
 
 
@@ -24,20 +26,24 @@ def evaluate(
 ) -> dict[str, float]:
     """The data is prepared with the model's own classes, vocabulary and scaling, whatever the overrides name."""
     overrides = list(overrides)
+    bases = [each for each in overrides if each.startswith(_BASE)]
+    overrides = [each for each in overrides if each not in bases]
     for override in overrides:
         if (key := override.partition("=")[0].lstrip("~")).partition(".")[0] == "model":
             raise UserError(f"{key}: the model is that of {source}, and cannot be changed")
-    trained = load(source, "cpu", trust_code=trust_code)
-    is_run = "data" in trained.config
+    opened = open_source(source, trust_code, bases[-1].removeprefix(_BASE) if bases else None)
+    is_run = "data" in opened.config
     if not is_run and not any(override.startswith("data") for override in overrides):
         raise UserError(f"{source} comes with no data: name some, such as `data.type=text data.path=book.txt`")
-    stored = {key: value for key, value in trained.config.items() if key not in ("device", "precision")}
+    stored = {key: value for key, value in opened.config.items() if key not in ("device", "precision")}
     loaded = configs.load(stored, RunConfig, overrides)
     config = loaded.settings
     with loaded.located():
         backend = choose_device(config)
-        trained = trained.moved(backend, choose_compute(config, backend))
-        needs = ModelNeeds(trained.info.input_shape[0] if trained.info.input_kind == "tokens" else None)
+        trained = opened.load(backend, choose_compute(config, backend), frozen=True)
+        longest = trained.context if getattr(config.data, "context", None) else trained.info.input_shape[0]
+        packs = isinstance(trained.model, CausalTransformer)
+        needs = ModelNeeds(longest if trained.info.input_kind == "tokens" else None, packs=packs)
         dataset = open_dataset(config.data, needs, config.seed, fitted=trained.preprocessor)
         _require_fit(trained.info, dataset.info)
         if dataset.train_samples > 0 and any(override.startswith("data") for override in overrides):

@@ -1,9 +1,12 @@
-"""A model and its preprocessing, from a run, a checkpoint or a published model."""
+"""A model and its preprocessing, from a run, a checkpoint, a published model or a PEFT adapter."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from fastnn import cuda, nn
 from fastnn.config import own_code, validate
@@ -15,8 +18,12 @@ from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 from fastnn.step.options import Compute, Precision, choose_precision
 from fastnn.trainer.checkpoint import find_checkpoint, is_checkpoint, read_checkpoint
-from fastnn.zoo import ModelSettings, build_model, model_needs, resolve_model
-from fastnn.zoo.published import load_weights, open_published
+from fastnn.zoo import ModelSettings, build_model, model_needs, peft, resolve_model
+from fastnn.zoo.base_model import with_its_base
+from fastnn.zoo.lora import merge_adapters
+from fastnn.zoo.placement import MisfitError, Placement
+from fastnn.zoo.published import open_published
+from fastnn.zoo.published.weights import published_weights
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,12 @@ class Trained:
     def backend(self) -> Backend:
         return next(self.model.parameters()).backend
 
+    @property
+    def context(self) -> int:
+        """The most tokens that it reads. A published model keeps its own, however short the rows it was tuned on."""
+        published = self.settings.pretrained and getattr(self.preprocessor.tokenizer, "companions", None)
+        return max(self.info.input_shape[0], self.settings.options.get("context", 0) if published else 0)
+
     def moved(self, backend: Backend, compute: Compute) -> "Trained":
         self.model.to(backend.device)
         for parameter in self.model.parameters():
@@ -42,26 +55,67 @@ class Trained:
         return replace(self, compute=compute)
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a SOURCE says of its model, before any weight is read."""
+
+    place: str
+    info: DataInfo
+    preprocessor: Preprocessor
+    settings: ModelSettings
+    config: dict[str, Any]
+    end_of_text: tuple[int, ...]
+    weights: Callable[[nn.Module], Mapping[str, np.ndarray]]
+
+    def load(self, backend: Backend, compute: Compute, frozen: bool = False, merged: bool = False) -> Trained:
+        """A `frozen` model holds its weights only in the precision that it computes in, and cannot be trained."""
+        placement = Placement(backend, compute.half if frozen else None, trains=False)
+        try:
+            model = build_model(self.settings, self.info, weights=self.weights, placement=placement).eval()
+        except MisfitError as error:
+            raise UserError(f"{self.place} does not fit the model that its config describes: {error}") from None
+        if merged:
+            merge_adapters(model)
+        trained = Trained(model, self.info, self.preprocessor, self.settings, self.config, self.end_of_text)
+        return trained.moved(backend, compute)
+
+
 def load(
     source: str | os.PathLike[str],
     device: str = "auto",
     precision: Precision | Literal["auto"] = "auto",
     trust_code: bool = False,
+    *,
+    base: str | None = None,
+    frozen: bool = False,
 ) -> Trained:
     """`source` is a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or `hf:OWNER/NAME`.
 
-    A checkpoint of a `model.file` holds Python code, which runs only with `trust_code`.
+    A checkpoint of a `model.file` holds Python code, which runs only with `trust_code`. `base` says where an adapter's
+    base model is, if that has moved. A `frozen` model is only for use: it takes the least memory, and any adapters are
+    merged into its weights.
     """
     backend = get_backend(("cuda" if cuda.is_available() else "cpu") if device == "auto" else device)
     compute = Compute(choose_precision(precision, backend))
+    return open_source(source, trust_code, base).load(backend, compute, frozen, merged=frozen)
+
+
+def open_source(source: str | os.PathLike[str], trust_code: bool = False, base: str | None = None) -> Source:
     source = os.fspath(source)
-    published = source.startswith("hf:") or (Path(source, "config.json").exists() and not is_checkpoint(Path(source)))
-    trained = _published(source) if published else _checkpoint(source, trust_code)
-    trained.model.eval()
-    return trained.moved(backend, compute)
+    if not source.startswith("hf:") and is_checkpoint(Path(source)):
+        opened = _checkpoint(source, trust_code, base)
+    elif peft.is_adapter(source):
+        opened = _adapter(source, base)
+    elif source.startswith("hf:") or Path(source, "config.json").exists():
+        opened = _published(source)
+    else:
+        opened = _checkpoint(source, trust_code, base)
+    if base and not opened.settings.has_base:
+        raise UserError(f"{source} is a whole model, not an adapter, so it takes no base")
+    return opened
 
 
-def _checkpoint(source: str, trust_code: bool) -> Trained:
+def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
     if not Path(source).exists() and source.count("/") == 1 and not Path(source).parent.exists():
         raise UserError(f"{source} does not exist. For a published model, write hf:{source}")
     checkpoint = read_checkpoint(find_checkpoint(source))
@@ -70,25 +124,42 @@ def _checkpoint(source: str, trust_code: bool) -> Trained:
         block["file"] = str(own_code.copy_in(checkpoint.folder, "model", Path(block["file"])))
         if not trust_code:
             raise UserError(f"this model is Python code, in {block['file']}. Read it, then pass --trust-code to run it")
-    settings = validate(ModelSettings, block, ("model",))
-    model = build_model(settings, checkpoint.info, load_pretrained=False)
-    try:
-        model.load_state_dict(checkpoint.weights())
-    except ValueError as error:
-        raise UserError(f"{checkpoint.folder} does not fit the model that its config describes: {error}") from None
+    if base and block.get("pretrained"):
+        block["pretrained"] = base
+    settings = with_its_base(validate(ModelSettings, block, ("model",)), checkpoint.folder)
     preprocessor = load_preprocessor(checkpoint.folder)
     ends = preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()
     config = checkpoint.config | {"model": block}
-    return Trained(model, checkpoint.info, preprocessor, settings, config, ends)
+    return Source(
+        str(checkpoint.folder), checkpoint.info, preprocessor, settings, config, ends, lambda _: checkpoint.weights()
+    )
 
 
-def _published(source: str) -> Trained:
+def _published(source: str) -> Source:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
+    preprocessor = _published_preprocessor(source, settings, published.class_names)
+    config, ends = {"model": {"pretrained": source}}, published.end_of_text
+
+    def weights(model: nn.Module) -> Mapping[str, np.ndarray]:
+        return published_weights(model, published, new_head=False)
+
+    return Source(source, published.info, preprocessor, settings, config, ends, weights)
+
+
+def _adapter(source: str, base: str | None) -> Source:
+    adapter = peft.open_adapter(source, base)
+    has_tokenizer = (hub.resolve(source, tokenizers.FILES) / tokenizers.FILE).exists()
+    settings, published = adapter.settings, adapter.base
+    preprocessor = _published_preprocessor(source if has_tokenizer else published.source, settings, adapter.class_names)
+    ends = (*published.end_of_text, *(preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()))
+    config = {"model": {"pretrained": published.source}}
+    return Source(
+        source, adapter.info, preprocessor, settings, config, (*dict.fromkeys(ends),), lambda _: adapter.weights
+    )
+
+
+def _published_preprocessor(source: str, settings: ModelSettings, class_names: list[str] | None) -> Preprocessor:
     needs = model_needs(settings)
     folder = hub.resolve(source, tokenizers.FILES if needs.tokenizer else ["config.json"])
-    preprocessor = published_preprocessor(folder, needs, published.class_names)
-    model = build_model(settings, published.info, load_pretrained=False)
-    load_weights(model, published, new_head=False)
-    config = {"model": {"pretrained": source}}
-    return Trained(model, published.info, preprocessor, settings, config, published.end_of_text)
+    return published_preprocessor(folder, needs, class_names)

@@ -1,7 +1,9 @@
 """Initialisers. They fill a tensor in place, with the same values on every device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,11 +17,35 @@ _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 _UNIT_GAIN = ("linear", "sigmoid", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 
-def _fill(tensor: Tensor, fill: Callable[[np.random.Generator, np.ndarray], None]) -> Tensor:
-    if not isinstance(tensor.array, Spec):
+Deferred = tuple[np.ndarray, Callable[[], object]]  # an array, and what would fill it
+_deferred: ContextVar[list[Deferred] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def deferred() -> Iterator[list[Deferred]]:
+    """List the initialisers instead of running them. Weights that are loaded then cost no draws, and no memory."""
+    token = _deferred.set(listed := [])
+    try:
+        yield listed
+    finally:
+        _deferred.reset(token)
+
+
+def _set(tensor: Tensor, values: Callable[[], Tensor | float]) -> Tensor:
+    def write() -> Tensor:
         with no_grad():
-            tensor.copy_(Tensor(random.host_values(tensor.shape, fill)))
+            return tensor.copy_(values())
+
+    if (listed := _deferred.get()) is None or isinstance(tensor.array, Spec):
+        return write()
+    listed.append((tensor.array, write))
     return tensor
+
+
+def _fill(tensor: Tensor, fill: Callable[[np.random.Generator, np.ndarray], None]) -> Tensor:
+    if isinstance(tensor.array, Spec):
+        return tensor
+    return _set(tensor, lambda: Tensor(random.host_values(tensor.shape, fill)))
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
@@ -41,8 +67,7 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
-    with no_grad():
-        return tensor.copy_(val)
+    return _set(tensor, lambda: val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:

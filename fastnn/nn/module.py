@@ -19,6 +19,8 @@ class Parameter(Tensor):
     """A tensor that a module trains."""
 
     role = "weight"  # or "norm", which is not decayed, or "table", which Muon leaves to AdamW
+    in_base = False  # frozen under adapters, so that checkpoints leave it to the published model's files
+    original: np.ndarray | None = None  # for checkpoints: a frozen weight's values, if the device has them rounded
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         super().__init__(data.array, requires_grad)

@@ -8,6 +8,7 @@ from fastnn.ops import (  # noqa: F401
     convert,
     create,
     cross_entropy,
+    decoding,
     depthwise,
     dropout,
     embedding,

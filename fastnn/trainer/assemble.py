@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnn import cuda
+from fastnn.core import dtypes
 from fastnn.core.backend import Backend, get_backend
 from fastnn.core.random import manual_seed
 from fastnn.core.tensor import Tensor
@@ -24,6 +25,8 @@ from fastnn.trainer.memory import refuse_if_too_large
 from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
 from fastnn.trainer.world import World
 from fastnn.zoo import build_model, model_needs, resolve_model
+from fastnn.zoo.base_model import own_state
+from fastnn.zoo.placement import MisfitError, Placement
 
 logger = logging.getLogger("fastnn")
 
@@ -124,18 +127,17 @@ def assemble(
         objective = _fitting_objective(config, dataset)
         refuse_if_too_large(config, dataset.info, backend)
         manual_seed(config.seed)
-        model = build_model(config.model, dataset.info, load_pretrained=weights is None)
-    if weights is not None:
         try:
-            model.load_state_dict(weights)
-        except ValueError as error:
+            stored, placement = None if weights is None else lambda _: weights, Placement(backend, compute.half)
+            model = build_model(config.model, dataset.info, weights=stored, placement=placement)
+        except MisfitError as error:
             raise UserError(f"the checkpoint is of another model: {error}", ("model",)) from None
-    world.adopt_leaders([*model.parameters(), *model.buffers()])
-    model.to(backend.device)
+    world.adopt_leaders([*(each for each in model.parameters() if not each.in_base), *model.buffers()])
 
     optimizer = build_optimizer(config.optimizer, model.named_parameters())
-    ema = EMA(model.state_dict(), config.train.ema_decay, optimizer) if config.train.ema_decay else None
     total_steps = total_steps or count_steps(config, dataset)
+    changing = {name: each for name, each in own_state(model).items() if each.dtype not in dtypes.HALVES}
+    ema = EMA(changing, config.train.ema_decay, optimizer) if config.train.ema_decay else None
     rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
     if (warmup := config.schedule.warmup_steps or 0) > total_steps:
         logger.warning(

@@ -21,6 +21,7 @@ from fastnn.trainer.loggers import Logger, Loggers
 from fastnn.trainer.progress import Progress, metrics_text
 from fastnn.trainer.report import Reporter, describe_evaluation
 from fastnn.trainer.state import LiveState
+from fastnn.zoo import base_model
 
 _BACKLOG_BYTES = 1 << 28  # small checkpoints may queue up to this much, and large ones wait for the one before
 _TIMING_SECONDS = 2.0
@@ -57,6 +58,7 @@ class RunJournal(Journal):
         self.setup, self.state, self.folder, self.loggers = setup, state, folder, Loggers(loggers)
         self.settings, self.config, step = setup.config.train, to_mapping(setup.config), setup.step.step
         self.files = setup.dataset.preprocessor.files() | own_code.copies(setup.config.code_files)
+        self.files |= base_model.files(setup.config.model)
         self.parameters = sum(parameter.numel() for parameter in setup.model.parameters())
         self._started = time.monotonic() - folder.seconds_so_far()
         self._window = 0, 0.0  # steps and seconds since the last row of timing.jsonl
@@ -76,6 +78,8 @@ class RunJournal(Journal):
         from fastnn.generation.sampling import TextSampler
 
         sampler = TextSampler(setup.model, tokenizer, context=setup.dataset.info.input_shape[0], compute=setup.compute)
+        if question := setup.dataset.question(wanted.prompt):
+            return lambda: sampler.answer(question, wanted.max_tokens, setup.config.seed, wanted.temperature)
         return lambda: sampler.sample(wanted.max_tokens, setup.config.seed, wanted.prompt, wanted.temperature)
 
     def _lr(self, step: int) -> float:

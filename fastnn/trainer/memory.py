@@ -37,10 +37,12 @@ def refuse_if_too_large(config: RunConfig, info: DataInfo, backend: Backend) -> 
     count = sum(parameter.numel() for parameter in parameters)
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     states = len(config.optimizer.makes.rule.states) + bool(config.optimizer.lookahead) + bool(config.train.ema_decay)
-    needed = 4 * (count + (1 + states) * trained)
+    frozen_bytes = 2 if backend.device != "cpu" and config.model.from_zoo else 4
+    needed = frozen_bytes * (count - trained) + 4 * (2 + states) * trained
     places = [("this machine", needed, host_room())]
-    if backend.device != "cpu":  # the model is built on the host first
-        places = [(backend.device, needed, backend.memory_info().total), ("this machine", 4 * count, host_room())]
+    if backend.device != "cpu":
+        on_host = 0 if config.model.pretrained else 4 * count  # published weights come straight from their files
+        places = [(backend.device, needed, backend.memory_info().total), ("this machine", on_host, host_room())]
     for place, size, room in places:
         if size > room:
             raise UserError(

@@ -19,6 +19,7 @@ from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, l
 from fastnn.trainer.folder import CONFIG, ENV, METRICS, RunFolder
 from fastnn.trainer.settings import RunConfig
 from fastnn.zoo import model_needs
+from fastnn.zoo.base_model import with_its_base
 
 logger = logging.getLogger("fastnn")
 
@@ -163,7 +164,8 @@ class Resumption:
         resumption = cls(loaded, checkpoint, changes, trusted)
         with loaded.located():
             resumption._refuse_what_cannot_apply()
-        return resumption
+            model = with_its_base(loaded.settings.model, checkpoint.folder) if checkpoint else loaded.settings.model
+        return replace(resumption, loaded=replace(loaded, settings=loaded.settings.model_copy(update={"model": model})))
 
     def _refuse_what_cannot_apply(self) -> None:
         config = self.loaded.settings

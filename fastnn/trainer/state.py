@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fastnn.core import dtypes
 from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.checkpoint import MODEL, OPTIMIZER, Checkpoint
+from fastnn.zoo.base_model import own_state
 
 # With a moving average, the model's file holds that, and the optimizer's file also holds these.
 _TRAINED, _AVERAGE = "trained/", "average/"
@@ -29,8 +31,8 @@ class LiveState:
     def __init__(self, parts: TrainSetup) -> None:
         self.parts, flat = parts, parts.optimizer.flat
         names: dict[Tensor, str] = {parameter: name for name, parameter in parts.model.named_parameters()}
-        self.parameter_names = list(names.values())
-        weights, training = _once_each(parts.model.state_dict()), parts.optimizer.state_tensors(names)
+        self.parameter_names = [name for name, each in parts.model.named_parameters() if not each.in_base]
+        weights, training = _once_each(own_state(parts.model)), parts.optimizer.state_tensors(names)
         # What lies in a flat buffer is fetched with it, and cut out on the host: (buffer, parameter number).
         self._places = {parameter: (0, index) for index, parameter in enumerate(flat.parameters)}
         for index, parameter in enumerate(flat.parameters):
@@ -50,7 +52,7 @@ class LiveState:
         flat, later = self.parts.optimizer.flat, self.parts.backend.download_later
         values, states = later(flat.values), later(flat.states) if flat.states.size else tuple
         tensors = [tensor for file in self.files.values() for tensor in file.values()]
-        loose = {tensor: later(tensor.array) for tensor in tensors if tensor not in self._places}
+        loose = {tensor: self._read_later(tensor) for tensor in tensors if tensor not in self._places}
 
         def read() -> Files:
             buffers = [values(), *states()]
@@ -64,6 +66,12 @@ class LiveState:
             return {file: {name: on_host(each) for name, each in own.items()} for file, own in self.files.items()}
 
         return read
+
+    def _read_later(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """A frozen weight that the device holds in 16 bits is stored as the float32 that it stands for."""
+        original = getattr(tensor, "original", None)
+        read = self.parts.backend.download_later(tensor.array) if original is None else lambda: original
+        return (lambda: read().astype(np.float32)) if tensor.dtype in dtypes.HALVES else read
 
     def restore(self, saved: "SavedState") -> None:
         """The model was built with `saved.weights`. A moving average that the checkpoint lacks starts now."""

@@ -1,10 +1,17 @@
 """From the `model` block to a module."""
 
 import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from fastnn import nn
 from fastnn.config import own_code, validate
+from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
 from fastnn.errors import HostReadError, UserError
@@ -12,10 +19,14 @@ from fastnn.optim.patterns import matching
 from fastnn.zoo import recording, user_model
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
+from fastnn.zoo.architectures.causal import DecoderSettings
 from fastnn.zoo.architectures.unet import UNetSettings
 from fastnn.zoo.cards import read_card
 from fastnn.zoo.layers import ContextOption, build_layers
-from fastnn.zoo.published import load_weights, open_published
+from fastnn.zoo.lora import Aliases, add_adapters, head_layers
+from fastnn.zoo.placement import Placement, by_tensor, place
+from fastnn.zoo.published import open_published
+from fastnn.zoo.published.weights import published_weights
 from fastnn.zoo.settings import ModelSettings
 from fastnn.zoo.shapes import SAMPLES, dry_run, symbolic_input
 
@@ -52,11 +63,12 @@ def model_needs(settings: ModelSettings) -> ModelNeeds:
     if settings.layers is not None or settings.own_class is not None:
         given = {"context": settings.options.get("context")}
         return ModelNeeds(validate(ContextOption, given, ("model",)).context)
-    context = getattr(architecture_of(settings)[1], "context", None)
+    architecture = architecture_of(settings)[1]
+    context, packs = getattr(architecture, "context", None), isinstance(architecture, DecoderSettings)
     if settings.pretrained is None:
-        return ModelNeeds(context)
+        return ModelNeeds(context, packs=packs)
     image = open_published(settings.pretrained).image
-    return ModelNeeds(context, None if image else settings.pretrained, image)
+    return ModelNeeds(context, None if image else settings.pretrained, image, packs=packs)
 
 
 def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
@@ -72,12 +84,71 @@ def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
             logger.warning("%s is not a %s. Its own sizes are used: %s.", settings.pretrained, settings.name, shown)
     values = architecture.model_dump(mode="json")
     return ModelSettings(
-        name=name, file=settings.file, pretrained=settings.pretrained, freeze=settings.freeze, **values
+        name=name,
+        file=settings.file,
+        pretrained=settings.pretrained,
+        freeze=settings.freeze,
+        lora=settings.lora,
+        **values,
     )
 
 
-def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool = True) -> nn.Module:
-    """The model on the CPU, in training mode. Under `using(shapes_only=True)` its weights take no memory."""
+def build_model(
+    settings: ModelSettings,
+    info: DataInfo,
+    load_pretrained: bool = True,
+    *,
+    weights: Callable[[nn.Module], Mapping[str, np.ndarray]] | None = None,
+    placement: Placement | None = None,
+) -> nn.Module:
+    """The model in training mode, by default on the CPU. Under `using(shapes_only=True)` its weights take no memory.
+
+    `weights(model)` are a checkpoint's, in place of initial or published ones. Those of adapters go over their base.
+    """
+    loads_base = load_pretrained and (settings.has_base if weights else settings.pretrained is not None)
+    with nn.init.deferred() if settings.from_zoo and (weights or loads_base) else nullcontext([]) as initialisers:
+        model = _bare_model(settings, info)
+    base: dict[Tensor, np.ndarray] = {}
+    if loads_base:
+        with _unlogged() if weights else nullcontext():  # the run has said how its model differs from the base
+            found, own = published_weights(model, open_published(str(settings.pretrained))), model.state_dict()
+        base = {own[name]: values for name, values in found.items()}
+    if settings.lora:
+        _adapt(model, settings, info, fresh=[each for each in model.parameters() if loads_base and each not in base])
+    _freeze(model, settings.freeze)
+    stored = by_tensor(model, weights(model), base) if weights else {}
+    for parameter in model.parameters() if settings.has_base else ():
+        parameter.in_base = parameter in base and parameter not in stored and not parameter.requires_grad
+    if not modes.shapes_only:
+        # The user's own code may write to a frozen weight, or compute with it in float32.
+        placement = replace(placement, half=placement.half if settings.from_zoo else None) if placement else Placement()
+        place(model, base | stored, initialisers, placement)
+    return model
+
+
+def _adapt(model: nn.Module, settings: ModelSettings, info: DataInfo, fresh: list[nn.Parameter]) -> None:
+    """What the base has no weights for trains in full, and so does any head but a language model's."""
+    assert settings.lora
+    head = head_layers(model, settings.from_zoo)
+    trained = [
+        each for name in head if info.task != "language_model" for each in model.get_submodule(name).parameters()
+    ]
+    aliases: Aliases = lambda name: ()  # noqa: E731
+    if settings.pretrained:
+        aliases = partial(open_published(settings.pretrained).family.their_names, architecture_of(settings)[1])
+    add_adapters(model, settings.lora, head, [*fresh, *trained], aliases)
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+def _bare_model(settings: ModelSettings, info: DataInfo) -> nn.Module:
     if settings.file is not None:
         own_code.load_file(settings.file)
     if settings.layers is not None:
@@ -98,9 +169,6 @@ def build_model(settings: ModelSettings, info: DataInfo, load_pretrained: bool =
                 ("model", "name"),
             )
         model = architecture.build(info)
-        if settings.pretrained is not None and load_pretrained:
-            load_weights(model, open_published(settings.pretrained))
-    _freeze(model, settings.freeze)
     return model
 
 

@@ -9,6 +9,7 @@ from fastnn.errors import UserError
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.cards import read_card
 from fastnn.zoo.layers import ContextOption, parse_layers
+from fastnn.zoo.lora import LoraSettings
 
 
 class ModelSettings(Settings):
@@ -30,6 +31,8 @@ class ModelSettings(Settings):
     """Published weights to start from: `hf:OWNER/NAME`, or a folder with config.json and safetensors files."""
     freeze: list[str] = []  # noqa: RUF012 - pydantic copies it
     """Parameters that are not trained: names of parameters or of layers, in which `*` matches anything."""
+    lora: LoraSettings | None = None
+    """Freeze the model, and train a low-rank adapter on each linear layer."""
 
     @model_validator(mode="after")
     def _check_what_needs_no_data(self) -> Self:
@@ -57,6 +60,15 @@ class ModelSettings(Settings):
     @property
     def own_class(self) -> Any:
         return self.options.get("class")
+
+    @property
+    def from_zoo(self) -> bool:
+        return self.layers is None and self.own_class is None
+
+    @property
+    def has_base(self) -> bool:
+        """Its checkpoints hold only what trains."""
+        return self.lora is not None and self.pretrained is not None
 
     @property
     def is_resolved(self) -> bool:

@@ -6,6 +6,7 @@ import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
 from fastnn.bench.measure import assemble_source
+from fastnn.core.arrays import Destination
 from fastnn.core.backend import get_backend
 from fastnn.core.op import Spec
 from fastnn.core.random import Noise
@@ -14,6 +15,7 @@ from fastnn.ops.augment_policy import apply_policy, rotation
 from fastnn.ops.clock import StepTable
 from fastnn.ops.crops import resize_crops
 from fastnn.ops.cross_entropy import CrossEntropy
+from fastnn.ops.sampling import Sampling, choose_tokens
 from fastnn.step.options import Compute
 from fastnn.step.train import TrainStep
 
@@ -109,6 +111,9 @@ def touch_the_other_kernels():
     step.backend.profile(step.work)
     wide_heads = fastnn.tensor(np.zeros((1, 1, 16, 128)), fastnn.bfloat16, "cuda")
     F.scaled_dot_product_attention(wide_heads, wide_heads, wide_heads, dropout_p=0.1)
+    logits = F.linear(*(fastnn.tensor(np.zeros((2, 64)), fastnn.bfloat16, "cuda"),) * 2).array
+    draw, seen = step.backend.upload(np.zeros(())), step.backend.upload(np.zeros((2, 2), bool))
+    choose_tokens(logits, Sampling(), draw, Destination(seen))
     assemble_source("cnn-small", True, ["device=cuda", "train.batch_size=2"]).step.run(eagerly=True)
     pixels, masks = (step.backend.empty(shape, dtype) for shape, dtype in [((1, 2, 2, 3), "f4"), ((1, 2, 2), "i8")])
     apply_policy(pixels, masks, step.backend.upload(rotation(1)), Noise(step.key, 0, 0, (1,)), 0, 0.0)

@@ -7,8 +7,9 @@ from PIL import Image
 
 from fastnn.data import load_preprocessor, published_preprocessor
 from fastnn.data.base import IGNORED, ModelNeeds, Shard
-from fastnn.data.text import pieces, tokenizers
+from fastnn.data.text import corpus, pieces, tokenizers
 from fastnn.errors import UserError
+from tests.data.chats import write_lines
 from tests.data.helpers import opened, read_all, stored_and_loaded, training, validation
 
 PROSE = "".join(f"Line {number}: the café’s fox jumps.\n" for number in range(40))
@@ -204,3 +205,26 @@ def test_a_tokenizers_library_of_another_interface_is_named_with_the_mend(tmp_pa
     (tmp_path / "a.txt").write_text("some words " * 50)
     with pytest.raises(UserError, match="tokenizers<1"):
         opened(type="text", path=tmp_path / "a.txt", tokenizer="bpe")
+
+
+def test_a_field_of_records_is_read_as_documents(tmp_path, caplog):
+    import pyarrow.parquet
+
+    records = [{"id": number, "body": line} for number, line in enumerate(PROSE.splitlines())]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    for path in (write_lines(tmp_path / "a.jsonl", records), tmp_path / "a.parquet"):
+        dataset = opened(type="text", path=path, field="body", tokenizer="byte")
+        assert bytes([*dataset.train, *dataset.val]).decode() == PROSE.strip()
+        with pytest.raises(UserError, match=r"(line|record) 1 has no text in `text`.*`body`"):
+            opened(type="text", path=path, field="text")
+    opened(type="text", path=tmp_path / "a.jsonl")
+    assert "data.field" in caplog.text
+
+
+def test_the_limit_is_on_all_the_text_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "MAX_BYTES", 3 * len(PROSE) // 2)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(PROSE.encode()))
+    opened(type="text", path=tmp_path)
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(PROSE.encode()))
+    with pytest.raises(UserError, match="fastnn prepare"):
+        opened(type="text", path=tmp_path)

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -8,7 +6,8 @@ from fastnn.core import arrays
 from fastnn.data.text.tokenizers import CharTokenizer
 from fastnn.errors import RunError
 from fastnn.generation.decoder import Decoder
-from fastnn.generation.sampling import Sampling, TextSampler, sample_tokens
+from fastnn.generation.sampling import Sampler, TextSampler
+from fastnn.ops.sampling import Sampling
 from fastnn.step.options import Compute
 from tests.zoo.helpers import build, text
 
@@ -36,12 +35,13 @@ def check_decoding(name, device, compute, prompt, atol):
     decoder, generator = Decoder(model, 8, 20, compute, rows=2), np.random.default_rng(0)
     for _ in range(2):  # a second text must see nothing of the first
         texts = np.tile(generator.integers(11, size=prompt), (2, 1))
-        logits = decoder.start(texts[0].tolist())
+        decoder.start(texts.tolist())
         while texts.shape[1] < 11:
             expected = reference(fastnn.tensor(texts[:, -8:])).numpy()[:, -1]
-            np.testing.assert_allclose(logits, expected, atol=atol)
+            np.testing.assert_allclose(decoder.backend.download(decoder.logits()), expected, atol=atol)
             tokens, parents = generator.integers(11, size=2), generator.integers(2, size=2)
-            texts, logits = np.column_stack([texts[parents], tokens]), decoder.advance(tokens, parents)
+            texts = np.column_stack([texts[parents], tokens])
+            decoder.extend(tokens, parents)
     assert model.training
 
 
@@ -84,10 +84,26 @@ def test_probabilities_are_those_of_transformers(settings):
 
 
 def test_draws_follow_the_probabilities_and_never_pad():
-    logits = np.log([[0.1, 1e-30, 0.6, 0.3, 5.0]])
-    decoder = SimpleNamespace(start=lambda _: logits, advance=lambda _: logits, texts=np.zeros((1, 1), int))
-    drawn = list(sample_tokens(decoder, [0], 5000, Sampling(), vocabulary=4))
+    model = fastnn.nn.Embedding(5, 5)
+    model.load_state_dict({"weight": np.log([[0.1, 1e-30, 0.6, 0.3, 5.0]] * 5)})
+    drawn = list(Sampler(Decoder(model, 1, 1, Compute()), Sampling(), vocabulary=4).tokens([0], 5000))
     np.testing.assert_allclose(np.bincount(drawn) / 5000, [0.1, 0, 0.6, 0.3], atol=0.02)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(temperature=0), Sampling(1.3, 0.9, top_p=0.9)], ids=["greedy", "drawn"])
+@pytest.mark.parametrize("name", ["gpt", "llama"])
+def test_each_row_of_a_batch_gets_the_tokens_that_it_gets_alone(name, sampling, device):
+    model = build(text(), **MODELS[name] | {"width": 64, "depth": 1, "context": 16, "tied": False}).to(device)
+    for parameter in model.parameters():
+        fastnn.nn.init.normal_(parameter, mean=parameter.role == "norm", std=0.2)
+    compute, prompts = Compute("fp32" if device == "cpu" else "bf16"), [[3], [1, 2, 3, 4, 5, 6, 7], [9, 9], [9, 9]]
+
+    def written(prompts):
+        decoder = Decoder(model, 16, max(map(len, prompts)) + 6, compute, len(prompts))
+        return np.array(list(Sampler(decoder, sampling, 11).steps(prompts, 6, seed=3))).T.tolist()
+
+    together = written(prompts)
+    assert together == [written([prompt])[0] for prompt in prompts] and together[0] != together[1]
 
 
 def test_a_sampler_follows_the_weights_as_they_change():

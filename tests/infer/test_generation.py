@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fastnn import infer
-from fastnn.data.text.tokenizers import ByteTokenizer
+from fastnn.data.text.preprocessor import TextPreprocessor
+from fastnn.data.text.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer
 from fastnn.errors import UserError
 from fastnn.infer.generation import pieces
 from tests.zoo.originals import END, WORDS, save_original
@@ -50,6 +53,24 @@ def test_the_text_ends_at_end_of_text(pair):
 def test_a_character_of_several_tokens_is_streamed_whole():
     tokenizer = ByteTokenizer()
     assert list(pieces(tokenizer, tokenizer.encode("€€€"), [*tokenizer.encode("aé😀"), 0xE2])) == [*"aé😀\ufffd"]
+
+
+@pytest.mark.parametrize("new", ["語語 a", "a語 語", "a語\udce8 a", "\udce8語"])
+def test_byte_fallback_tokens_are_streamed_as_they_decode_whole(new):
+    library = pytest.importorskip("tokenizers")
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256, "▁": 257}
+    inner = library.Tokenizer(library.models.BPE(vocabulary, [], byte_fallback=True))
+    decoders = library.decoders
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer = SubwordTokenizer(inner.to_str().encode(), None, "")
+    ids = [{97: 256, 32: 257}.get(byte, byte) for byte in new.encode(errors="surrogateescape")]
+    expected = new if "\udce8" not in new else tokenizer.decode(ids)
+    assert "".join(pieces(tokenizer, list("日本語日".encode()), ids)) == expected
+
+
+def test_ids_past_the_tokenizers_are_never_generated(pair):
+    trained = replace(pair[1], preprocessor=TextPreprocessor(CharTokenizer("abc")))
+    assert set(written(trained, "a", 20, temperature=5) + written(trained, "a", 9, beams=2)) == set("abc")
 
 
 @pytest.mark.parametrize(

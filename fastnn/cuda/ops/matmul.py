@@ -7,7 +7,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
 from fastnn.cuda.launch import aligned, fits_fused_product, launch, vector_width
-from fastnn.cuda.ops import gemm_gelu
+from fastnn.cuda.ops import gemm_gelu, skinny_gemm
 from fastnn.cuda.tiling import summing_columns
 from fastnn.ops import matmul
 from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
@@ -55,6 +55,9 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
         out = Destination(arrays.empty(a, shape))
     elif out.array.shape != shape:
         raise ValueError(f"gemm cannot put a product of shape {shape} into {out.array}")
+    plain = scale == 1 and not out.add and all(each is None or each.dtype == a.dtype for each in (bias, out.array))
+    if plain and skinny_gemm.takes(a, b.T) and arrays.is_contiguous(out.array):
+        return skinny_gemm.linear(a, b.T, bias, out.array)
     layout = _as_matrices(out.array) if out.array.size else None
     if not (a.size and b.size):
         arrays.store(out, 0)
@@ -73,10 +76,13 @@ _EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
 
 @matmul.activated_product.cuda
 def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
-    if gemm_gelu.takes(rows, weight, activation):
+    skinny = skinny_gemm.takes(rows, weight)
+    if gemm_gelu.takes(rows, weight, activation) and not skinny:
         return gemm_gelu.forward(rows, weight, bias)
     epilogue = _EPILOGUES.get(type(activation))
-    if not (epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.generation.capability >= 80):
+    if skinny or not (
+        epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.generation.capability >= 80
+    ):
         before = gemm(rows, weight.T, bias)
         after = arrays.pointwise(activation.value, before)
         return after, after if "out" in matmul.derivative_of(activation).arguments else before

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnn.data import cache, paths, stored
 from fastnn.data.base import DataInfo, Dataset, ModelNeeds, Preprocessor
-from fastnn.data.charsets import NotTextError, read_text
+from fastnn.data.charsets import NotTextError, TooLargeError, read_text
 from fastnn.data.download import Download, fetch
 from fastnn.data.text import tokenizers
 from fastnn.data.text.dataset import ResidentTokens, require_one_window
@@ -18,6 +18,7 @@ from fastnn.data.text.tokenizers import CharTokenizer, SubwordTokenizer, Tokeniz
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
+_PATH, _FIELD = ("data", "path"), ("data", "field")
 MAX_BYTES = 2 << 30
 CORPORA = {
     "tiny_shakespeare": Download(
@@ -34,15 +35,16 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
         download = CORPORA[str(settings.corpus)]
         source = fetch(str(settings.corpus), [download]) / download.name
     files = paths.matching(source)
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+    try:
+        documents = list(read_documents(files, settings.encoding, len(files) == 1, settings.field, MAX_BYTES))
+    except TooLargeError:
         raise UserError(
-            f"{source} has {size / 2**30:.1f} GiB of text, and `text` holds up to {MAX_BYTES >> 30} GiB in memory: "
+            f"{source} has over {MAX_BYTES / 2**30:.3g} GiB of text, which is the most that `text` holds in memory: "
             "make shards with `fastnn prepare`, and train with data.type `tokens`",
-            ("data", "path"),
-        )
-    documents = list(read_documents(files, settings.encoding, alone=len(files) == 1))
+            _PATH,
+        ) from None
     if not documents:
-        raise UserError(f"{source} holds no text", ("data", "path"))
+        raise UserError(f"{source} holds no text", _PATH)
     whole, cut, rest = _split(documents, settings.val_fraction)
 
     if known := stored.expected(fitted, TextPreprocessor):
@@ -68,16 +70,47 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
     return ResidentTokens(info, train, val, TextPreprocessor(tokenizer, context), fingerprint, source)
 
 
-def read_documents(files: Sequence[Path], encoding: str | None, alone: bool) -> Iterator[str]:
-    """The text of each file that has any. One that is not text is passed over, unless it was given `alone`."""
+def read_documents(
+    files: Sequence[Path], encoding: str | None, alone: bool, field: str | None = None, limit: int | None = None
+) -> Iterator[str]:
+    """The text of each file, or with `field` of each record, that has any. `limit` is on all of it, unpacked.
+
+    A file of another kind is passed over, unless it was given `alone`.
+    """
+    if limit is not None and field is None and sum(file.stat().st_size for file in files) > limit:
+        raise TooLargeError("the files are over the limit")
+    if field is None and (records := next(filter(paths.holds_records, files), None)):
+        mend = "To train on one field of each record, set data.field; for conversations, use data.type chat"
+        if records.suffix.lower() == ".parquet":
+            raise UserError(f"{records} holds records. {mend}", _PATH)
+        logger.warning("%s is read as plain text, braces and all. %s.", records, mend)
     for file in files:
         try:
-            if text := read_text(file, encoding):
-                yield text
+            for text in (
+                [read_text(file, encoding, limit)] if field is None else _field_of(file, field, encoding, alone)
+            ):
+                if limit is not None and (limit := limit - len(text)) < 0:
+                    raise TooLargeError("the text is over the limit")
+                if text:
+                    yield text
         except NotTextError:
             if alone:
                 raise
-            logger.warning("Skipping %s, which is not a text file.", file)
+            logger.warning("Skipping %s, which is not %s.", file, "JSONL, JSON or Parquet" if field else "a text file")
+
+
+def _field_of(file: Path, field: str, encoding: str | None, alone: bool) -> Iterator[str]:
+    from fastnn.data.tables.records import read_records
+
+    if not (alone or paths.holds_records(file)):
+        raise NotTextError(f"{file} holds no records")
+    for record in read_records(file, encoding):
+        if not isinstance(text := record.fields.get(field), str):
+            others = ", ".join(f"`{name}`" for name, value in record.fields.items() if isinstance(value, str))
+            raise UserError(
+                f"{record.place} has no text in `{field}`: its fields of text are {others or 'none'}", _FIELD
+            )
+        yield text
 
 
 def separator(tokenizer: Tokenizer, document: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Token ids that live on the device."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,11 @@ class ResidentTokens(TokenDataset):
     ) -> None:
         super().__init__(info, len(train), len(val), preprocessor, fingerprint)
         self.train, self.val, self.source = train, val, source
+
+    def show(self, count: int) -> Iterator[str]:
+        for start in range(0, min(count, self.train_samples) * self.context, self.context):
+            text = self.preprocessor.tokenizer.decode(self.train[start : start + self.context])
+            yield f"Tokens {start:,} to {start + self.context - 1:,}, all trained on:\n{text}"
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
         require_one_window(len(self.train), self.context)

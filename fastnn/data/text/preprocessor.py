@@ -24,10 +24,12 @@ class TextPreprocessor(Preprocessor):
     tokenizer: tokenizers.Tokenizer = field()  # so that it does not inherit a default
     context: int | None = None
     class_names: Sequence[str] | None = None
+    chat_date: str | None = None  # for a run on conversations: its first day, which some templates write into each
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> TextPreprocessor:
-        return cls(tokenizers.load(folder, values["tokenizer"]), values["context"], values.get("class_names"))
+        tokenizer = tokenizers.load(folder, values["tokenizer"])
+        return cls(tokenizer, values["context"], values.get("class_names"), values.get("chat_date"))
 
     @classmethod
     def published(cls, folder: Path, context: int | None, class_names: Sequence[str] | None) -> TextPreprocessor:
@@ -35,6 +37,7 @@ class TextPreprocessor(Preprocessor):
 
     def files(self) -> dict[str, bytes]:
         values = {"tokenizer": self.tokenizer.describe(), "context": self.context, "class_names": self.class_names}
+        values |= {"chat_date": self.chat_date} if self.chat_date else {}
         return stored.files("text", **values) | self.tokenizer.files()
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:

@@ -29,6 +29,8 @@ class TextSettings(TokenizedSettings):
     type: Literal["text"]
     path: ConfigPath | None = None
     """A file, a folder or a glob."""
+    field: str | None = None
+    """For JSONL, JSON or Parquet: the field that holds each record's text. Each record is a document."""
     corpus: Literal["tiny_shakespeare"] | None = None
     """A published text, downloaded once and cached. `path` takes its place."""
     val_fraction: Fraction = 0.1

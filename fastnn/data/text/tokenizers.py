@@ -221,6 +221,15 @@ class SubwordTokenizer(Tokenizer):
     def encode_array(self, text: str) -> np.ndarray:
         return self.encode_each([text])[0]
 
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and the (tokens, 2) places of the characters at which each token starts and ends."""
+        processor, self.inner.post_processor = self.inner.post_processor, None  # it may trim spaces from the offsets
+        try:
+            encodings = self.inner.encode_batch(texts)
+        finally:
+            self.inner.post_processor = processor
+        return [(np.array(each.ids, self.dtype), np.array(each.offsets).reshape(-1, 2)) for each in encodings]
+
     def encode_inputs(self, texts: Sequence[str], pairs: Sequence[str] | None, length: int) -> list[Encoded]:
         if self.companions is None:
             return super().encode_inputs(texts, pairs, length)

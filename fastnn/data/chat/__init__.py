@@ -1,0 +1,1 @@
+"""Conversations, through a chat template, into packed rows with a loss on the answers."""
