@@ -66,7 +66,7 @@ def test_packed_and_unpacked_give_the_loss_of_transformers_on_the_answers(tuned)
         for turn in range(1, len(turns), 2):
             start = len(tokenizer.apply_chat_template(turns[:turn], add_generation_prompt=True)["input_ids"])
             losses += each[start - 1 : len(tokenizer.apply_chat_template(turns[: turn + 1])["input_ids"]) - 2]
-    data = ["data.type=chat", f"data.path={tuned / 'sums.jsonl'}", "data.val_fraction=1", "data.context=128"]
+    data = ["data.type=chat", f"data.path={tuned / 'sums.jsonl'}", "data.val_fraction=1", "data.context=96"]
     for pack in ("true", "false"):
         assert infer.evaluate(tuned / "base", [*data, f"data.pack={pack}"])["loss"] == pytest.approx(
             np.mean(losses), 1e-5
@@ -137,7 +137,7 @@ def test_an_adapter_that_peft_made_is_a_source(tuned, tmp_path):
         infer.load(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "target"), [("distilbert", "q_lin"), ("roberta", "dense"), ("llama", "v_proj")])
+@pytest.mark.parametrize(("kind", "target"), [("distilbert", "q_lin"), ("bert", "dense"), ("llama", "v_proj")])
 def test_a_classifier_trains_its_head_too_and_exports(tmp_path, kind, target):
     save_original(kind, tmp_path / "base")
     (tmp_path / "a.csv").write_text("words,label\n" + "good day,yes\nbad,no\n" * 10)
