@@ -60,7 +60,8 @@ def predict(
 def _next_token_logits(trained: Trained, ids: list[int]) -> np.ndarray:
     once = replace(trained.compute, replay=False)
     decoder = Decoder(trained.model, trained.info.input_shape[0], len(ids), once, cache=False)
-    return decoder.start(ids)[:, : trained.preprocessor.tokenizer.size]
+    decoder.start([ids])
+    return trained.backend.download(decoder.logits())[:, : trained.preprocessor.tokenizer.size]
 
 
 def _ranked(trained: Trained, logits: np.ndarray, top: int) -> Prediction:

@@ -75,7 +75,10 @@ def add_adapters(
     kept = {*trained, *(named[name] for name in matching(named, settings.also_train, ("model", "lora", "also_train")))}
     for parameter in named.values():
         parameter.requires_grad_(parameter in kept)
-    for layer in _targets(model, settings.targets, head, aliases):
+    targets = [layer for layer in _targets(model, settings.targets, head, aliases) if not layer.weight.requires_grad]
+    if not targets:
+        raise UserError("there is no linear layer to adapt, beside those that train in full: use `freeze`", _TARGETS)
+    for layer in targets:
         layer.__class__ = LoraLinear  # so that whatever refers to the layer gets its adapter too
         assert isinstance(layer, LoraLinear)
         layer.lora_A = nn.Linear(layer.in_features, settings.rank, bias=False)
@@ -95,8 +98,6 @@ def _targets(model: nn.Module, patterns: list[str] | None, head: Collection[str]
                 f"no linear layer is called {pattern!r}: this model has {endings or 'none'}", (*_TARGETS, index)
             )
         chosen |= found
-    if not chosen:
-        raise UserError("this model has no linear layer to adapt but its head: use `freeze`", _TARGETS[:2])
     return [layer for name, layer in layers.items() if name in chosen]
 
 
