@@ -5,6 +5,7 @@ import shutil
 import struct
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -302,3 +303,10 @@ def test_a_checkpoint_of_the_first_format_keeps_its_reduced_decoding_and_its_cen
     np.testing.assert_allclose(
         read_all(stored_and_loaded(dataset, tmp_path / "again"), path)[1][0, 0], wanted, atol=1e-3
     )
+
+
+def test_photos_are_prepared_as_in_the_run_that_the_model_starts_from(tmp_path):
+    earlier = photos(fill(tmp_path / "first"), size=[6, 10], fit="pad", crop_fraction=0.8, interpolation="bilinear")
+    needs = ModelNeeds(earlier=earlier.preprocessor)
+    later = opened(needs, type="image_folder", path=fill(tmp_path / "second", "xy")).preprocessor
+    assert later == replace(earlier.preprocessor, class_names=["x", "y"])

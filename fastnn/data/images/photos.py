@@ -17,8 +17,17 @@ from fastnn.data import cache, labels
 from fastnn.data.base import Batches, ModelNeeds, Shard, Split, ValidationBatches
 from fastnn.data.images.dataset import picture
 from fastnn.data.images.frames import Frames
+from fastnn.data.images.framing import Fit
 from fastnn.data.images.legend import Legend
-from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, kept_size, measured_ids, statistics
+from fastnn.data.images.preprocessor import (
+    ImagePreprocessor,
+    Published,
+    chosen_size,
+    inherited_from,
+    kept_size,
+    measured_ids,
+    statistics,
+)
 from fastnn.data.images.reading import UnreadableImageError
 from fastnn.data.images.renderer import check_augment
 from fastnn.data.images.settings import PhotoSettings
@@ -52,7 +61,8 @@ class Photos:
         known: ImagePreprocessor | None,
         legend: Legend | None = None,
     ) -> None:
-        self.survey, self.settings, self._needs, self._is_fitted = survey, settings, needs, known is not None
+        self.survey, self.settings, self._is_fitted = survey, settings, known is not None
+        self._inherited = inherited_from(needs)
         self.images = known.overridden(settings) if known else self._unmeasured(legend)
         self._digests = None
         self.usable = np.arange(len(survey.files))
@@ -61,12 +71,12 @@ class Photos:
             self.usable = np.flatnonzero(self._digests)
 
     def _unmeasured(self, legend: Legend | None) -> ImagePreprocessor:
-        settings, published = self.settings, self._needs.image
-        size, their_fraction = chosen_size(settings, published, (224, 224)), published.get("crop_fraction")
-        fit = settings.fit or (
-            "stretch" if legend or (published and not (their_fraction or settings.crop_fraction)) else "crop"
+        settings, inherited = self.settings, self._inherited
+        size, (fit, fraction) = (
+            chosen_size(settings, inherited, (224, 224)),
+            _fitting(settings, inherited, bool(legend)),
         )
-        fraction = settings.crop_fraction or (fit == "crop" and not legend and their_fraction) or 1.0
+        channels = 1 if len(inherited.get("mean") or ()) == 1 else 3
         if fit == "crop" and (shown := share_shown(self.survey.headers, size)) < _LEAST_SHOWN:
             logger.warning(
                 "Cropping to the shape of %d×%d hides %.0f%% or more of most photos. To keep all of them, set data.fit "
@@ -76,11 +86,11 @@ class Photos:
             )
         return ImagePreprocessor(
             *(kept_size(size, fraction), size, size),
-            mean=(0.0,) * 3,
-            std=(1.0,) * 3,
-            interpolation=settings.interpolation or published.get("interpolation") or "bicubic",
+            mean=(0.0,) * channels,
+            std=(1.0,) * channels,
+            interpolation=settings.interpolation or inherited.get("interpolation") or "bicubic",
             fit=fit,
-            value_range=settings.value_range or self.survey.value_range(),
+            value_range=settings.value_range or inherited.get("value_range") or self.survey.value_range(),
             legend=legend,
         )
 
@@ -113,7 +123,7 @@ class Photos:
         held = self.usable.searchsorted(rows["val"])
         fingerprint = cache.fingerprint(*content, targets[self.usable], held, *images.class_names or ())
         if not self._is_fitted:
-            mean, std = statistics(self.settings, self._needs.image, self._measured_pixels(rows["train"]))
+            mean, std = statistics(self.settings, self._inherited, self._measured_pixels(rows["train"]))
             images = replace(images, mean=mean, std=std)
         self.images = images
         splits = {split: Samples(self.survey.files[each], targets[each]) for split, each in rows.items()}
@@ -121,7 +131,7 @@ class Photos:
         return PhotoDataset(self, rows, splits, fingerprint, root)
 
     def _measured_pixels(self, train: np.ndarray) -> np.ndarray:
-        is_given = (self.settings.mean and self.settings.std) or self._needs.image.get("mean")
+        is_given = (self.settings.mean and self.settings.std) or self._inherited.get("mean")
         files = self.survey.sample(train, 8 if is_given else len(measured_ids(len(train), self.images.kept)))
         if not (pixels := [frame.pixels for frame in self.survey.readable(self.frames("val").load, files)]):
             self.survey.digests(self.frames("val"), self.settings.skip_unreadable)
@@ -139,6 +149,15 @@ class Photos:
     def verify(self, rows: Mapping[Split, np.ndarray]) -> None:
         if self._digests is None:
             self.warn_of_copies(self.survey.digests(self.frames("train"), self.settings.skip_unreadable), rows)
+
+
+def _fitting(settings: PhotoSettings, inherited: Published, has_masks: bool) -> tuple[Fit, float]:
+    """The fit and the crop fraction. A published model with no crop fraction takes a whole photo, stretched."""
+    their_fit: Fit = inherited.get("fit") or ("stretch" if inherited and not inherited.get("crop_fraction") else "crop")
+    if has_masks:  # a crop would leave part of each photo with no prediction
+        return settings.fit or ("pad" if their_fit == "pad" else "stretch"), settings.crop_fraction or 1.0
+    fit = settings.fit or ("crop" if settings.crop_fraction and "fit" not in inherited else their_fit)
+    return fit, settings.crop_fraction or (fit == their_fit and inherited.get("crop_fraction")) or 1.0
 
 
 def _is_worth_caching(frame_bytes: float, survey: Survey, folder: Path) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnn.core.random import Noise
 from fastnn.data import stored
-from fastnn.data.base import DataInfo, Preprocessor, Sample, TaskName
+from fastnn.data.base import DataInfo, ModelNeeds, Preprocessor, Sample, TaskName
 from fastnn.data.images.settings import ImageSettings, PhotoSettings
 from fastnn.data.labels import Targets
 from fastnn.errors import UserError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # these import Pillow, which arrays of images do not need
     from fastnn.data.images.framing import Framing
     from fastnn.data.images.legend import Legend
 
-Published = Mapping[str, Any]  # `ModelNeeds.image`
+Published = Mapping[str, Any]  # `ModelNeeds.image`, or the like of an earlier run
 _MEASURED_PIXELS = 1 << 21  # enough for a mean and a standard deviation, and quick
 
 
@@ -147,6 +147,15 @@ class ImagePreprocessor(Preprocessor):
         from fastnn.data.images.inputs import own_size
 
         return self.framing.class_map(scores, own_size(source, self), unseen=max(255, len(scores)))
+
+
+def inherited_from(needs: ModelNeeds, full_scale: float = 255.0) -> Published:
+    """How the weights that training starts from had their images prepared: by an earlier run, or as published."""
+    earlier = needs.earlier
+    if not isinstance(earlier, ImagePreprocessor) or earlier.full_scale != full_scale:
+        return needs.image
+    same = {name: getattr(earlier, name) for name in ("size", "mean", "std", "interpolation", "fit", "value_range")}
+    return same | {"crop_fraction": min(seen / kept for seen, kept in zip(earlier.seen, earlier.kept, strict=True))}
 
 
 def as_size(size: int | Sequence[int] | None) -> tuple[int, int] | None:

@@ -4,7 +4,7 @@ import gzip
 import math
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import resources
@@ -16,8 +16,9 @@ from fastnn.data import cache, labels, order, stored
 from fastnn.data.base import Dataset, ModelNeeds, Preprocessor, Split
 from fastnn.data.download import Download, fetch
 from fastnn.data.images.dataset import ImageDataset
-from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, measured_ids, statistics
+from fastnn.data.images.preprocessor import ImagePreprocessor, chosen_size, inherited_from, measured_ids, statistics
 from fastnn.data.images.settings import DigitsSettings, ImageSettings, PublishedImagesSettings
+from fastnn.data.labels import Targets
 from fastnn.data.resident import Samples
 from fastnn.errors import UserError
 
@@ -71,7 +72,9 @@ def open_digits(settings: DigitsSettings, needs: ModelNeeds, seed: int, fitted: 
     rows = np.loadtxt(gzip.decompress(packed).splitlines(), np.int64, delimiter=",")
     samples = Samples(np.rint(rows[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1), rows[:, 64])
     train, val = map(samples.take, order.split(samples.targets, 0.2, seed=0))  # fixed, so that runs compare
-    return small_images(train, val, _DIGITS, settings, needs, fitted, None)
+    return small_images(
+        {"train": train, "val": val}, Targets("classification", (), _DIGITS), settings, needs, fitted, None
+    )
 
 
 def open_published(
@@ -88,39 +91,32 @@ def open_published(
     else:
         train, val = _read_idx_set(folder, "MNIST" if settings.type == "mnist" else "FashionMNIST")
         class_names = _DIGITS if settings.type == "mnist" else _CLOTHES
-    return small_images(train, val, class_names, settings, needs, fitted, folder)
+    targets = Targets("classification", (), class_names)
+    return small_images({"train": train, "val": val}, targets, settings, needs, fitted, folder)
 
 
 def small_images(
-    train: Samples,
-    val: Samples,
-    class_names: Sequence[str] | None,
+    splits: Mapping[Split, Samples],
+    targets: Targets,
     settings: ImageSettings,
     needs: ModelNeeds,
     fitted: Preprocessor | None,
     source: Path | None,
-    target_scale: tuple[tuple[float, ...], tuple[float, ...]] = ((), ()),
-    test: Samples | None = None,
 ) -> Dataset:
-    """Images of one size, kept as they are. Any resizing happens on the device. The targets' axes say the task."""
+    """Images of one size, kept as they are. Any resizing happens on the device."""
+    train, val = splits["train"], splits["val"]
     fingerprint = cache.fingerprint(train.inputs, train.targets, val.inputs, val.targets)
-    splits: dict[Split, Samples] = {"train": train, "val": val}
-    splits |= {"test": test} if test else {}
-    images = stored.expected(fitted, ImagePreprocessor)
-    channels = images.channels if images else len(needs.image.get("mean") or ())
+    kept, full_scale = (train.inputs.shape[1], train.inputs.shape[2]), 255.0 if train.inputs.dtype == np.uint8 else 1.0
+    images, inherited = stored.expected(fitted, ImagePreprocessor), inherited_from(needs, full_scale)
+    channels = images.channels if images else len(inherited.get("mean") or ())
     if channels == 3 and train.inputs.shape[3] == 1:
         splits = {split: Samples(part.inputs.repeat(3, axis=3), part.targets) for split, part in splits.items()}
     pixels = splits["train"].inputs
-    kept, full_scale = (pixels.shape[1], pixels.shape[2]), 255.0 if pixels.dtype == np.uint8 else 1.0
     if images is None:
-        mean, std = statistics(settings, needs.image, pixels[measured_ids(len(pixels), kept)], full_scale)
-        size = chosen_size(settings, needs.image, kept)
-        images = ImagePreprocessor(kept, kept, size, mean, std, class_names, "bicubic", full_scale, *target_scale)
-        if train.targets.ndim == 3:
-            images = replace(images, task="segmentation", fit="stretch")
-        elif train.targets.ndim == 2:
-            images = replace(images, task="multi_label" if class_names else "regression")
-    elif images.channels != pixels.shape[3] or len(images.class_names or ()) != len(class_names or ()):
+        mean, std = statistics(settings, inherited, pixels[measured_ids(len(pixels), kept)], full_scale)
+        images = ImagePreprocessor(kept, kept, chosen_size(settings, inherited, kept), mean, std, full_scale=full_scale)
+        images = replace(images, fit="stretch" if targets.task == "segmentation" else "crop").with_targets(targets)
+    elif images.channels != pixels.shape[3] or images.targets.outputs != targets.outputs:
         raise UserError("the model was trained on images with other channels or classes than these", ("data",))
     elif (images.kept, images.full_scale) != (kept, full_scale):
         images = replace(images, kept=kept, seen=kept, full_scale=full_scale)

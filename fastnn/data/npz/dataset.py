@@ -158,10 +158,7 @@ def _images(
     }
     if not settings.standardize:
         settings = settings.model_copy(update={"mean": settings.mean or (0.0,), "std": settings.std or (1.0,)})
-    scale, test = (tuple(outputs.mean), tuple(outputs.std)), kept.get("test")
-    return small_images(
-        kept["train"], kept["val"], outputs.class_names, settings, needs, fitted, settings.path, scale, test
-    )
+    return small_images(kept, outputs, settings, needs, fitted, settings.path)
 
 
 def _features(
