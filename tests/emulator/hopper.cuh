@@ -47,17 +47,16 @@ inline void wait_until_stores_have_read() {}
 inline void wait_until_stores_are_done() {}
 
 // Calls visit(value in shared memory, its place in the array or null), and returns the box's bytes.
-template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, int column, Visit visit) {
+template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, Visit visit) {
     struct Described { i64 pointer, shape[4], strides[3], box[4], rank; };  // as `EmulatedRuntime.tensor_map` packs it
     Described array = same_bits<Described>(map);
     require(start % 1024 == 0 && array.box[0] == 1 && array.box[3] == 64);
-    require(array.shape[3] == 64 || array.rank == 2);
     u32 address = start;
     for (i64 y = at.y; y < at.y + array.box[1]; y++) {
         for (i64 x = at.x; x < at.x + array.box[2]; x++) {
             bool inside = u64(at.image) < array.shape[0] && u64(y) < array.shape[1] && u64(x) < array.shape[2];
             u16* row = (u16*)(array.pointer + at.image * array.strides[0] + y * array.strides[1] + x * array.strides[2]);
-            for (int i = column; i < column + 64; i++, address += 2) {
+            for (int i = at.column; i < at.column + 64; i++, address += 2) {
                 visit(swizzled_value(address), inside && i < array.shape[3] ? row + i : nullptr);
             }
         }
@@ -65,19 +64,19 @@ template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at
     return address - start;
 }
 
-inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival, int column = 0) {
-    arrival.receive(for_box(to, map, at, column, [](u16& near, u16* far) { near = far ? *far : 0; }));
+inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
+    arrival.receive(for_box(to, map, at, [](u16& near, u16* far) { near = far ? *far : 0; }));
 }
 
-inline void store_box(const TensorMap& map, Corner at, u32 from, int column = 0) {
-    for_box(from, map, at, column, [](u16& near, u16* far) { far && (*far = near); });
+inline void store_box(const TensorMap& map, Corner at, u32 from) {
+    for_box(from, map, at, [](u16& near, u16* far) { far && (*far = near); });
 }
 
 inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
-    load_box(to, map, {0, 0, row}, arrival, column);
+    load_box(to, map, {0, 0, row, column}, arrival);
 }
 
-inline void store_box(const TensorMap& map, int row, int column, u32 from) { store_box(map, {0, 0, row}, from, column); }
+inline void store_box(const TensorMap& map, int row, int column, u32 from) { store_box(map, {0, 0, row, column}, from); }
 
 inline void load_bytes(u32 to, const void* from, int bytes, Barrier arrival) {
     require((to | bytes | same_bits<u64>(from)) % 16 == 0);

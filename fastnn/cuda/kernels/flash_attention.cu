@@ -8,126 +8,43 @@
 //   keys       k, v        q, g          k's gradient        v's gradient
 //
 // where weights = exp(own a × their aᵀ × scale − logsumexp), and slopes = weights × (own b × their bᵀ − g · result).
-#include "flash_masks.cuh"
-#include "heads.cuh"
-#include "random.cuh"
-
-// A block has GROUPS warpgroups, and RESIDENT blocks are to fit on a multiprocessor.
-template <typename Gemm_, int WIDTH_, int VALUE_WIDTH_, MaskKind MASK_, bool DOCUMENTS_, bool DROPOUT_, int GROUPS_, int STAGES_, int RESIDENT_>
-struct FlashForm {
-    using Gemm = Gemm_;
-    static constexpr MaskKind MASK = MASK_;
-    static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_;
-    static constexpr int WIDTH = WIDTH_, VALUE_WIDTH = VALUE_WIDTH_, GROUPS = GROUPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;
-    static constexpr int THREADS = 128 * GROUPS;
-};
-
-struct Problem {
-    Heads q, k, v, result, g;
-    Sight sight;
-    Mask dropout;
-    int samples, heads, group;  // `group` query heads share a key head
-    float scale;
-};
-
-// What the queries' pass leaves for the later passes, for each tile of queries.
-struct Notes { float offset[SIDE], remainder[SIDE], g_dot_result[SIDE]; };
-
-// A tile of q or k, and one of g or v, in shared memory.
-template <typename T, typename Form> struct Pair {
-    static constexpr int BYTES = Rows<T, Form::WIDTH>::BYTES + Rows<T, Form::VALUE_WIDTH>::BYTES;
-    Rows<T, Form::WIDTH> a;
-    Rows<T, Form::VALUE_WIDTH> b;
-
-    explicit Pair(u32 start) : a{start}, b{start + a.BYTES} {}
-
-    template <int THREADS> void start_fill(const Heads& as, const Heads& bs, int sample, int head, int tile, int length) const {
-        a.template start_fill<THREADS>(as.row<T>(sample, head, SIDE * tile), as.row_stride, length - SIDE * tile);
-        b.template start_fill<THREADS>(bs.row<T>(sample, head, SIDE * tile), bs.row_stride, length - SIDE * tile);
-    }
-};
-
-inline void start_fill_notes(u32 to, const Notes* from) {
-    if (16 * threadIdx.x < sizeof(Notes)) start_copy(&shared_at<u8>(to + 16 * threadIdx.x), from->offset + 4 * threadIdx.x, true);
-}
-
-// Calls load(turn, stage) for each turn, and compute(turn, stage) once that has arrived.
-template <typename Form, typename Turns, typename Load, typename Compute> inline void stream(Turns turns, Load load, Compute compute) {
-    Turn turn = turns.next();
-    if (turn.state) load(turn.at, 0);
-    for (int stage = 0; turn.state; stage = Form::STAGES - 1 - stage) {
-        Turn next = turns.next();
-        finish_copies(), Form::Gemm::publish();
-        __syncthreads();
-        if (Form::STAGES == 2 && next.state) load(next.at, 1 - stage);
-        compute(turn, stage);
-        if (Form::STAGES == 1 && next.state) __syncthreads(), load(next.at, 0);
-        turn = next;
-    }
-    finish_copies();
-    __syncthreads();
-}
-
-// The warpgroup's own tile. Under a causal mask, the blocks with the most work start first.
-template <typename Form, bool KEYS> inline Place own_place(const Problem& problem) {
-    u32 blocks = (problem.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS, heads = problem.heads / (KEYS ? problem.group : 1);
-    u32 block = KEYS ? blockIdx.x % blocks : blocks - 1 - blockIdx.x % blocks, head = blockIdx.x / blocks;
-    return {int(head / heads), int(head % heads), int(block) * Form::GROUPS + warpgroup()};
-}
-
-// The draws of dropout on the whole array of weights, but that a head's positions all share their high word.
-template <bool KEYS> struct Draws {
-    u64 stream;
-    u32 low[2], high, step, threshold;
-
-    Draws(const Problem& problem, u64 stream, Place at) : stream(stream), threshold(problem.dropout.threshold << 8) {
-        const Sight& sight = problem.sight;
-        i64 first = problem.dropout.first + (i64(at.sample) * problem.heads + at.head) * sight.own_length * sight.their_length;
-        high = first >> 32, step = KEYS ? sight.own_length : 1;
-        UNROLL for (int row = 0; row < 2; row++) {
-            u32 own = SIDE * at.own + row_in_square(2 * row), theirs = SIDE * at.theirs + column_of(0);
-            low[row] = u32(first) + own * (KEYS ? 1 : sight.their_length) + theirs * step;
-        }
-    }
-
-    bool keeps(int i) const { return random_word(stream, low[which_row(i)] + (i / 4 * 8 + i % 2) * step, high) >= threshold; }
-};
-
-template <typename Form> inline u64 stream_for(const Mask& dropout) { return Form::DROPOUT ? stream_of(dropout.key, dropout.site) : 0; }
-template <typename Form> inline float scale_for(const Mask& dropout) { return Form::DROPOUT ? float(dropout.scale) : 1; }
-
-// exp(score − offset − remainder). Without a bias, the score is yet to be scaled, and the offset is in base 2.
-template <typename Form> inline float weight_of(float score, float scale, float offset, float remainder) {
-    if constexpr (Form::MASK == BIAS) return quick_exp2(fma(score - offset, LOG2_E, -remainder));
-    else return quick_exp2(fma(score, scale * LOG2_E, -offset));
-}
+#include "flash.cuh"
 
 // With a bias, `logsumexp` is two arrays: the largest scores, and the rest in base 2. A blind query gets +∞.
 template <typename T, typename Form>
 __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(const __grid_constant__ Problem problem, float* logsumexp) {
-    using Gemm = typename Form::Gemm;
+    using Engine = typename Form::Engine;
     using Queries = Rows<T, Form::WIDTH>;
     const Sight& sight = problem.sight;
     const Place own = own_place<Form, false>(problem);
     const int own_count = sight.own_length - SIDE * own.own, key_head = own.head / problem.group;
     const u32 shared = aligned_shared();
     auto theirs_in = [&](int stage) { return Pair<T, Form>(shared + stage * Pair<T, Form>::BYTES); };
-    Queries queries{theirs_in(Form::STAGES).a.start + warpgroup() * Queries::BYTES};
-    queries.template start_fill<128>(problem.q.row<T>(own.sample, own.head, SIDE * own.own), problem.q.row_stride, own_count);
+    auto queries_of = [&](int group) { return Queries{theirs_in(Form::STAGES).a.start + group * Queries::BYTES}; };
+    const Engine engine(queries_of(Form::GROUPS).start, Form::STAGES + 1);
+    const int group = own.own % Form::GROUPS;
+    engine.load(Form::STAGES, Form::GROUPS * Queries::BYTES, [&](auto copier) {
+        UNROLL for (int each = 0; each < Form::GROUPS; each++) copier.rows(queries_of(each), problem.q, own.sample, own.head, own.own - group + each);
+    });
 
     const u64 noise = stream_for<Form>(problem.dropout);
     const float to_offset = Form::MASK == BIAS ? 1 : problem.scale * LOG2_E;
     RowSums<Form::VALUE_WIDTH> result;
+    result.pin_all();
     Vec<float, 2> largest = filled<2>(-infinity<float>()), total = {};
     auto load = [&](Place at, int stage) {
-        theirs_in(stage).template start_fill<Form::THREADS>(problem.k, problem.v, own.sample, key_head, at.theirs, sight.their_length);
+        engine.load(stage, Pair<T, Form>::BYTES, [&](auto copier) {
+            theirs_in(stage).fill(copier, problem.k, problem.v, own.sample, key_head, at.theirs);
+        });
     };
-    stream<Form>(Walk<Form>(sight, own.sample, own.head, 1, own.own), load, [&](Turn turn, int stage) {
+    stream<Form>(engine, Walk<Form>(sight, own, 1), load, [&](Turn turn, int stage, auto refill) {
         Place at{own.sample, own.head, own.own, turn.at.theirs};
         Cover<T, Form> cover(sight, at, turn.state);
         Square scores;
-        Gemm::start_dots(scores, queries, theirs_in(stage).a);
-        Gemm::template wait<0>(), pin(scores);
+        Engine::start_dots(scores, queries_of(group), theirs_in(stage).a);
+        if constexpr (Form::OVERLAP) Engine::template wait<0>();  // ptxas serialises the GEMMs if this waits for less
+        refill();
+        Engine::template wait<0>(), pin(scores), result.pin_all();
         cover.apply(scores, problem.scale);
 
         Vec<float, 2> raised = largest, offset, fade;
@@ -146,9 +63,10 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
             total[which_row(i)] += weight;
             scores[i] = !Form::DROPOUT || draws.keeps(i) ? weight : 0;
         }
-        Gemm::start_adding(result, sliced<T>(scores), theirs_in(stage).b);
-        Gemm::template wait<0>(), result.pin_all();
+        result.pin_all();
+        Engine::start_adding(result, sliced<T>(scores), theirs_in(stage).b);
     });
+    result.pin_all();
 
     Vec<float, 2> share;
     UNROLL for (int row = 0; row < 2; row++) {
@@ -165,10 +83,12 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
         }
     }
     result.scale_rows(share);
-    T* to = problem.result.row<T>(own.sample, own.head, SIDE * own.own);
-    theirs_in(warpgroup()).b.send(result, to, problem.result.row_stride, own_count);
+    Engine::store(result, theirs_in(group).b, problem.result, own.sample, own.head, own.own), Engine::finish();
     static_assert(Form::GROUPS <= Form::STAGES);
 }
+
+// What the queries' pass leaves for the later passes, for each tile of queries.
+struct Notes { float offset[SIDE], remainder[SIDE], g_dot_result[SIDE]; };
 
 // A thread's part of `Notes`, where its rows are queries.
 struct RowNotes {
@@ -195,7 +115,7 @@ struct RowNotes {
         int length = problem.sight.own_length;
         UNROLL for (int row = 0; row < 2; row++) {
             int wanted = SIDE * own.own + row_in_square(2 * row), query = min(wanted, length - 1);
-            const T *g = problem.g.row<T>(own.sample, own.head, query), *result = problem.result.row<T>(own.sample, own.head, query);
+            const T *g = problem.g.heads.row<T>(own.sample, own.head, query), *result = problem.result.heads.row<T>(own.sample, own.head, query);
             UNROLL for (int first = 0; first < Form::VALUE_WIDTH; first += 32) {
                 int column = first + lane() % 4 * 8;
                 if (column >= Form::VALUE_WIDTH) continue;
@@ -222,17 +142,18 @@ struct ColumnNotes {
 };
 
 // One tile's weights, after dropout but for its scale, and the gradient of its scores.
-template <typename T, typename Form, bool KEYS, typename Noted>
+template <typename T, typename Form, bool KEYS, typename Noted, typename Refill>
 inline void recompute(Square& weights, Square& slopes, const Problem& problem, u64 noise, Turn turn, Pair<T, Form> own,
-                      Pair<T, Form> theirs, const Noted& noted) {
-    using Gemm = typename Form::Gemm;
+                      Pair<T, Form> theirs, const Noted& noted, Refill refill) {
+    using Engine = typename Form::Engine;
     Cover<T, Form> cover(problem.sight, turn.at, turn.state);
-    Gemm::start_dots(weights, own.a, theirs.a);
-    Gemm::start_dots(slopes, own.b, theirs.b);
-    Gemm::template wait<1>(), pin(weights);
+    Engine::start_dots(weights, own.a, theirs.a);
+    Engine::start_dots(slopes, own.b, theirs.b);
+    Engine::template wait<2>(), refill();
+    Engine::template wait<1>(), pin(weights);
     cover.apply(weights, problem.scale);
     UNROLL for (int i = 0; i < 32; i++) weights[i] = weight_of<Form>(weights[i], problem.scale, noted.offset(i), noted.remainder(i));
-    Gemm::template wait<0>(), pin(slopes);
+    Engine::template wait<0>(), pin(slopes);
     Draws<KEYS> draws(problem, noise, turn.at);
     UNROLL for (int i = 0; i < 32; i++) {
         bool kept = !Form::DROPOUT || draws.keeps(i);
@@ -245,8 +166,8 @@ inline void recompute(Square& weights, Square& slopes, const Problem& problem, u
 // have registers for only one at a time.
 template <typename T, typename Form, bool KEYS, bool A, bool B>
 __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
-    const __grid_constant__ Problem problem, Heads grad_a, Heads grad_b, const float* logsumexp, void* notes) {
-    using Gemm = typename Form::Gemm;
+    const __grid_constant__ Problem problem, const float* logsumexp, void* notes) {
+    using Engine = typename Form::Engine;
     const Sight& sight = problem.sight;
     const Place place = own_place<Form, KEYS>(problem);
     const int key_head = place.head / problem.group, query_tiles = KEYS ? (sight.their_length + SIDE - 1) / SIDE : sight.own_tiles();
@@ -256,8 +177,15 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     auto notes_for = [&](int head, int tile) {
         return static_cast<Notes*>(notes) + (i64(place.sample) * problem.heads + head) * query_tiles + tile;
     };
-    const Pair<T, Form> own = pair(Form::STAGES + warpgroup());
-    own.template start_fill<128>(KEYS ? problem.k : problem.q, KEYS ? problem.v : problem.g, place.sample, place.head, place.own, sight.own_length);
+    const Engine engine(notes_in(Form::STAGES), Form::STAGES + 1);
+    const int group = place.own % Form::GROUPS;
+    const Pair<T, Form> own = pair(Form::STAGES + group);
+    engine.load(Form::STAGES, Form::GROUPS * own.BYTES, [&](auto copier) {
+        UNROLL for (int each = 0; each < Form::GROUPS; each++) {
+            int tile = place.own - group + each;
+            pair(Form::STAGES + each).fill(copier, KEYS ? problem.k : problem.q, KEYS ? problem.v : problem.g, place.sample, place.head, tile);
+        }
+    });
 
     RowNotes own_notes;
     if constexpr (!KEYS) {
@@ -267,36 +195,36 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     const u64 noise = stream_for<Form>(problem.dropout);
     RowSums<Form::WIDTH> sums_a;
     RowSums<Form::VALUE_WIDTH> sums_b;
+    if constexpr (A) sums_a.pin_all();
+    if constexpr (B) sums_b.pin_all();
     auto load = [&](Place at, int stage) {
-        pair(stage).template start_fill<Form::THREADS>(
-            KEYS ? problem.q : problem.k, KEYS ? problem.g : problem.v, place.sample, KEYS ? at.head : key_head, at.theirs, sight.their_length);
-        if constexpr (KEYS) start_fill_notes(notes_in(stage), notes_for(at.head, at.theirs));
+        engine.load(stage, own.BYTES + KEYS * sizeof(Notes), [&](auto copier) {
+            pair(stage).fill(copier, KEYS ? problem.q : problem.k, KEYS ? problem.g : problem.v, place.sample, KEYS ? at.head : key_head, at.theirs);
+            if constexpr (KEYS) copier.bytes(notes_in(stage), notes_for(at.head, at.theirs), sizeof(Notes));
+        });
     };
     int heads = KEYS ? problem.group : 1;
-    stream<Form>(Walk<Form>(sight, place.sample, place.head * heads, heads, place.own), load, [&](Turn turn, int stage) {
+    stream<Form>(engine, Walk<Form>(sight, {place.sample, place.head * heads, place.own}, heads), load, [&](Turn turn, int stage, auto refill) {
         turn.at = {place.sample, KEYS ? turn.at.head : place.head, place.own, turn.at.theirs};  // frees the turn's registers
         Square weights, slopes;
         if constexpr (KEYS) {
-            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), ColumnNotes{shared_at<Notes>(notes_in(stage))});
+            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), ColumnNotes{shared_at<Notes>(notes_in(stage))}, refill);
         } else {
-            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), own_notes);
+            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), own_notes, refill);
         }
-        if constexpr (B) Gemm::start_adding(sums_b, sliced<T>(weights), pair(stage).b);
-        if constexpr (A) Gemm::start_adding(sums_a, sliced<T>(slopes), pair(stage).a);
-        Gemm::template wait<0>();
-        if constexpr (B) sums_b.pin_all();
-        if constexpr (A) sums_a.pin_all();
+        if constexpr (B) Engine::start_adding(sums_b, sliced<T>(weights), pair(stage).b);
+        if constexpr (A) Engine::start_adding(sums_a, sliced<T>(slopes), pair(stage).a);
     });
 
-    int first = SIDE * place.own;
     if constexpr (A) {
-        sums_a.scale_rows(filled<2>(problem.scale));
-        own.a.send(sums_a, grad_a.row<T>(place.sample, place.head, first), grad_a.row_stride, sight.own_length - first);
+        sums_a.pin_all(), sums_a.scale_rows(filled<2>(problem.scale));
+        Engine::store(sums_a, own.a, problem.grad_a, place.sample, place.head, place.own);
     }
     if constexpr (B) {
-        sums_b.scale_rows(filled<2>(scale_for<Form>(problem.dropout)));
-        own.b.send(sums_b, grad_b.row<T>(place.sample, place.head, first), grad_b.row_stride, sight.own_length - first);
+        sums_b.pin_all(), sums_b.scale_rows(filled<2>(scale_for<Form>(problem.dropout)));
+        Engine::store(sums_b, own.b, problem.grad_b, place.sample, place.head, place.own);
     }
+    Engine::finish();
 }
 
 // The tiles of scores that share one tile of the bias, or one of gridDim.y parts of them.
@@ -327,20 +255,24 @@ __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
     const u32 shared = aligned_shared();
     auto pair = [&](int nth) { return Pair<T, Form>(shared + nth * Pair<T, Form>::BYTES); };
     auto notes_in = [&](int stage) { return pair(2 * Form::STAGES).a.start + stage * u32(sizeof(Notes)); };
+    const typename Form::Engine engine(notes_in(Form::STAGES), Form::STAGES + 1);
+    engine.load(Form::STAGES, 0, [](auto) {});  // nothing stays from turn to turn
 
     const u64 noise = stream_for<Form>(problem.dropout);
     Square sums = {};
     auto load = [&](Place at, int stage) {
-        pair(2 * stage).template start_fill<128>(problem.q, problem.g, at.sample, at.head, at.own, sight.own_length);
-        pair(2 * stage + 1).template start_fill<128>(problem.k, problem.v, at.sample, at.head / problem.group, at.theirs, keys);
-        i64 tile = (i64(at.sample) * problem.heads + at.head) * sight.own_tiles() + at.own;
-        start_fill_notes(notes_in(stage), static_cast<const Notes*>(notes) + tile);
+        engine.load(stage, 2 * Pair<T, Form>::BYTES + sizeof(Notes), [&](auto copier) {
+            pair(2 * stage).fill(copier, problem.q, problem.g, at.sample, at.head, at.own);
+            pair(2 * stage + 1).fill(copier, problem.k, problem.v, at.sample, at.head / problem.group, at.theirs);
+            i64 tile = (i64(at.sample) * problem.heads + at.head) * sight.own_tiles() + at.own;
+            copier.bytes(notes_in(stage), static_cast<const Notes*>(notes) + tile, sizeof(Notes));
+        });
     };
     Sharers<Form> sharers{sight, first, problem.samples / samples, problem.heads / heads, sight.own_tiles() / int(down)};
-    stream<Form>(sharers, load, [&](Turn turn, int stage) {
+    stream<Form>(engine, sharers, load, [&](Turn turn, int stage, auto refill) {
         Square weights, slopes;
         RowNotes noted = RowNotes::read(shared_at<Notes>(notes_in(stage)));
-        recompute<T, Form, false>(weights, slopes, problem, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted);
+        recompute<T, Form, false>(weights, slopes, problem, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted, refill);
         UNROLL for (int i = 0; i < 32; i++) sums[i] += slopes[i];
     });
 

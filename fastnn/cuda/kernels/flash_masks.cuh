@@ -108,33 +108,34 @@ struct Turn {
 template <typename Form> struct Walk {
     const Sight& sight;
     Place at;  // of lane 0's tile
-    int end_head, first, last;
-    u32 pending = 0, state = 0;
+    int group, end_head, first, last;
+    u32 pending = 0, masked = 0, cut = 0;  // a bit for each lane
 
-    Walk(const Sight& sight, int sample, int head, int heads, int own) : sight(sight), end_head(head + heads) {
-        first = sight.first_seen_by(own - warpgroup()), last = sight.last_seen_by(own - warpgroup() + Form::GROUPS - 1);
-        at = {sample, head, own, first - 32};
+    Walk(const Sight& sight, Place own, int heads) : sight(sight), at(own), group(own.own % Form::GROUPS), end_head(own.head + heads) {
+        first = sight.first_seen_by(own.own - group), last = sight.last_seen_by(own.own - group + Form::GROUPS - 1);
+        at.theirs = first - 32;
     }
 
     Turn next() {
         while (!pending) {
             if ((at.theirs += 32) > last) at.theirs = first, at.head++;
-            if (at.head >= end_head) return {};
+            if (at.head >= end_head) return {at, 0};
             look();
         }
         int nth = __ffs(pending) - 1;
         pending &= pending - 1;
-        return {{at.sample, at.head, at.own, at.theirs + nth}, __shfl_sync(0xffffffffu, state, nth) | SEEN};
+        return {{at.sample, at.head, at.own, at.theirs + nth}, SEEN | (masked >> nth & 1) * MASKED | (cut >> nth & 1) * CUT};
     }
 
     void look() {
-        u32 all = 0;
-        UNROLL for (int group = 0; group < Form::GROUPS; group++) {
-            Place tile{at.sample, at.head, at.own - warpgroup() + group, at.theirs + lane()};
-            u32 found = tile.theirs <= last ? sight.template state_of<Form>(tile) : 0;
-            all |= found;
-            if (group == warpgroup()) state = found;
+        u32 all = 0, own = 0;
+        int theirs = at.theirs + lane();
+        UNROLL for (int each = 0; each < Form::GROUPS; each++) {
+            u32 state = sight.template state_of<Form>({at.sample, at.head, at.own - group + each, min(theirs, last)});
+            all |= state;
+            if (each == group) own = state;
         }
-        pending = __ballot_sync(0xffffffffu, all & SEEN);
+        pending = __ballot_sync(0xffffffffu, theirs <= last && all & SEEN);
+        masked = __ballot_sync(0xffffffffu, own & MASKED), cut = __ballot_sync(0xffffffffu, own & CUT);
     }
 };

@@ -1,9 +1,10 @@
-// Flash attention's GEMMs, on tiles of 64 positions: by WGMMA on Hopper, and by mma.sync on other cards.
+// Flash attention's tiles of 64 positions, and two engines that move and multiply them.
 //
-// The two instructions spread a result over a warpgroup's registers in the same way, and both can read the
-// 128-byte swizzle, so nothing outside this file differs between them.
+// WGMMA and mma.sync spread a result over a warpgroup's registers in the same way, and both can read the
+// 128-byte swizzle, so nothing outside this file differs between Hopper and other cards.
 #pragma once
 #include <hopper.cuh>  // by the search path, where the emulator puts its own first
+#include "heads.cuh"
 #include "tiles.cuh"
 
 constexpr int SIDE = 64, BOX_BYTES = SIDE * 128;
@@ -12,7 +13,9 @@ constexpr int SIDE = 64, BOX_BYTES = SIDE * 128;
 using Square = Vec<float, 32>;
 using Slices = Vec<Vec<u32, 4>, 4>;
 
-inline int warpgroup() { return threadIdx.x / 128; }
+// The shuffle tells the compiler that a warp's lanes agree.
+template <typename Form> inline int warpgroup() { return Form::GROUPS == 1 ? 0 : __shfl_sync(0xffffffffu, threadIdx.x / 128, 0); }
+
 inline int first_row_of_warp() { return threadIdx.x % 128 / 32 * 16; }
 inline int row_in_square(int element) { return first_row_of_warp() + row_of(element); }
 inline int which_row(int element) { return element / 2 % 2; }  // of a thread's two
@@ -41,44 +44,62 @@ template <typename T, int WIDTH> struct Rows {
     u32 start;
 
     u32 run_at(int row, int run) const { return swizzled(start + run / 8 * BOX_BYTES, row, run % 8); }
-    const void* lane_row(int first_row, int slice) const {
-        return &shared_at<u8>(run_at(first_row + lane() % 16, 2 * slice + lane() / 16));
-    }
-    Tile tile(int first_row, int slice) const {
-        Tile result;
-        load_quarters<false>(result.quarters, lane_row(first_row, slice));
-        return result;
-    }
-
-    // By THREADS neighbours. Rows from `count` on become zeros, as does the rest of the last slice.
-    template <int THREADS> void start_fill(const T* from, int row_stride, int count) const {
-        int first = threadIdx.x % THREADS / 8, run = threadIdx.x % 8;
-        from += first * row_stride + 8 * run;
-        UNROLL for (int box = 0; box < BOXES; box++) {
-            if (8 * box + run >= 2 * SLICES) continue;
-            UNROLL for (int row = 0; row < SIDE; row += THREADS / 8) {
-                u32 to = run_at(first, run) + box * BOX_BYTES + 128 * row;
-                start_copy(&shared_at<u8>(to), from + row * row_stride + 64 * box, first + row < count && 64 * box + 8 * run < WIDTH);
-            }
-        }
-    }
-
-    // A warp's rows go out through their place here, so that global stores are 16 bytes wide.
-    void send(const RowSums<WIDTH>& sums, T* to, int row_stride, int count) const {
-        UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
-            const Square& square = sums.squares[i / 32];
-            shared_at<u32>(run_at(row_in_square(i), i / 4) + lane() % 4 * 4) = narrow_pair<T>(square[i % 32], square[i % 32 + 1]);
-        }
-        __syncwarp();
-        UNROLL for (int first = 0; first < 2 * WIDTH; first += 32) {
-            int row = first_row_of_warp() + (first + lane()) / (WIDTH / 8), run = (first + lane()) % (WIDTH / 8);
-            if (first + lane() >= 2 * WIDTH || row >= count) continue;
-            *reinterpret_cast<Packed<T, 8>*>(to + row * row_stride + 8 * run) = shared_at<Packed<T, 8>>(run_at(row, run));
-        }
-    }
+    u32 lane_row(int first_row, int slice) const { return run_at(first_row + lane() % 16, 2 * slice + lane() / 16); }
 };
 
-struct Wgmma {
+// An array, for either engine.
+struct Operand {
+    TensorMap map;
+    Heads heads;
+    int length;
+};
+
+// An engine's `load` starts copies into a slot, and `await` waits for that slot's nth load. Once all threads have
+// finished with a slot, and have since passed `await` and `release`, it may be loaded again.
+
+// TMA and WGMMA.
+template <int THREADS> struct Hopper {
+    u32 barriers;
+
+    Hopper(u32 barriers, int slots) : barriers(barriers) {
+        if (threadIdx.x == 0) {
+            for (int slot = 0; slot < slots; slot++) filled(slot).init(1);
+            publish_shared();
+        }
+        __syncthreads();
+    }
+
+    struct Copier {
+        Barrier filled;
+
+        template <typename T, int WIDTH> void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
+            UNROLL for (int box = 0; box < to.BOXES; box++) {
+                load_box(to.start + box * BOX_BYTES, from.map, {sample, head, SIDE * tile, 64 * box}, filled);
+            }
+        }
+        void bytes(u32 to, const void* from, int count) const { load_bytes(to, from, count, filled); }
+    };
+
+    Barrier filled(int slot) const { return {barriers + 8 * slot}; }
+    template <typename Copy> void load(int slot, int bytes, Copy copy) const {
+        if (threadIdx.x == 0) filled(slot).arrive_expecting(bytes), copy(Copier{filled(slot)});
+    }
+    void await(int slot, int nth) const { filled(slot).wait(nth % 2); }
+    static void release() { __syncthreads(); }
+
+    // Sums go out through `via`.
+    template <typename T, int WIDTH> static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head, int tile) {
+        UNROLL for (int slice = 0; slice < via.SLICES; slice++) {
+            store_quarters_at<false>(via.lane_row(first_row_of_warp(), slice), sliced<T>(sums.squares[slice / 4])[slice % 4]);
+        }
+        publish_shared();
+        __syncthreads();
+        UNROLL for (int box = 0; box < via.BOXES; box++) {
+            if (threadIdx.x % 128 == 0) store_box(to.map, {sample, head, SIDE * tile, 64 * box}, via.start + box * BOX_BYTES);
+        }
+    }
+    static void finish() { wait_until_stores_have_read(); }
+
     // Starts sums = own × theirsᵀ. `own` cannot stay in registers: see `multiply`.
     template <typename T, int WIDTH> static void start_dots(Square& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
         begin_products();
@@ -91,7 +112,6 @@ struct Wgmma {
 
     // Starts sums += weights × theirs.
     template <typename T, int WIDTH> static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
-        sums.pin_all();
         begin_products();
         UNROLL for (int slice = 0; slice < 4; slice++) {
             UNROLL for (int box = 0; box < theirs.BOXES; box++) {
@@ -104,10 +124,57 @@ struct Wgmma {
 
     // Until all but the last PENDING of those are done.
     template <int PENDING> static void wait() { wait_for_products<PENDING>(); }
-    static void publish() { publish_shared(); }
 };
 
-struct MmaSync {
+// cp.async and mma.sync.
+template <int THREADS> struct Ampere {
+    Ampere(u32, int) {}
+
+    struct Copier {
+        // What lies past the array's end, or in the rest of the last slice, becomes zeros.
+        template <typename T, int WIDTH> void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
+            int first = threadIdx.x / 8, run = threadIdx.x % 8, left = from.length - SIDE * tile - first;
+            const T* source = from.heads.row<T>(sample, head, SIDE * tile + first) + 8 * run;
+            UNROLL for (int row = 0; row < SIDE; row += THREADS / 8, source += THREADS / 8 * from.heads.row_stride) {
+                UNROLL for (int box = 0; box < to.BOXES; box++) {
+                    if (8 * box + run >= 2 * to.SLICES) continue;
+                    u32 place = to.run_at(first, run) + box * BOX_BYTES + 128 * row;
+                    start_copy(&shared_at<u8>(place), source + 64 * box, row < left && 64 * box + 8 * run < WIDTH);
+                }
+            }
+        }
+        void bytes(u32 to, const void* from, int count) const {
+            int own = 16 * threadIdx.x;
+            if (own < count) start_copy(&shared_at<u8>(to + own), static_cast<const u8*>(from) + own, true);
+        }
+    };
+
+    template <typename Copy> void load(int, int, Copy copy) const { copy(Copier{}); }
+    void await(int, int) const { finish_copies(), __syncthreads(); }
+    static void release() {}
+
+    // A warp's rows go out through their place in `via`, so that global stores are 16 bytes wide.
+    template <typename T, int WIDTH> static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head, int tile) {
+        UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
+            const Square& square = sums.squares[i / 32];
+            shared_at<u32>(via.run_at(row_in_square(i), i / 4) + lane() % 4 * 4) = narrow_pair<T>(square[i % 32], square[i % 32 + 1]);
+        }
+        __syncwarp();
+        T* rows = to.heads.row<T>(sample, head, SIDE * tile);
+        UNROLL for (u32 first = 0; first < 2 * WIDTH; first += 32) {
+            int row = first_row_of_warp() + (first + lane()) / (WIDTH / 8), run = (first + lane()) % (WIDTH / 8);
+            if (first + lane() >= 2 * WIDTH || SIDE * tile + row >= to.length) continue;
+            *reinterpret_cast<Packed<T, 8>*>(rows + row * to.heads.row_stride + 8 * run) = shared_at<Packed<T, 8>>(via.run_at(row, run));
+        }
+    }
+    static void finish() {}
+
+    template <typename T, int WIDTH> static Tile tile_of(Rows<T, WIDTH> rows, int first_row, int slice) {
+        Tile tile;
+        load_quarters<false>(tile.quarters, &shared_at<u8>(rows.lane_row(first_row, slice)));
+        return tile;
+    }
+
     template <typename T> static void add(Square& sums, int slice, const u32* a, const Tile& b) {
         multiply_16x8<T>(&sums[8 * slice], a, b.quarters[0], b.quarters[2]);
         multiply_16x8<T>(&sums[8 * slice + 4], a, b.quarters[1], b.quarters[3]);
@@ -116,19 +183,18 @@ struct MmaSync {
     template <typename T, int WIDTH> static void start_dots(Square& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
         sums = {};
         UNROLL for (int slice = 0; slice < own.SLICES; slice++) {
-            Tile a = own.tile(first_row_of_warp(), slice);
-            UNROLL for (int i = 0; i < 4; i++) add<T>(sums, i, a.quarters, theirs.tile(16 * i, slice));
+            Tile a = tile_of(own, first_row_of_warp(), slice);
+            UNROLL for (int i = 0; i < 4; i++) add<T>(sums, i, a.quarters, tile_of(theirs, 16 * i, slice));
         }
     }
 
     template <typename T, int WIDTH> static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
         UNROLL for (int i = 0; i < 4; i++) {
             UNROLL for (int slice = 0; slice < theirs.SLICES; slice++) {
-                add<T>(sums.squares[slice / 4], slice % 4, weights[i].at, transposed_tile(theirs.lane_row(16 * i, slice)));
+                add<T>(sums.squares[slice / 4], slice % 4, weights[i].at, transposed_tile(&shared_at<u8>(theirs.lane_row(16 * i, slice))));
             }
         }
     }
 
     template <int PENDING> static void wait() {}
-    static void publish() {}
 };

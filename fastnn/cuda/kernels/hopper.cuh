@@ -6,8 +6,8 @@
 // Made by the driver. Ours describe arrays of 16-bit values, moved in boxes 64 values wide with the 128-byte swizzle.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-// Where a box starts in a four-dimensional array whose last axis is 64 long.
-struct Corner { int image, y, x; };
+// Where a box starts in a four-dimensional array.
+struct Corner { int image, y, x, column = 0; };
 
 // The address of 8 values in a box.
 inline u32 swizzled(u32 box, int row, int run) { return box + row * 128 + (run ^ row % 8) * 16; }
@@ -76,12 +76,12 @@ inline void store_box(const TensorMap& map, int row, int column, u32 from) {
 
 inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(to), "l"(&map), "r"(0), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address) : "memory");
+                 ::"r"(to), "l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address) : "memory");
 }
 
 inline void store_box(const TensorMap& map, Corner at, u32 from) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-                 ::"l"(&map), "r"(0), "r"(at.x), "r"(at.y), "r"(at.image), "r"(from) : "memory");
+                 ::"l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(from) : "memory");
     asm volatile("cp.async.bulk.commit_group;");
 }
 

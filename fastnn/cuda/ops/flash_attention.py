@@ -8,14 +8,13 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.heads import Heads, as_heads
-from fastnn.cuda.launch import blocks_for, launch
+from fastnn.cuda.launch import blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import Mask, in_kernel
-from fastnn.cuda.tensor_map import is_hopper
+from fastnn.cuda.tensor_map import SPARE_BYTES, TensorMap, is_hopper, tensor_map
 from fastnn.ops.attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
-_ALIGNMENT_BYTES = 1024
 _NO_LIMIT = 1 << 30
 
 
@@ -34,13 +33,18 @@ class Sight(ctypes.Structure):
     )
 
 
+class Operand(ctypes.Structure):
+    _fields_ = (("map", TensorMap), ("heads", Heads), ("length", ctypes.c_int32), ("padding", ctypes.c_uint8 * 28))
+
+
 class Problem(ctypes.Structure):
     _fields_ = (
-        *((name, Heads) for name in ("q", "k", "v", "result", "g")),
+        *((name, Operand) for name in ("q", "k", "v", "result", "g", "grad_a", "grad_b")),
         ("sight", Sight),
         ("dropout", Mask),
         *((name, ctypes.c_int32) for name in ("samples", "heads", "group")),
         ("scale", ctypes.c_float),
+        ("padding", ctypes.c_uint8 * 8),  # to a tensor map's alignment
     )
 
 
@@ -50,11 +54,21 @@ class _Block(NamedTuple):
     warpgroups: int
     stages: int
     resident: int  # blocks on a multiprocessor, which caps the registers
+    overlap: bool
     shared_bytes: int
 
 
 def _tiles(length: int) -> int:
     return blocks_for(length, _SIDE)
+
+
+def _on_hopper(q: DeviceArray) -> bool:
+    return is_hopper(q) and not TUNING.get("mma")
+
+
+def _operand(array: DeviceArray) -> Operand:
+    described = tensor_map(array, (1, 1, _SIDE, 64)) if _on_hopper(array) else TensorMap()
+    return Operand(described, as_heads(array), array.shape[2])
 
 
 def _tile_bytes(array: DeviceArray) -> int:
@@ -70,12 +84,12 @@ def _block(kind: str, q: DeviceArray, v: DeviceArray, own_length: int) -> _Block
     warpgroups = 2 if kind == "forward" and own_length > _SIDE else 1
     # Warpgroups that fit in a multiprocessor's registers.
     room = {"forward": (4, 2), "queries": (3, 2), "keys": (3, 2), "bias": (2, 2)}[kind][boxes > 1]
-    warpgroups, room = TUNING.get(kind, (warpgroups, room))
-    for groups, stages in [(warpgroups, 2), (1, 2), (1, 1)]:
+    warpgroups, room, most_stages, overlap = TUNING.get(kind, (warpgroups, room, 2, False))
+    for groups, stages in [(warpgroups, most_stages), (1, 2), (1, 1)]:
         own = {"forward": groups * _tile_bytes(q), "bias": stages * pair}.get(kind, groups * pair)
-        size = _ALIGNMENT_BYTES + own + stages * (pair + _NOTES_BYTES)
+        size = SPARE_BYTES + own + stages * (pair + _NOTES_BYTES)
         if size <= q.backend.runtime.generation.shared_bytes:
-            return _Block(groups, stages, room // groups, size)
+            return _Block(groups, stages, room // groups, overlap and stages > 1, size)
     return None
 
 
@@ -96,7 +110,7 @@ class _Pass:
             self._pack_mask(sight, scoring.mask.swapaxes(2, 3) if keys else scoring.mask)
         if scoring.documents is not None:
             self._pack_documents(sight, arrays.contiguous(arrays.cast(scoring.documents, dtypes.int64)))
-        views = [as_heads(each) for each in operands] + [Heads()] * (5 - len(operands))
+        views = [*map(_operand, operands), *[Operand()] * (7 - len(operands))]
         sizes = (*q.shape[:2], q.shape[1] // k.shape[1])
         self.problem = Problem(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale)
         self.scores = (
@@ -135,17 +149,17 @@ class _Pass:
     ) -> None:
         q, scoring = self.q, self.scoring
         form = [
-            "Wgmma" if is_hopper(q) and not TUNING.get("mma") else "MmaSync",
+            "Hopper" if _on_hopper(q) else "Ampere",
             *(q.shape[3], self.v.shape[3]),
             "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
-            *(int(scoring.documents is not None), int(scoring.dropout is not None), *block[:3]),
+            *(scoring.documents is not None, scoring.dropout is not None, *block[:4]),
         ]
         launch(
             f"flash_attention.{name}",
-            [q.dtype, f"FlashForm<{', '.join(map(str, form))}>", *flags],
+            [q.dtype, f"FlashForm<{', '.join(map(c_name, form))}>", *flags],
             grid,
             128 * block.warpgroups,
-            *(self.problem, *arguments),
+            *(Problem.from_buffer_copy(self.problem), *arguments),
             touched=self.touched,
             shared_bytes=block.shared_bytes,
             flops=gemms * 2 * self.scores * q.shape[3],
@@ -165,8 +179,8 @@ def backward(
 
     def run(side: _Pass, kind: str, a: DeviceArray, b: DeviceArray, wanted: tuple[bool, bool], gemms: int) -> None:
         block, flags = side.block(kind), [kind == "keys", *wanted]
-        arguments = (as_heads(a), as_heads(b), kept.logsumexp, notes)
-        side.launch("flash_backward", flags, block, (side.grid(block, a), 1), *arguments, gemms=gemms)
+        side.problem.grad_a, side.problem.grad_b = _operand(a), _operand(b)
+        side.launch("flash_backward", flags, block, (side.grid(block, a), 1), kept.logsumexp, notes, gemms=gemms)
 
     operands = [q, k, v, kept.result, g]
     queries, keys = _Pass(operands, scoring), _Pass(operands, scoring, keys=True)
