@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from fastnn import nn
 from fastnn.errors import UserError
 from fastnn.trainer.assemble import TrainSetup
+from fastnn.zoo.published.files import weight_files
 
 _ARCHITECTURES = ("convnet", "gpt", "resnet", "vit")
 _OPTIMIZERS = ("sgd", "adam", "adamw")
@@ -42,6 +43,12 @@ def _describe_layer(layer: nn.Module) -> dict[str, Any]:
 
 def _describe_model(setup: TrainSetup) -> dict[str, Any]:
     settings = setup.config.model
+    if lora := settings.lora:
+        if not settings.pretrained or setup.dataset.info.task != "language_model" or lora.also_train:
+            _refuse("LoRA on anything but a pretrained language model, or with `also_train`", "model", "lora")
+        adapters = {"r": lora.rank, "lora_alpha": lora.scale * lora.rank, "lora_dropout": lora.dropout}
+        folder = weight_files(settings.pretrained)[0].parent
+        return {"folder": str(folder), "lora": adapters | {"target_modules": lora.targets or "all-linear"}}
     if settings.layers:
         return {"name": "layers", **_describe_layer(setup.model)}
     if settings.name not in _ARCHITECTURES:

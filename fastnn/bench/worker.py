@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,8 @@ def _perform(task: str, arguments: dict[str, Any], started: float) -> Result:
         from fastnn.bench import measure as ours
 
         return ours.measure(**arguments, started=started)
+    if ":" in task:  # module:function
+        return pkgutil.resolve_name(task)(**arguments, started=started)
     if task in ("photos", "peer_photos"):
         module = importlib.import_module("fastnn.bench.photos" if task == "photos" else "fastnn.bench.peer.photos")
         return module.measure(**arguments, started=started)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @click.option(
     "--photos", is_flag=True, help="Train from JPEG files that it makes: resnet50-224, or the workload named."
 )
+@click.option("--chat", is_flag=True, help="Time LoRA and generation on a model that it makes: llama-1b, or llama-8b.")
 @click.option("--count", type=click.IntRange(2), default=20_000, help="How many photos --photos makes.")
 @click.option("--profile", is_flag=True, help="Also say where a step's time goes, by op.")
 @click.option("--against", type=click.Choice(["torch"]), help="Also time PyTorch on the same work.")
@@ -32,6 +33,7 @@ def command(
     configs: tuple[str, ...],
     ops: bool,
     photos: bool,
+    chat: bool,
     count: int,
     profile: bool,
     against: str | None,
@@ -54,13 +56,17 @@ def command(
         raise UserError("--modes and --precompile are for PyTorch's side: add --against torch")
     if photos and (ops or configs or profile or len(names) > 1):
         raise UserError("--photos times one workload, so it does not go with --config, --ops or --profile")
+    if chat and (photos or ops or configs or profile or precompile):
+        raise UserError("--chat does not go with --photos, --config, --ops, --profile or --precompile")
     if ops:
         if configs or against or profile:
             raise UserError("--ops times single ops, so it does not go with --config, --against or --profile")
         _print_ops(_bench_ops(names, overrides), as_json)
         return
     session = Session(overrides, seconds, profile, _peer_modes(modes) if against else (), precompile)
-    if photos:
+    if chat:
+        _print_chat(session, names or ["llama-1b"], as_json)
+    elif photos:
         _print_photos(session, _workloads(names or ["resnet50-224"], overrides)[0], count, as_json)
     else:
         _print_steps(session.rows(_workloads(names, overrides) if names or not configs else (), configs), as_json)
@@ -120,6 +126,15 @@ def _print_photos(session: "Session", workload: str, count: int, as_json: bool) 
         if not (number or as_json):
             click.echo(f"{photos.title(row)}\n{table.heading(photos.COLUMNS)}")
         click.echo(json.dumps(row) if as_json else table.line(photos.COLUMNS, row))
+
+
+def _print_chat(session: "Session", workloads: Sequence[str], as_json: bool) -> None:
+    from fastnn.bench import chat, table
+
+    for number, row in enumerate(row for name in workloads for row in chat.chat_rows(session, name)):
+        if not (number or as_json):
+            click.echo(f"{row['device_name']} ({row['device']}), {row['precision']}\n{table.heading(chat.COLUMNS)}")
+        click.echo(json.dumps(row) if as_json else table.line(chat.COLUMNS, row))
 
 
 def _print_ops(rows: Iterable[dict[str, Any]], as_json: bool) -> None:

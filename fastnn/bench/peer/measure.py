@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastnn.bench.peer.lora import AdaptedModel
 from fastnn.bench.peer.models import build_model, parameter_count
 from fastnn.bench.peer.step import PeerStep, tune_libraries
 from fastnn.bench.timing import time_steps
@@ -61,7 +62,11 @@ def prepare(spec: Mapping[str, Any], mode: str) -> tuple[PeerStep, tuple[Tensor,
     torch.manual_seed(0)
     tune_libraries(spec["precision"])
     with device:
-        return PeerStep(build_model(spec["model"], spec["info"]), spec, mode), _random_batch(spec)
+        described = spec["model"]
+        model = (
+            AdaptedModel(described, spec["precision"]) if "lora" in described else build_model(described, spec["info"])
+        )
+        return PeerStep(model, spec, mode), _random_batch(spec)
 
 
 def _random_batch(spec: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
