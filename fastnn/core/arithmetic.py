@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastnn.core import dtypes
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.methods import TensorMethods, numpy_keywords
 from fastnn.errors import ShapeError
 
@@ -273,12 +273,12 @@ class ArithmeticMethods(TensorMethods):
     def where(self, condition: Self, other: Operand) -> Self:
         return choose(condition, self, other)
 
-    def masked_fill(self, mask: Self, value: Operand) -> Self:
+    def masked_fill(self, mask: ArithmeticMethods, value: Operand) -> Self:
         if isinstance(value, ArithmeticMethods):
             value = value if value.shape else _like_number(value, self)
         elif not dtypes.is_float(self.dtype):
             value = self.dtype.type(value)
-        return choose(mask, value, self).to(self.dtype)
+        return cast(Self, choose(mask, value, self).to(self.dtype))
 
     @numpy_keywords
     def softmax(self, dim: int, dtype: DTypeLike = None) -> Self:

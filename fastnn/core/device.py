@@ -6,10 +6,9 @@ import enum
 from typing import Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastnn.core.backend import get_backend
-from fastnn.core.dtypes import DType
+from fastnn.core.dtypes import DType, DTypeLike
 from fastnn.core.methods import TensorMethods
 
 

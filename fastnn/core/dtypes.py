@@ -1,12 +1,13 @@
 """Element types. They are NumPy dtypes, so they compare equal to `np.float32` and the like."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike
+import numpy.typing as npt
 
 DType = np.dtype[Any]
+DTypeLike: TypeAlias = npt.DTypeLike | None
 
 float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 from fastnn.core import dtypes
 from fastnn.core.autograd import Output
@@ -30,11 +30,20 @@ class Viewed(NamedTuple):
     shared: bool | None = None  # True where PyTorch always shares memory and we may not; False for the reverse
 
 
-def _in_place(name: str) -> Callable[Concatenate[T, ...], T]:
-    return lambda self, *args, **kwargs: self._change(lambda: getattr(self, name)(*args, **kwargs))
+class _Method(Protocol):
+    """One that returns its own tensor."""
+
+    def __get__(self, tensor: T, owner: type, /) -> Callable[..., T]: ...
 
 
-def _reshaping(name: str) -> Callable[Concatenate[T, ...], T]:
+def _in_place(name: str) -> _Method:
+    def method(self: T, *args: object, **kwargs: object) -> T:
+        return self._change(lambda: getattr(self, name)(*args, **kwargs))
+
+    return method
+
+
+def _reshaping(name: str) -> _Method:
     def reshape(self: T, *args: object, **kwargs: object) -> T:
         if modes.recorder:
             raise HostReadError(f"it changes a tensor's shape in place: use `x = x.{name}(...)`")

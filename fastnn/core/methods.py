@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, Self, SupportsInt, TypeVar, cast, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastnn.core.backend import Shape
-from fastnn.core.dtypes import DType
+from fastnn.core.dtypes import DType, DTypeLike
 from fastnn.errors import ShapeError
 
 Dims = int | Sequence[int] | None

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-from numpy.typing import DTypeLike
-
 from fastnn.core import dtypes
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.indexing import IndexingMethods
 from fastnn.core.methods import Extremes, TensorMethods, axis_of, numpy_keywords
 from fastnn.errors import ShapeError

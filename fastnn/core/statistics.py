@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Self, overload
 
-from numpy.typing import DTypeLike
-
 from fastnn.core import dtypes
 from fastnn.core.arithmetic import ArithmeticMethods
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.methods import Dims, Extremes, axis_of, listed, numpy_keywords
 
 

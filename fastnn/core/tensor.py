@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from fastnn.core import arrays, dtypes, overlap, random
 from fastnn.core.autograd import Context, Output
 from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
 from fastnn.core.device import Device, MemoryFormat, placement
-from fastnn.core.dtypes import DType
+from fastnn.core.dtypes import DType, DTypeLike
 from fastnn.core.generator import Generator, drawing_from
 from fastnn.core.gradients import GradientMethods
 from fastnn.core.methods import Sizes, sizes_of
@@ -132,7 +132,7 @@ class Tensor(GradientMethods):
         if (
             memory_format is not MemoryFormat.contiguous_format
             or self.viewed is None
-            or all(each.viewed.op is None or each.viewed.op.name == "reshape" for each in chain[:-1])
+            or all(each.viewed and (each.viewed.op is None or each.viewed.op.name == "reshape") for each in chain[:-1])
         ):
             return self
         if isinstance(self.array, Spec):
@@ -207,8 +207,10 @@ class Tensor(GradientMethods):
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
         """Convert to a device, a dtype or both, or to those of a tensor. A copy to a GPU is always queued."""
-        device, dtype = placement(device, dtype)
-        result = self.clone() if copy else self
+        return (self.clone() if copy else self)._placed(*placement(device, dtype))
+
+    def _placed(self, device: str | None, dtype: DType | None) -> Tensor:
+        result = self
         moves = device is not None and get_backend(device) is not self.backend
         widens = dtype is not None and dtype not in dtypes.HALVES
         if moves and not widens:  # the CPU has no 16-bit floats, so convert on the GPU's side

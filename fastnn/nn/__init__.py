@@ -2,9 +2,10 @@
 
 from fastnn.nn import functional, init, utils
 from fastnn.nn.attention import MultiheadAttention
-from fastnn.nn.containers import ModuleDict, ModuleList, Residual, Sequential
-from fastnn.nn.conv import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, PatchEmbedding
-from fastnn.nn.linear import Embedding, Flatten, Identity, Linear, PReLU, SwiGLU, Unflatten
+from fastnn.nn.cells import GRUCell, LSTMCell, RNNCell
+from fastnn.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Residual, Sequential
+from fastnn.nn.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, PatchEmbedding
+from fastnn.nn.linear import Bilinear, Embedding, EmbeddingBag, Flatten, Identity, Linear, PReLU, SwiGLU, Unflatten
 from fastnn.nn.loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -25,39 +26,78 @@ from fastnn.nn.loss import (
     SmoothL1Loss,
     TripletMarginLoss,
 )
-from fastnn.nn.module import Module, Parameter
-from fastnn.nn.norm import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from fastnn.nn.module import Buffer, Module, Parameter
+from fastnn.nn.norm import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from fastnn.nn.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from fastnn.nn.recurrent import GRU, LSTM, RNN
 from fastnn.nn.stateless import (
+    CELU,
     ELU,
     GELU,
     GLU,
+    SELU,
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
     AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
+    ConstantPad1d,
+    ConstantPad2d,
+    CosineSimilarity,
     Dropout,
+    Dropout1d,
     Dropout2d,
     Fold,
     Hardsigmoid,
     Hardswish,
     Hardtanh,
     LeakyReLU,
+    LogSigmoid,
     LogSoftmax,
     MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
+    MaxUnpool2d,
     Mish,
+    PairwiseDistance,
+    PixelShuffle,
+    PixelUnshuffle,
+    ReflectionPad1d,
+    ReflectionPad2d,
     ReLU,
     ReLU6,
+    ReplicationPad1d,
+    ReplicationPad2d,
     Sigmoid,
     SiLU,
     Softmax,
+    Softmin,
     Softplus,
+    Softshrink,
+    Softsign,
     StochasticDepth,
     Tanh,
+    Tanhshrink,
+    Threshold,
     Unfold,
     Upsample,
+    UpsamplingBilinear2d,
+    UpsamplingNearest2d,
+    ZeroPad1d,
+    ZeroPad2d,
 )
 from fastnn.nn.transformer import (
     Transformer,
@@ -69,16 +109,22 @@ from fastnn.nn.transformer import (
 
 # fmt: off
 __all__ = [
-    "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d",
-    "BCELoss", "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "ContrastiveLoss", "Conv1d", "Conv2d",
-    "ConvTranspose1d", "ConvTranspose2d", "CosineEmbeddingLoss", "CrossEntropyLoss", "DiceLoss", "Dropout",
-    "Dropout2d", "Embedding", "Flatten", "FocalLoss", "Fold", "GaussianNLLLoss", "GroupNorm", "Hardsigmoid",
-    "Hardswish", "Hardtanh", "HuberLoss", "Identity", "InfoNCELoss", "KLDivLoss", "L1Loss", "LayerNorm", "LeakyReLU",
-    "LearnedPositions", "Linear", "LogSoftmax", "MSELoss", "MarginRankingLoss", "MaxPool1d", "MaxPool2d", "Mish",
-    "Module", "ModuleDict", "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "PatchEmbedding",
-    "PoissonNLLLoss", "RMSNorm", "ReLU", "ReLU6", "Residual", "RotaryPositions", "Sequential", "SiLU", "Sigmoid",
-    "SinusoidalPositions", "SmoothL1Loss", "Softmax", "Softplus", "StochasticDepth", "SwiGLU", "Tanh", "Transformer",
-    "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
-    "TripletMarginLoss", "Unflatten", "Unfold", "Upsample", "functional", "init", "utils",
+    "CELU", "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "SELU", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "BCELoss",
+    "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Bilinear", "Buffer", "ConstantPad1d",
+    "ConstantPad2d", "ContrastiveLoss", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d",
+    "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss", "DiceLoss", "Dropout", "Dropout1d", "Dropout2d",
+    "Embedding", "EmbeddingBag", "Flatten", "FocalLoss", "Fold", "GRUCell", "GaussianNLLLoss", "GroupNorm",
+    "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss", "Identity", "InfoNCELoss", "InstanceNorm1d", "InstanceNorm2d",
+    "InstanceNorm3d", "KLDivLoss", "L1Loss", "LSTMCell", "LayerNorm", "LeakyReLU", "LearnedPositions", "Linear",
+    "LogSigmoid", "LogSoftmax", "MSELoss", "MarginRankingLoss", "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool2d",
+    "Mish", "Module", "ModuleDict", "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "PairwiseDistance",
+    "Parameter", "ParameterDict", "ParameterList", "PatchEmbedding", "PixelShuffle", "PixelUnshuffle", "PoissonNLLLoss",
+    "RMSNorm", "RNNCell", "ReLU", "ReLU6", "ReflectionPad1d", "ReflectionPad2d", "ReplicationPad1d", "ReplicationPad2d",
+    "Residual", "RotaryPositions", "Sequential", "SiLU", "Sigmoid", "SinusoidalPositions", "SmoothL1Loss", "Softmax",
+    "Softmin", "Softplus", "Softshrink", "Softsign", "StochasticDepth", "SwiGLU", "Tanh", "Tanhshrink", "Threshold",
+    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
+    "TripletMarginLoss", "Unflatten", "Unfold", "Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d", "ZeroPad1d",
+    "ZeroPad2d", "functional", "init", "utils",
 ]
 # fmt: on

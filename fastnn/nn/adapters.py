@@ -41,7 +41,7 @@ class SelfAttention(MultiheadAttention):
         )
         self.causal = causal
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(x, x, x, need_weights=False, is_causal=self.causal)[0]
 
 
@@ -60,7 +60,7 @@ class CrossAttention(MultiheadAttention):
         super().__init__(embed_dim, num_heads, dropout, bias, batch_first=True, num_kv_heads=num_kv_heads)
         self.queries = _trained_queries(queries, embed_dim)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(self.queries.expand(len(x), -1, -1), x, x, need_weights=False)[0]
 
 
@@ -85,7 +85,7 @@ class EncoderBlock(TransformerEncoderLayer):
         super().__init__(*block, num_kv_heads=num_kv_heads, rotary=rotary)
         self.causal = causal
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(x, is_causal=self.causal)
 
 
@@ -105,7 +105,7 @@ class DecoderBlock(TransformerDecoderLayer):
         super().__init__(d_model, nhead, dim_feedforward, dropout, activation, batch_first=True, norm_first=norm_first)
         self.queries = _trained_queries(queries, d_model)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(self.queries.expand(len(x), -1, -1), x)
 
 
@@ -128,7 +128,7 @@ class EncoderDecoder(Transformer):
         super().__init__(*sizes, dropout, activation, batch_first=True, norm_first=norm_first)
         self.queries = _trained_queries(queries, d_model)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(x, self.queries.expand(len(x), -1, -1))
 
 
@@ -144,7 +144,7 @@ class _Outputs(_Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, True, dropout, bidirectional)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _invoke(self, x: Tensor) -> Tensor:
         return self.forward(x)[0]
 
 

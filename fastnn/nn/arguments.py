@@ -1,12 +1,15 @@
 """Argument handling that layers and functions share."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 
 Size = int | Sequence[int]
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def refuse(owner: str, **used: object) -> None:
@@ -19,6 +22,22 @@ def refuse(owner: str, **used: object) -> None:
 def written_back(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     """With `inplace`, `input` takes on the result. That saves no memory: fusion does."""
     return input._change(lambda: result) if inplace else result
+
+
+def optional_batch(ndim: int) -> Callable[[Function], Function]:
+    """Lets a function of batches with `ndim` dimensions take one sample, with one dimension fewer."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def either(input: Tensor, *args: object, **kwargs: object) -> object:
+            if input.ndim != ndim - 1:
+                return function(input, *args, **kwargs)
+            result = cast(Tensor | tuple[Tensor, ...], function(input.unsqueeze(0), *args, **kwargs))
+            return result.squeeze(0) if isinstance(result, Tensor) else tuple(each.squeeze(0) for each in result)
+
+        return cast(Function, either)
+
+    return decorate
 
 
 def spread(value: Any, count: int) -> tuple[Any, ...]:

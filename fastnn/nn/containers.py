@@ -1,15 +1,17 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, Generic, Self, TypeVar
 
 from fastnn.core.tensor import Tensor
-from fastnn.nn.module import Module
+from fastnn.nn.module import Module, Parameter
+
+T = TypeVar("T")
 
 
 class ModuleList(Module):
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
+    def __init__(self, modules: Iterable[Module] | None = ()) -> None:
+        self.extend(modules or ())
 
     def append(self, module: Module) -> Self:
         if not isinstance(module, Module):
@@ -21,6 +23,29 @@ class ModuleList(Module):
         for module in modules:
             self.append(module)
         return self
+
+    __iadd__ = extend
+
+    def __add__(self, other: Iterable[Module]) -> Self:
+        return type(self)().extend([*self, *other])
+
+    def _replace_all(self, modules: list[Module]) -> None:
+        for name, _ in list(self.named_children()):
+            delattr(self, name)
+        self.extend(modules)
+
+    def insert(self, index: int, module: Module) -> None:
+        self._replace_all([*list(self)[:index], module, *list(self)[index:]])
+
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._replace_all(modules)
+
+    def pop(self, key: int) -> Module:
+        module = self[key]
+        del self[key]
+        return module
 
     def __iter__(self) -> Iterator[Any]:
         return self.children()
@@ -58,21 +83,91 @@ class Residual(Sequential):
         return x + super().forward(x)
 
 
-class ModuleDict(Module):
-    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
-        for name, module in (modules or {}).items():
-            self.add_module(name, module)
+class _Named(Module, Generic[T]):
+    def _members(self) -> dict[str, T]:
+        raise NotImplementedError
 
-    def __getitem__(self, name: str) -> Any:
-        return dict(self.named_children())[name]
+    def __setitem__(self, name: str, member: T) -> None:
+        setattr(self, name, member)
+
+    def update(self, members: Mapping[str, T] | Iterable[tuple[str, T]]) -> None:
+        for name, member in dict(members).items():
+            self[name] = member
+
+    def __getitem__(self, name: str) -> T:
+        return self._members()[name]
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self, name)
+
+    def pop(self, key: str) -> T:
+        member = self[key]
+        del self[key]
+        return member
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self.named_children())
+        return iter(self._members())
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def keys(self) -> KeysView[str]:
+        return self._members().keys()
+
+    def values(self) -> ValuesView[T]:
+        return self._members().values()
+
+    def items(self) -> ItemsView[str, T]:
+        return self._members().items()
+
+
+class ModuleDict(_Named[Module]):
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or {})
+
+    def _members(self) -> dict[str, Module]:
+        return dict(self.named_children())
+
+
+class ParameterDict(_Named[Tensor]):
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        self.update(parameters or {})
+
+    def _members(self) -> dict[str, Tensor]:
+        return dict(self.named_parameters(recurse=False, remove_duplicate=False))
+
+    def __setitem__(self, name: str, member: Tensor) -> None:
+        setattr(self, name, _as_parameter(member))
+
+
+class ParameterList(Module):
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def append(self, value: Tensor) -> Self:
+        setattr(self, str(len(self)), _as_parameter(value))
+        return self
+
+    def extend(self, values: Iterable[Tensor]) -> Self:
+        for value in values:
+            self.append(value)
+        return self
+
+    __iadd__ = extend
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=False, remove_duplicate=False))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    keys = __iter__
-    __setitem__ = Module.add_module
-    items = Module.named_children
-    values = Module.children
+    def __getitem__(self, index: int | slice) -> "Parameter | ParameterList":
+        chosen = list(self)[index]
+        return ParameterList(chosen) if isinstance(chosen, list) else chosen
+
+    def __setitem__(self, index: int, value: Tensor) -> None:
+        setattr(self, str(range(len(self))[index]), _as_parameter(value))
+
+
+def _as_parameter(value: Tensor) -> Parameter:
+    return value if isinstance(value, Parameter) else Parameter(value)

@@ -8,7 +8,7 @@ from fastnn.errors import ShapeError
 from fastnn.nn import functional as F
 from fastnn.nn.arguments import Size, as_row, refuse, spread
 from fastnn.nn.functional.conv import padding_around
-from fastnn.nn.linear import fan_in_parameter
+from fastnn.nn.linear import fan_in_parameter, reset_by_fan_in
 from fastnn.nn.module import Module
 
 
@@ -23,6 +23,9 @@ class _Filters(Module):
         shape = (channels[0], channels[1] // groups, *self.kernel_size)
         self.weight = fan_in_parameter(shape, math.prod(shape[1:]), order=(0, *range(2, len(shape)), 1))
         self.bias = None if bias_size is None else fan_in_parameter((bias_size,), math.prod(shape[1:]))
+
+    def reset_parameters(self) -> None:
+        reset_by_fan_in(self.weight, self.bias)
 
 
 class _Conv(_Filters):
@@ -40,6 +43,7 @@ class _Conv(_Filters):
     ) -> None:
         if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
             raise ValueError(f"padding_mode must be zeros, reflect, replicate or circular, not {padding_mode!r}")
+        refuse(type(self).__name__, padding_mode=padding_mode != "zeros" and self.dimensions == 3)
         self.in_channels, self.out_channels = in_channels, out_channels
         self._make_filters((out_channels, in_channels), kernel_size, groups, out_channels if bias else None)
         self.stride, self.padding, self.dilation, self.padding_mode = stride, padding, dilation, padding_mode
@@ -50,7 +54,7 @@ class _Conv(_Filters):
             kernel_size = as_row(kernel_size, 1) if self.dimensions == 1 else kernel_size
             amounts = padding_around(padding, kernel_size, self.stride, self.dilation)
             x, padding = F.pad(x, amounts[: 2 * self.dimensions], self.padding_mode), 0
-        convolve = F.conv1d if self.dimensions == 1 else F.conv2d
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self.dimensions - 1]
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
@@ -62,6 +66,10 @@ class Conv1d(_Conv):
 
 class Conv2d(_Conv):
     dimensions = 2
+
+
+class Conv3d(_Conv):
+    dimensions = 3
 
 
 class _ConvTranspose(_Filters):

@@ -78,6 +78,11 @@ def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1.0)
 
 
+def eye_(tensor: Tensor) -> Tensor:
+    with no_grad():
+        return tensor.copy_(Tensor(np.eye(*tensor.shape, dtype=np.float32)))
+
+
 def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
     """A normal distribution cut to the values from `a` to `b`, which are not in units of `std`."""
     if not (a < b and std > 0):
@@ -120,6 +125,12 @@ def _fans(tensor: Tensor) -> dict[str, int]:
         raise ShapeError(f"a tensor of shape {tensor.shape} has no fan-in and fan-out: it needs two dimensions")
     taps = math.prod(tensor.shape[2:])
     return {"fan_in": tensor.shape[1] * taps, "fan_out": tensor.shape[0] * taps}
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """Private in PyTorch too, and copied from its `Linear` into many models."""
+    fans = _fans(tensor)
+    return fans["fan_in"], fans["fan_out"]
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
@@ -17,6 +18,12 @@ def fan_in_parameter(shape: tuple[int, ...], fan_in: int, order: tuple[int, ...]
     return Parameter(init.uniform_(values, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in)))
 
 
+def reset_by_fan_in(weight: Tensor, bias: Tensor | None) -> None:
+    bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
+    for parameter in [weight] if bias is None else [weight, bias]:
+        init.uniform_(parameter, -bound, bound)
+
+
 class Linear(Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
@@ -25,6 +32,19 @@ class Linear(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    def reset_parameters(self) -> None:
+        reset_by_fan_in(self.weight, self.bias)
+
+
+class Bilinear(Module):
+    def __init__(self, in1_features: int, in2_features: int, out_features: int, bias: bool = True) -> None:
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.weight = fan_in_parameter((out_features, in1_features, in2_features), in1_features)
+        self.bias = fan_in_parameter((out_features,), in1_features) if bias else None
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
 
 
 class SwiGLU(Module):
@@ -61,14 +81,48 @@ class Embedding(Module):
     ) -> None:
         refuse("Embedding", max_norm=max_norm is not None, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
-        self.weight = Parameter(init.normal_(blank((num_embeddings, embedding_dim))))
+        self.weight = Parameter(blank((num_embeddings, embedding_dim)))
         self.weight.role = "table"
-        if padding_idx is not None:
+        Embedding.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
             with no_grad():
-                init.zeros_(self.weight[padding_idx])
+                init.zeros_(self.weight[self.padding_idx])
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None) -> Self:
+        layer = cls(len(embeddings), embeddings.shape[1])
+        layer.weight.data, layer.weight.requires_grad, layer.padding_idx = embeddings.detach(), not freeze, padding_idx
+        return layer
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight, self.padding_idx)
+
+
+class EmbeddingBag(Embedding):
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        sparse: bool = False,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse)
+        self.mode = mode
+
+    def forward(self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        return F.embedding_bag(
+            ids,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            padding_idx=self.padding_idx,
+        )
 
 
 class Flatten(Module):

@@ -6,7 +6,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 from fastnn.nn import functional as F
 from fastnn.nn import init
-from fastnn.nn.arguments import Size, refuse
+from fastnn.nn.arguments import Size, optional_batch, refuse
 from fastnn.nn.module import Module, Parameter, blank
 
 
@@ -33,7 +33,7 @@ class _BatchNorm(Module):
     ) -> None:
         refuse(type(self).__name__, momentum=momentum is None)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        shape = (num_features,)
+        self.affine, self.track_running_stats, shape = affine, track_running_stats, (num_features,)
         self.weight, self.bias = _filled(shape, 1.0, affine), _filled(shape, 0.0, affine)
         self.register_buffer("running_mean", init.zeros_(blank(shape)) if track_running_stats else None)
         self.register_buffer("running_var", init.ones_(blank(shape)) if track_running_stats else None)
@@ -54,6 +54,41 @@ class BatchNorm1d(_BatchNorm):
 
 class BatchNorm2d(_BatchNorm):
     dimensions = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    dimensions = (5,)
+
+
+class _InstanceNorm(Module):
+    ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        refuse(type(self).__name__, track_running_stats=track_running_stats)
+        self.num_features, self.eps = num_features, eps
+        self.weight, self.bias = _filled((num_features,), 1.0, affine), _filled((num_features,), 0.0, affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return optional_batch(self.ndim)(F.instance_norm)(x, weight=self.weight, bias=self.bias, eps=self.eps)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    ndim = 3
+
+
+class InstanceNorm2d(_InstanceNorm):
+    ndim = 4
+
+
+class InstanceNorm3d(_InstanceNorm):
+    ndim = 5
 
 
 class GroupNorm(Module):

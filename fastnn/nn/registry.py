@@ -1,5 +1,6 @@
 """The layers that a YAML `layers` list can name. Each takes one tensor, batch first, and returns one."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +31,11 @@ def register_layer(name: str, *, infer: Mapping[str, int] | None = None) -> Call
 
 def inferred_arguments(name: str, shape: Sequence[int]) -> dict[str, Any]:
     """The arguments of the layer `name` that follow from its input's `shape`, batch axis included."""
+    if (window := re.fullmatch(r"(?:conv|.*_pool)\D*([12])d", name)) and len(shape) == int(window[1]) + 1:
+        # The layer itself would take the batch for one sample's channels.
+        raise ShapeError(
+            f"{name} needs {len(shape) + 1} dimensions, the batch's included, and got shape {tuple(shape)}"
+        )
     if any(not -len(shape) < axis < len(shape) for axis in INFERRED[name].values()):
         raise ShapeError(f"{name} needs more dimensions than an input of shape {tuple(shape)} has")
     return {argument: shape[axis] for argument, axis in INFERRED[name].items()}

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from fastnn.core import dtypes, random
 from fastnn.core.arrays import Scalar
 from fastnn.core.backend import Shape, get_backend
 from fastnn.core.device import MemoryFormat
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.generator import Generator, drawing_from
 from fastnn.core.methods import Sizes, sizes_of
 from fastnn.core.tensor import Tensor, anchor, apply, check_dtype, tensor

@@ -2,10 +2,13 @@
 
 import math
 
+from fastnn.core.dtypes import DTypeLike, float32
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.nn.arguments import written_back
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -34,12 +37,28 @@ def tanh(input: Tensor) -> Tensor:
     return input.tanh()
 
 
-def softmax(input: Tensor, dim: int) -> Tensor:
-    return input.softmax(dim)
+def softmax(input: Tensor, dim: int, *, dtype: DTypeLike = None) -> Tensor:
+    return input.softmax(dim, dtype)
 
 
-def log_softmax(input: Tensor, dim: int) -> Tensor:
-    return input.log_softmax(dim)
+def log_softmax(input: Tensor, dim: int, *, dtype: DTypeLike = None) -> Tensor:
+    return input.log_softmax(dim, dtype)
+
+
+def softmin(input: Tensor, dim: int, *, dtype: DTypeLike = None) -> Tensor:
+    return (-input).softmax(dim, dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """With `hard`, the values are one-hot and the gradient is that of the soft sample."""
+    soft = (
+        ((logits - logits.new_zeros(logits.shape, dtype=float32).exponential_().log()) / tau)
+        .softmax(dim)
+        .to(logits.dtype)
+    )
+    if not hard:
+        return soft
+    return soft.new_zeros(soft.shape).scatter(dim, soft.argmax(dim, keepdim=True), 1.0) + (soft - soft.detach())
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
@@ -60,6 +79,30 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return written_back(input, apply(OPS["elu"](), input, alpha), inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return written_back(input, input.where(input > 0, alpha * (input.clamp(max=0) / alpha).expm1()), inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return written_back(input, _SELU_SCALE * elu(input, _SELU_ALPHA), inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return written_back(input, input.masked_fill(input <= threshold, value), inplace)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return input / (1 + input.abs())
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return input - input.clamp(-lambd, lambd)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

@@ -3,7 +3,7 @@
 from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import Size, as_images, as_row
+from fastnn.nn.arguments import Size, as_images, as_row, optional_batch, spread
 from fastnn.nn.functional.resize import pad
 from fastnn.ops.conv import Conv2d, Fold, Unfold
 from fastnn.ops.conv_transpose import ConvTranspose2d
@@ -27,6 +27,7 @@ def padding_around(padding: Size | str, kernel_size: Size, stride: Size, dilatio
     return amounts.get(padding, (0, 0, 0, 0))
 
 
+@optional_batch(4)
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -46,6 +47,7 @@ def conv2d(
     return apply((DepthwiseConv2d if depthwise else Conv2d)(window, groups), input, weight, bias)
 
 
+@optional_batch(3)
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -61,6 +63,34 @@ def conv1d(
     return conv2d(images, filters, bias, as_row(stride, 1), padding, as_row(dilation, 1), groups).squeeze(2)
 
 
+@optional_batch(5)
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """A 2-D convolution for each output slice, with the slices under its window side by side as channels."""
+    if input.ndim != 5 or weight.ndim != 5:
+        raise ShapeError(
+            f"conv3d needs five dimensions, and got an input of {input.shape} and a weight of {weight.shape}"
+        )
+    (step, *stride), (gap, *dilation), depth = spread(stride, 3), spread(dilation, 3), weight.shape[2]
+    if isinstance(padding, str):
+        before, after, _, _ = padding_around(padding, (1, depth), (1, step), (1, gap))
+    else:
+        before, *padding = spread(padding, 3)
+        after = before
+    volume = pad(input, (0, 0, 0, 0, before, after)) if before or after else input
+    slices = volume.unfold(2, (depth - 1) * gap + 1, step)[..., ::gap].permute(0, 2, 1, 5, 3, 4)  # N, D, C, taps, H, W
+    result = conv2d(slices.flatten(2, 3).flatten(0, 1), weight.flatten(1, 2), bias, stride, padding, dilation, groups)
+    return result.unflatten(0, slices.shape[:2]).transpose(1, 2)
+
+
+@optional_batch(4)
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -77,6 +107,7 @@ def conv_transpose2d(
     return apply(ConvTranspose2d(window, groups, pair(output_padding)), input, weight, bias)
 
 
+@optional_batch(3)
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -92,10 +123,12 @@ def conv_transpose1d(
     return conv_transpose2d(images, filters, bias, *window, groups, as_row(dilation, 1)).squeeze(2)
 
 
+@optional_batch(4)
 def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
     return apply(Unfold(Window(pair(kernel_size), pair(stride), pair(padding), pair(dilation))), input)
 
 
+@optional_batch(3)
 def fold(
     input: Tensor,
     output_size: Size,

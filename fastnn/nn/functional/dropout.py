@@ -2,7 +2,7 @@
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import refuse, written_back
+from fastnn.nn.arguments import optional_batch, refuse, written_back
 from fastnn.ops.dropout import dropout_op
 
 
@@ -13,6 +13,12 @@ def _dropped(input: Tensor, p: float, training: bool, inplace: bool, leading_axe
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return _dropped(input, p, training, inplace, None)
+
+
+@optional_batch(3)
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels."""
+    return dropout2d(input, p, training, inplace)
 
 
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
