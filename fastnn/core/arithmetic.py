@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -15,6 +16,13 @@ from fastnn.errors import ShapeError
 
 Operand: TypeAlias = TensorMethods | float
 T = TypeVar("T", bound="ArithmeticMethods")
+
+# fmt: off
+_ERFINV_MIDDLE = (2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087, -0.00125372503,
+                  -0.00417768164, 0.246640727, 1.50140941)
+_ERFINV_TAILS = (-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773, -0.0076224613,
+                 0.00943887047, 1.00167406, 2.83297682)
+# fmt: on
 
 
 def _like_number(x: T, beside: TensorMethods) -> T:
@@ -52,6 +60,13 @@ def _on_bits(for_booleans: str, for_integers: str) -> Callable[[T, Operand], T]:
         return self._apply(for_booleans if kinds == {"b"} else for_integers, other)
 
     return operator
+
+
+def _polynomial(coefficients: Sequence[float], x: T) -> T:
+    """The highest power's comes first."""
+    return functools.reduce(
+        lambda total, each: total * x + each, coefficients[2:], coefficients[0] * x + coefficients[1]
+    )
 
 
 def choose(condition: T, chosen: Operand, other: Operand) -> T:
@@ -216,6 +231,19 @@ class ArithmeticMethods(TensorMethods):
     def rad2deg(self) -> Self:
         return self * (180 / math.pi)
 
+    def erfinv(self) -> Self:
+        """Giles's polynomials, which are good to float32; Newton's method takes float64 further."""
+        x = self.to(dtypes.float64 if self.dtype == dtypes.float64 else dtypes.float32)
+        w = -((1 - x) * (1 + x)).log()
+        middle, tails = _polynomial(_ERFINV_MIDDLE, w - 2.5), _polynomial(_ERFINV_TAILS, w.clamp(min=5).sqrt() - 3)
+        y = x * middle.where(w < 5, tails)
+        for _ in range(3 * (x.dtype == dtypes.float64)):
+            y = y - (y.erf() - x) * y.square().exp() * (math.sqrt(math.pi) / 2)
+        return y.where(x.abs() != 1, x.detach() * math.inf)._as(self.dtype if dtypes.is_float(self.dtype) else None)
+
+    def hypot(self, other: Self) -> Self:
+        return (self.square() + other.square()).sqrt()
+
     def logit(self, eps: float | None = None) -> Self:
         p = self if eps is None else self.clamp(eps, 1 - eps)
         return (p / (1 - p)).log()
@@ -307,6 +335,9 @@ class ArithmeticMethods(TensorMethods):
         return self._apply("addmm", mat1, mat2, beta=beta, alpha=alpha)
 
     baddbmm = addmm
+
+    def addmv(self, mat: Self, vec: Self, *, beta: float = 1, alpha: float = 1) -> Self:
+        return self.unsqueeze(-1).addmm(mat, vec.unsqueeze(1), beta=beta, alpha=alpha).squeeze(1)
 
     def outer(self, vec2: Self) -> Self:
         if (self.ndim, vec2.ndim) != (1, 1):

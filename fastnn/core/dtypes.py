@@ -70,4 +70,5 @@ def finfo(type: DTypeLike = float32) -> FloatInfo:
 
 
 def iinfo(type: DTypeLike) -> np.iinfo:
-    return np.iinfo(np.dtype(type))
+    dtype: DType = np.dtype(type)
+    return np.iinfo(dtype)

@@ -191,7 +191,7 @@ class IndexingMethods(StatisticsMethods):
         axis = axis_of(dim, self.ndim)
         shape = list(np.broadcast_shapes(*(x.shape[:axis] + x.shape[axis + 1 :] for x in (self, indices))))
         shape.insert(axis, -1)
-        return self.expand(shape).gather(axis, indices.expand(shape))
+        return self.expand(shape).gather(axis, (indices + self.shape[axis]).where(indices < 0, indices).expand(shape))
 
     def index_select(self, dim: int, index: Self) -> Self:
         if index.ndim > 1:

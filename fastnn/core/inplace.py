@@ -91,7 +91,7 @@ class InPlaceMethods(OrderingMethods):
     masked_fill_, masked_scatter_, tril_, triu_ = map(_in_place, ("masked_fill", "masked_scatter", "tril", "triu"))
     scatter_, scatter_add_, scatter_reduce_ = map(_in_place, ("scatter", "scatter_add", "scatter_reduce"))
     index_add_, index_copy_, index_fill_ = map(_in_place, ("index_add", "index_copy", "index_fill"))
-    index_reduce_, cumsum_ = map(_in_place, ("index_reduce", "cumsum"))
+    index_reduce_, cumsum_, erfinv_, renorm_ = map(_in_place, ("index_reduce", "cumsum", "erfinv", "renorm"))
     squeeze_, unsqueeze_, transpose_, t_ = map(_reshaping, ("squeeze", "unsqueeze", "transpose", "t"))
 
     def fill_diagonal_(self, fill_value: float) -> Self:

@@ -50,20 +50,29 @@ class OrderingMethods(IndexingMethods):
         found = x._at(axis, x.argmax(axis, True).where(x.isnan().any(axis, True), middle), keepdim)
         return found.values if dim is None else found
 
-    def quantile(self, q: Self | float, dim: int | None = None, keepdim: bool = False) -> Self:
-        """With linear interpolation. Several quantiles lie along a further first dimension."""
+    def quantile(
+        self, q: Self | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+    ) -> Self:
+        """Several quantiles lie along a further first dimension."""
         x, axis = (self.flatten(), 0) if dim is None or not self.shape else (self, dim)
         ordered, last = x.sort(axis).values.movedim(axis, 0), x.shape[axis] - 1
         if not isinstance(q, TensorMethods) and not 0 <= q <= 1:
             raise ValueError(f"q must be from 0 to 1, not {q}")
         ranks = (q if isinstance(q, TensorMethods) else self.new_full((), q)) * last
+        if interpolation != "linear":
+            low, high = ranks.floor(), ranks.ceil()
+            ranks = {"lower": low, "higher": high, "nearest": ranks.round(), "midpoint": (low + high) / 2}[
+                interpolation
+            ]
         below, above = (ordered[each.to(dtypes.int64)] for each in (ranks.floor(), ranks.ceil()))
         result = below.lerp(above, ranks.frac().reshape(ranks.shape + (1,) * (x.ndim - 1)))
         result = result.masked_fill(ordered[last].isnan(), math.nan)
         kept = [1 if each in self._axes(dim) else size for each, size in enumerate(self.shape)]
         return result.reshape((*ranks.shape, *kept)) if keepdim else result
 
-    def searchsorted(self, values: Self | float, *, right: bool = False, side: str | None = None) -> Self:
+    def searchsorted(
+        self, values: Self | float, *, out_int32: bool = False, right: bool = False, side: str | None = None
+    ) -> Self:
         """Where each value goes in this tensor's sorted last dimension, by binary search."""
         wanted = values if isinstance(values, TensorMethods) else self.new_full((), values, dtype=dtypes.float64)
         rows, length = wanted.flatten() if self.ndim == 1 else wanted, self.shape[-1]
@@ -73,10 +82,10 @@ class OrderingMethods(IndexingMethods):
             passed = self.gather(-1, further.clamp(max=length) - 1)
             too_far = passed > rows if right or side == "right" else passed >= rows
             found = found.where(too_far | (further > length), further)
-        return found.reshape(wanted.shape)
+        return found.reshape(wanted.shape).to(dtypes.int32 if out_int32 else dtypes.int64)
 
-    def bucketize(self, boundaries: Self, *, right: bool = False) -> Self:
-        return boundaries.searchsorted(self, right=right)
+    def bucketize(self, boundaries: Self, *, out_int32: bool = False, right: bool = False) -> Self:
+        return boundaries.searchsorted(self, out_int32=out_int32, right=right)
 
     @numpy_keywords
     def cumsum(self, dim: int, *, dtype: DTypeLike = None) -> Self:
@@ -134,24 +143,37 @@ class OrderingMethods(IndexingMethods):
         totals = self.new_full((size,), 0, dtype=dtypes.int64 if weights is None else weights.dtype)
         return totals._scattered(0, self, 1 if weights is None else weights, "sum")
 
+    def histc(self, bins: int = 100, min: float = 0, max: float = 0) -> Self:
+        """With `min` equal to `max`, the bins span the values."""
+        x = self.detach().flatten()._widened()
+        low, high = (x.amin(), x.amax()) if min == max else (x.new_full((), min), x.new_full((), max))
+        low, high = low - (low == high), high + (low == high)
+        places = ((x - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).to(dtypes.int64)
+        return self.new_full((bins,), 0).scatter_add(0, places, ((x >= low) & (x <= high)).to(self.dtype))
+
     def isin(self, test_elements: Self) -> Self:
         return (self.unsqueeze(-1) == test_elements.flatten()).any(-1)
 
-    def unique_consecutive(self, return_inverse: bool = False, return_counts: bool = False) -> Self | tuple[Self, ...]:
-        return self._runs(self._arange(self.numel()), return_inverse, return_counts)
+    def unique_consecutive(
+        self, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+    ) -> Self | tuple[Self, ...]:
+        return self._runs(False, return_inverse, return_counts, dim)
 
     def unique(
-        self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+        self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
     ) -> Self | tuple[Self, ...]:
-        return self._runs(self.flatten().argsort(), return_inverse, return_counts)
+        return self._runs(True, return_inverse, return_counts, dim)
 
-    def _runs(self, order: Self, return_inverse: bool, return_counts: bool) -> Self | tuple[Self, ...]:
-        """One value for each run of equal elements, when they are taken in `order`."""
-        x = self.take(order)
-        starts = (x != x.roll(1)) | (self._arange(len(x)) == 0)
-        runs, results = starts.cumsum(0) - 1, [x[starts]]
+    def _runs(self, sort: bool, return_inverse: bool, return_counts: bool, dim: int | None) -> Self | tuple[Self, ...]:
+        """One element, or one slice along `dim`, for each run of equal ones."""
+        x = self.flatten() if dim is None else self._with_dimensions().movedim(dim, 0)
+        rows, order = x.reshape(len(x), math.prod(x.shape[1:])), self._arange(len(x))
+        for column in rows.unbind(1)[::-1] if sort else ():  # a stable sort by each key, the last one first
+            order = order[column[order].argsort()]
+        starts = (rows[order] != rows[order.roll(1)]).any(1) | (self._arange(len(x)) == 0)
+        runs, results = starts.cumsum(0) - 1, [x[order[starts]].movedim(0, dim or 0)]
         if return_inverse:
-            results.append(runs.scatter(0, order, runs).reshape(self.shape))
+            results.append(runs.scatter(0, order, runs).reshape(self.shape if dim is None else len(x)))
         if return_counts:
             results.append(runs.bincount())
         return tuple(results) if len(results) > 1 else results[0]

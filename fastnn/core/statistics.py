@@ -70,6 +70,9 @@ class StatisticsMethods(ArithmeticMethods):
             return self.flatten().argmin(0).reshape([1] * self.ndim * keepdim)
         return self.min(dim, keepdim).indices
 
+    def aminmax(self, *, dim: int | None = None, keepdim: bool = False) -> tuple[Self, Self]:
+        return self.amin(dim, keepdim), self.amax(dim, keepdim)
+
     def _widened(self) -> Self:
         return self.to(dtypes.accumulator(self.dtype)) if dtypes.is_float(self.dtype) else self.to(dtypes.float32)
 
@@ -109,10 +112,27 @@ class StatisticsMethods(ArithmeticMethods):
             return self._narrowed((x.abs() if order else (x != 0).to(x.dtype)).sum(dim, keepdim))
         if math.isinf(order):
             return self._narrowed(x.abs()._reduce("amax" if order > 0 else "amin", dim, keepdim))
+        if order < 1:  # the slope at zero is infinite
+            x = x.masked_fill(x == 0, 0)
         total = (x.square() if order == 2 else x.abs() ** order).sum(dim, keepdim)
         nothing = total == 0
         total = total.masked_fill(nothing, 1)
         return self._narrowed((total.sqrt() if order == 2 else total ** (1 / order)).masked_fill(nothing, 0))
+
+    def renorm(self, p: float, dim: int, maxnorm: float) -> Self:
+        """Scale down each slice along `dim` whose norm is over `maxnorm`."""
+        norms = self.norm(p, [axis for axis in range(self.ndim) if axis != axis_of(dim, self.ndim)], keepdim=True)
+        return self * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1.0)
+
+    def cov(self, *, correction: int = 1) -> Self:
+        """Each row is a variable."""
+        rows = self if self.ndim == 2 else self.reshape(1, -1)
+        centred = rows - rows.mean(1, keepdim=True)
+        return (centred @ centred.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+    def corrcoef(self) -> Self:
+        scales = self.std(-1) if self.ndim == 2 else self.std().reshape(1)
+        return (self.cov() / scales.outer(scales).squeeze()).clamp(-1, 1)
 
     def dist(self, other: Self, p: float = 2) -> Self:
         return (self - other).norm(p)

@@ -24,8 +24,8 @@ from fastnn.core.op import OPS, Op, Spec
 from fastnn.errors import HostReadError, ShapeError
 
 
-def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
-    return lambda self: self.to(dtype)
+def _conversion(dtype: DType) -> Callable[..., Tensor]:
+    return lambda self, memory_format=None: self.to(dtype)
 
 
 class Tensor(GradientMethods):

@@ -3,16 +3,24 @@
 import functools
 import importlib.util
 
+from fastnn.core import dtypes
 from fastnn.core.backend import Backend, get_backend
+from fastnn.core.random import manual_seed
+from fastnn.cuda import amp
 from fastnn.cuda.generations import choose_kernels_for
 from fastnn.errors import DeviceUnavailableError
 
 __all__ = [
+    "amp",
     "choose_kernels_for",
     "current_device",
     "device_count",
+    "empty_cache",
     "get_device_name",
     "is_available",
+    "is_bf16_supported",
+    "manual_seed",
+    "manual_seed_all",
     "max_memory_allocated",
     "mem_get_info",
     "memory_allocated",
@@ -104,3 +112,14 @@ def max_memory_allocated(device: int | str | None = None) -> int:
 
 def reset_peak_memory_stats(device: int | str | None = None) -> None:
     _backend(device).reset_peak_memory()
+
+
+manual_seed_all = manual_seed  # one seed serves every device
+
+
+def is_bf16_supported() -> bool:
+    return is_available() and _backend(None).fastest_dtype == dtypes.bfloat16
+
+
+def empty_cache() -> None:
+    """Ported scripts call this. The pool hands its free blocks back by itself, when an allocation would fail."""

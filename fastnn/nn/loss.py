@@ -21,3 +21,6 @@ MarginRankingLoss = layer_of(F.margin_ranking_loss, "MarginRankingLoss", inputs=
 TripletMarginLoss = layer_of(F.triplet_margin_loss, "TripletMarginLoss", inputs=3)
 ContrastiveLoss = layer_of(F.contrastive_loss, "ContrastiveLoss", inputs=3)
 InfoNCELoss = layer_of(F.info_nce_loss, "InfoNCELoss", inputs=2)
+HingeEmbeddingLoss = layer_of(F.hinge_embedding_loss, "HingeEmbeddingLoss", inputs=2)
+SoftMarginLoss = layer_of(F.soft_margin_loss, "SoftMarginLoss", inputs=2)
+MultiLabelSoftMarginLoss = layer_of(F.multilabel_soft_margin_loss, "MultiLabelSoftMarginLoss", inputs=2)

@@ -1,6 +1,7 @@
 """The functions of the `fastnn` namespace. Most are a tensor's methods: `fastnn.exp(x)` is `x.exp()`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal, overload
 
@@ -10,9 +11,10 @@ from fastnn.core.arithmetic import choose
 from fastnn.core.generator import Generator
 from fastnn.core.methods import Dims, numpy_keywords
 from fastnn.core.ordering import OrderingMethods
-from fastnn.core.tensor import Tensor
+from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.ops.constructors import arange
+from fastnn.ops.index import Pad
 from fastnn.ops.shape import cat
 
 _ONLY_METHODS = {"T", "dim", "expand", "expand_as", "index_put_", "mT", "ndim", "ndimension", "nelement", "repeat"}
@@ -77,6 +79,30 @@ def hstack(tensors: Sequence[Tensor]) -> Tensor:
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([atleast_2d(each) for each in tensors])
+
+
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([each if each.ndim > 2 else atleast_2d(each).unsqueeze(2) for each in tensors], 2)
+
+
+def block_diag(*tensors: Tensor) -> Tensor:
+    blocks = [atleast_2d(each) for each in tensors]
+    edges = list(itertools.accumulate((each.shape[1] for each in blocks), initial=0))
+    spans = zip(blocks, itertools.pairwise(edges), strict=True)
+    return cat([apply(Pad(((0, 0), (left, edges[-1] - right))), block) for block, (left, right) in spans])
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    return stack([grid.flatten() for grid in meshgrid(*tensors)], 1).squeeze(1)
+
+
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    ndim = max(input.ndim, other.ndim)
+    outside, inside = ((1,) * (ndim - each.ndim) + each.shape for each in (input, other))
+    blocks = input.reshape([n for size in outside for n in (size, 1)]) * other.reshape(
+        [n for size in inside for n in (1, size)]
+    )
+    return blocks.reshape([first * second for first, second in zip(outside, inside, strict=True)])
 
 
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:

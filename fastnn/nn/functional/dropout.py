@@ -28,6 +28,12 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _dropped(input, p, training, inplace, 2)
 
 
+@optional_batch(5)
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels."""
+    return dropout2d(input, p, training, inplace)
+
+
 def stochastic_depth(input: Tensor, p: float, mode: str = "row", training: bool = True) -> Tensor:
     """Drop whole samples of a residual branch."""
     refuse("stochastic_depth", mode=mode != "row")

@@ -6,6 +6,7 @@ from fastnn.core import dtypes
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
+from fastnn.nn.functional.activation import softplus
 from fastnn.ops.cross_entropy import CrossEntropy
 from fastnn.ops.shape import broadcasts_to
 
@@ -148,6 +149,18 @@ def binary_cross_entropy_with_logits(
     boost = 1.0 if pos_weight is None else pos_weight
     losses = apply(OPS["binary_cross_entropy_with_logits"](), *_matched(input, target), boost)
     return reduced(losses if weight is None else losses * weight, reduction)
+
+
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The logistic loss, for targets of 1 and -1."""
+    input, target = _matched(input, target)
+    return reduced(softplus(-input * target), reduction)
+
+
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    return reduced(binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction)
 
 
 def dice_loss(input: Tensor, target: Tensor, *, smooth: float = 1.0, reduction: str = "mean") -> Tensor:

@@ -1,18 +1,20 @@
 """Pooling. The kernels are for plain 2-D windows; the other forms are made from them, or by indexing."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
-from fastnn.nn.arguments import Size, as_images, as_row, optional_batch, refuse, spread
+from fastnn.nn.arguments import Size, as_images, as_row, optional_batch, spread
 from fastnn.nn.functional.resize import pad
 from fastnn.ops.constructors import arange
 from fastnn.ops.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastnn.ops.window import Pair, Window, pair
 
 OutputSize = int | Sequence[int | None]
+Setting = tuple[int | None, OutputSize]  # its value for an axis that is left alone, and the one given
 Pooled = Any  # a tensor; with `return_indices`, a pair of it and each winner's place in its flattened image
 
 
@@ -184,16 +186,18 @@ def adaptive_max_pool1d(input: Tensor, output_size: Size, return_indices: bool =
     return _as_rows(adaptive_max_pool2d(images, as_row(output_size, 1), return_indices))
 
 
-def _pool_volumes(
-    pool: Callable[..., Any], x: Tensor, *settings: tuple[object, Size | OutputSize], **flags: bool
-) -> Tensor:
-    """Each slice, and then across slices. A setting comes after its value for an axis that is left alone."""
+def _slice_by_slice(x: Tensor, settings: Sequence[Setting]) -> tuple[list[Any], list[Any]]:
+    """A 3-D pooling's settings as those of two 2-D ones: within each slice, and then across the slices."""
     if x.ndim != 5:
         raise ShapeError(f"3-D pooling needs volumes (N, C, D, H, W), and got shape {x.shape}")
     spreads = [(neutral, spread(value, 3)) for neutral, value in settings]
-    slices = pool(x.flatten(1, 2), *(each[1:] for _, each in spreads), **flags).unflatten(1, x.shape[1:3])
-    across = pool(slices.flatten(3), *((each[0], neutral) for neutral, each in spreads), **flags)
-    return across.unflatten(3, slices.shape[3:])
+    return [each[1:] for _, each in spreads], [(each[0], neutral) for neutral, each in spreads]
+
+
+def _pool_volumes(pool: Callable[..., Tensor], x: Tensor, *settings: Setting, **options: int) -> Tensor:
+    within, across = _slice_by_slice(x, settings)
+    slices = pool(x.flatten(1, 2), *within, **options).unflatten(1, x.shape[1:3])
+    return pool(slices.flatten(3), *across, **options).unflatten(3, slices.shape[3:])
 
 
 @optional_batch(5)
@@ -205,10 +209,18 @@ def max_pool3d(
     dilation: Size = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Tensor:
-    refuse("max_pool3d", return_indices=return_indices)
+) -> Pooled:
     window = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
-    return _pool_volumes(max_pool2d, input, *window, ceil_mode=ceil_mode)
+    if not return_indices:
+        return _pool_volumes(max_pool2d, input, *window, ceil_mode=ceil_mode)
+    within, across = _slice_by_slice(input, window)
+    pool: Callable[..., Pooled] = functools.partial(max_pool2d, ceil_mode=ceil_mode, return_indices=True)
+    slices, pixels = pool(input.flatten(1, 2), *within)
+    stacked, size = (*input.shape[:3], -1), slices.shape[2:]
+    values, places = pool(slices.reshape(stacked), *across)
+    pixels = pixels.reshape(*input.shape[:2], -1).gather(2, places.flatten(2)).reshape(places.shape)
+    indices = places // math.prod(size) * math.prod(input.shape[3:]) + pixels
+    return values.unflatten(3, size), indices.unflatten(3, size)
 
 
 @optional_batch(5)
@@ -219,8 +231,11 @@ def avg_pool3d(
     padding: Size = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
     window = (1, kernel_size), (1, stride or kernel_size), (0, padding)
+    if divisor_override is not None:
+        return _pool_volumes(avg_pool2d, input, *window, ceil_mode=ceil_mode, divisor_override=1) / divisor_override
     return _pool_volumes(avg_pool2d, input, *window, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
 
 
