@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def translates(*names: str) -> Callable[[T], T]:
     return register
 
 
-_ONE_LINERS: dict[str, Callable[..., str]] = {
+_ONE_LINERS: dict[str, Any] = {
     "reshape": lambda g, op, out, x: g.add("Reshape", x, g.ints(*op.shape), allowzero=1),
     "permute": lambda g, op, out, x: g.add("Transpose", x, perm=op.order),
     "expand": lambda g, op, out, x: g.add("Expand", x, g.ints(*op.shape)),
