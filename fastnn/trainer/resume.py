@@ -33,7 +33,8 @@ _FIXED = [
     *[("data", key) for key in ("tokenizer", "vocab_size", "size", "crop_fraction", "mean", "std")],
     *[("data", key) for key in ("standardize", "standardize_targets")],
 ]
-_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout"}  # none of them shapes a weight
+# None of these shapes a weight.
+_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout", "head_dropout", "drop_path"}
 
 
 class Change(NamedTuple):
