@@ -66,4 +66,6 @@ class ConfigFile:
     def pair(self, name: str, default: int) -> tuple[int, int]:
         """A height and a width, which one number may give."""
         size = self.get(name, default)
+        if not isinstance(size, int | list):
+            self.refuse(name, "a whole number, or a list of them")
         return (size, size) if isinstance(size, int) else (size[-2], size[-1])

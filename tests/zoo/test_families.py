@@ -135,6 +135,7 @@ def test_missing_biases_are_exported_as_zeros(tmp_path):
     [
         (text(), {"name": "llama", "qk_norm": True, "qkv_bias": True}, "no model with `qk"),
         (images(3, 32), {"name": "resnet18", "stem": "small"}, "no model with `stem: small`"),
+        (DataInfo("classification", "image", (3, 14, 28), 2), {"name": "dinov2"}, "only a square"),
         (images(), {"name": "mlp"}, "no model of this architecture"),
     ],
 )

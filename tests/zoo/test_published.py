@@ -70,6 +70,7 @@ def test_a_resolved_block_needs_no_published_files(tmp_path, caplog):
         ("gpt2", {"n_positions": 32}, r"wpe.weight has shape \(24, 16\)"),
         ("gpt2", {"model_type": None, "architecture": "resnet50d"}, "resnet50d"),
         ("gpt2-untied", {"tie_word_embeddings": True}, "this model ties them"),
+        ("gpt2", {"model_type": "bert", "architectures": None, "id2label": {"first": "a"}}, "wrong form.*'first'"),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
     ],
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from fastnn.data.base import DataInfo
+from fastnn.errors import UserError
 from fastnn.zoo.architectures import vit
 from fastnn.zoo.architectures.base import Activation, Count, Positive
 from fastnn.zoo.architectures.family import Key, Names
@@ -21,7 +22,7 @@ class DINOv2Settings(vit.ViTSettings):
     """Inside each MLP."""
     norm_eps: Positive = 1e-6
     """LayerNorm's epsilon."""
-    layer_scale: float | None = 1.0
+    layer_scale: float = 1.0
     """Where the learned scale on each branch's features starts."""
     pool: Literal["token", "mean", "token_and_mean"] = "token_and_mean"
     """What the head reads: the class token, the mean of the patches, or the two side by side."""
@@ -34,6 +35,8 @@ def _read(config: ConfigFile) -> Values:
 
 
 def _write(settings: DINOv2Settings, info: DataInfo) -> Values:
+    if info.input_shape[1] != info.input_shape[2]:
+        raise UserError("transformers' DINOv2 holds only a square table of positions: use --format onnx")
     ratio = (settings.mlp_width or 0) / settings.width * (1.5 if settings.gated_mlp else 1)
     return {"mlp_ratio": round(ratio), "use_mask_token": False}
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastnn.data.base import DataInfo
+from fastnn.errors import UserError
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.family import Family, Timm, Transformers
 from fastnn.zoo.config_file import KEY, ConfigFile, Values
@@ -55,7 +56,12 @@ def open_published(source: str) -> Published:
     config.require("auto_map", None)  # it brings code of its own
     config.require("pruned_heads", {})
     is_timm = config.get("architecture") is not None and config.get("model_type") in (None, "timm_wrapper")
-    return _from_timm(config) if is_timm else _from_transformers(config)
+    try:
+        return _from_timm(config) if is_timm else _from_transformers(config)
+    except UserError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{source}: a setting in its JSON files has the wrong form ({error})", KEY) from error
 
 
 def _families() -> list[tuple[str, Family]]:

@@ -47,7 +47,8 @@ def of_transformers(model: ConfigFile, processor: str) -> Values:
             if processor not in _PROCESSORS:
                 file.refuse(key, ", ".join(_PROCESSORS))
             break
-    given = file.values or dict.fromkeys(("size", "crop_size"), model.get("image_size", 224))
+    own_size = list(model.pair("image_size", 224))
+    given = file.values or {"size": own_size, "crop_size": own_size}
     file = replace(file, values=_PROCESSORS[processor] | given)
     file.require("do_resize", True)
     filter_name = file.choose("resample", FILTERS)

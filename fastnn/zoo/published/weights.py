@@ -98,7 +98,7 @@ def _plain(name: str, prefix: str) -> str:
 
 
 def _fit_channels(weights: Weights, model: nn.Module) -> None:
-    """Adapt a first convolution for colour, so that an image whose channels are all alike gives what it gave."""
+    """Adapt a first convolution for colour to other channels, as timm does."""
     name, channels = next(((name, each.shape[1]) for name, each in model.named_parameters() if each.ndim == 4), ("", 3))
     if name not in weights or weights[name].shape[1] != 3 or channels == 3:
         return
