@@ -136,10 +136,10 @@ def numbered(names: Sequence[str], class_names: Sequence[str], place: Callable[[
 
 
 def warn_of_twins(names: Sequence[str], place: object) -> None:
-    counts = Counter(name.casefold().strip(". ") for name in names)
-    if twins := [name for name in names if counts[name.casefold().strip(". ")] > 1]:
+    counts = Counter(plain(name).casefold().strip(". ") for name in names)
+    if twins := [name for name in names if counts[plain(name).casefold().strip(". ")] > 1]:
         logger.warning(
-            "In %s, these differ only in case, a full stop or a space, and count as different: %s.",
+            "In %s, these differ only in case, width, a full stop or a space, and count as different: %s.",
             place,
             listed(twins, 6),
         )

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fastnn.data import labels
 from fastnn.data.tables import spellings
 from fastnn.data.tables.settings import ReadingSettings
-from fastnn.data.tables.table import PATH, Table, is_filled, may_hold
+from fastnn.data.tables.table import PATH, Table, is_filled, mask, may_hold
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
@@ -82,14 +82,13 @@ class Interpreter:
         """Float64, with NaN where a cell is missing."""
         return self._dates(column) if kind == "date" else self._numbers(column)
 
-    def without_units(self, numeric: Collection[str] = (), used: Collection[str] = ()) -> "Interpreter":
+    def without_units(self, numeric: Collection[str] = ()) -> "Interpreter":
         """Leaves out a first row that has words over the numbers, and no value of any other column.
 
-        `numeric` are columns that are known to hold numbers or dates, whatever they look like. Only the
-        columns `used` are looked at, if any are given.
+        `numeric` are columns that are known to hold numbers or dates, whatever they look like.
         """
         units = []
-        for column in (name for name in self.table.columns if name in used or not used):
+        for column in self.table.columns:
             cells = self.table.cells(column, slice(1))
             if spellings.lack_value(cells)[0]:
                 continue
@@ -130,9 +129,14 @@ class Interpreter:
         return values
 
     def _decimal_mark(self, column: str) -> str:
-        if column in self.table.typed_numbers:
-            return "."
         cells = self.table.cells(column)
+        if column in self.table.typed_numbers:
+            if self.given.decimal != ".":
+                problem = (
+                    "is text among numbers: make it a number or, if its comma parts thousands, set data.decimal to '.'"
+                )
+                self._refuse(column, mask(pc.match_substring_regex(cells, r"^[-+]?\d{1,3},\d{3}$")), problem)
+            return "."
         usual = self.usual.decimal if self.usual else None
         if mark := self.given.decimal or _decimal_shown(cells) or self._file_decimal or usual:
             return mark

@@ -67,7 +67,9 @@ def _is_well_quoted(data: bytes, delimiter: str, across_lines: bool = True) -> b
     ends, barred = rf"\x{ord(delimiter):02x}\n", "" if across_lines else r"\n"
     spaces = "" if delimiter == " " else " *"
     cell = rf'(?:"(?:[^"{barred}]|"")*"{spaces}|{spaces}(?:[^" {ends}][^{ends}]*)?)'
-    return pc.match_substring_regex(pa.scalar(data), rf"\A{cell}(?:[{ends}]{cell})*\z").as_py()
+    bounds = np.array([0, data.find(b"\n", data.rfind(b'"')) + 1 or len(data)])  # to the last line with a quote
+    lines = pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+    return pc.match_substring_regex(lines, rf"\A{cell}(?:[{ends}]{cell})*\z").true_count == 1
 
 
 def _is_unquoted_tsv(data: bytes) -> bool:
@@ -122,15 +124,16 @@ def _parsed(data: bytes, delimiter: str, width: int, quoted: bool) -> tuple[list
     widths = np.full(len(parts[width][0]) + sum(map(len, numbers.values())), width)
     if not numbers:
         return parts[width], widths
-    for other in sorted(numbers):
-        widths[numbers[other]] = other
+    for other, rows in numbers.items():
+        widths[rows] = other
         parts[other] = parse(texts[other], other)
-    order = np.argsort(np.argsort(widths, kind="stable"))
-    blanks = {each: pa.repeat("", len(part[0])) for each, part in sorted(parts.items())}
+    order = np.argsort(np.concatenate([np.flatnonzero(widths == width), *numbers.values()]), kind="stable")
+    is_in_order = (np.diff(order) == 1).all()  # as when only a footer differs
+    blanks = {each: pa.repeat("", len(part[0])) for each, part in parts.items()}
     columns = []
     for number in range(min(max(parts), MAX_COLUMNS + 1)):
         pieces = [parts[each].pop(0) if number < each else blank for each, blank in blanks.items()]
         cells = pa.concat_arrays(pieces)
         if number < width or pc.any(pc.not_equal(cells, "")).as_py():  # else only delimiters at the ends of lines
-            columns.append(cells.take(order))
+            columns.append(cells if is_in_order else cells.take(order))
     return columns, widths

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -25,6 +26,7 @@ from fastnn.data.tables.texts import TextInput
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
 
+logger = logging.getLogger("fastnn")
 _FILE_SUFFIXES = (".txt", ".md", ".xls")  # one word that ends so is a file's name, even if it is mistyped
 
 
@@ -132,16 +134,22 @@ class TablePreprocessor(Preprocessor):
     def _rows_to_answer(self, path: Path) -> Interpreter:
         """Every row, but for those that cannot be an input: units, and a total or a note in place of a number."""
         table = self._table(path)
-        used = {table.find(name, PATH) for name in self.input_names}
         numeric = {table.find(column.name, PATH) for column in self.columns if column.kind != "category"}
         cells = Interpreter.of(table, self.given, self.dialect)
         cells = cells.without_footer(lambda row: table.footer[table.lines[row]].column not in numeric)
+        if totals := [line for line, note in table.footer.items() if note.column not in numeric]:
+            lines = labels.listed(sorted(totals), 5)
+            logger.info("%s: answering %s %s too, which may be a total or a note.", path, table.unit, lines)
         if self.text is not None:
-            return cells if any(table.cell(name, 0) for name in used) else cells.without_units()
+            return (
+                cells
+                if any(table.cell(table.find(name, PATH), 0) for name in self.input_names)
+                else cells.without_units()
+            )
         for column in self.columns:
             if (cell := table.cell(table.find(column.name, PATH), 0)) and cell in column.categories:
                 return cells
-        return cells.without_units(numeric, used)
+        return cells.without_units(numeric)
 
     def _table(self, path: Path) -> Table:
         given, dialect = self.given, self.dialect
