@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.data import labels
-from fastnn.data.tables.cells import Interpreter, Kind
+from fastnn.data.tables.cells import Interpreter, Kind, Survey
 from fastnn.data.tables.table import PATH
 from fastnn.errors import UserError
 
@@ -94,7 +94,7 @@ def fitted(
     """Columns as the rows `train` have them, and the codes of all rows."""
     columns, codes = [], []
     for name in names:
-        kind, stray = ("category", None) if name in categorical else cells.survey(name)
+        kind, stray = Survey("category") if name in categorical else cells.survey(name)
         if stray is not None:
             message = "%s has many cells that are not %ss, such as %r, so it is a category. To change that, %s."
             logger.warning(message, name, kind, stray[:40], "mend them or list them in data.missing")

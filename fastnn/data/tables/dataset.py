@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastnn.data import cache, labels, stored
-from fastnn.data.base import Dataset, ModelNeeds, Preprocessor
+from fastnn.data.base import Dataset, ModelNeeds, Preprocessor, Split
 from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.data.tables import columns, texts
 from fastnn.data.tables.labelled import Labelled, read_labelled
@@ -24,19 +24,19 @@ def open_table(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prep
     known = stored.expected(fitted, TablePreprocessor)
     earlier = needs.earlier if isinstance(needs.earlier, TablePreprocessor) else None
     targets, dialect = (known.targets, known.dialect) if known else (None, None)
-    found = read_labelled(settings, seed, targets, dialect, settings.categorical, earlier and earlier.targets)
+    found = read_labelled(settings, seed, targets, dialect, settings.categorical, earlier.targets if earlier else None)
     train = found.parts["train"]
     if known is None and earlier is not None:
         known = _continued(earlier, found, settings, needs)
     preprocessor, inputs = (known, known.encode(train.file)) if known else _fitted(found, settings, needs)
-    held = {
+    held: dict[Split, Samples] = {
         split: Samples(inputs[part.rows] if part.file is train.file else preprocessor.encode(part.file), part.targets)
         for split, part in found.parts.items()
         if split != "train"
     }
     val = held["val"]
     fingerprint = cache.fingerprint(inputs, train.file_targets, val.inputs, val.targets, _scales(preprocessor))
-    samples = {"train": Samples(_moved_to_front(inputs, train.rows), train.targets), **held}
+    samples: dict[Split, Samples] = {"train": Samples(_moved_to_front(inputs, train.rows), train.targets), **held}
     dataset = ArrayDataset(preprocessor.info(), samples, preprocessor, fingerprint, settings.path)
     dataset.names = {split: found.parts[split].names for split in held}
     return dataset

@@ -81,7 +81,7 @@ class TablePreprocessor(Preprocessor):
 
     def convert(self, samples: Sequence[Sample]) -> np.ndarray:
         """Each sample is a row: a value for each input column, in the order of training."""
-        names, rows = self.input_names, [np.atleast_1d(sample).tolist() for sample in samples]
+        names, rows = self.input_names, [np.atleast_1d(np.asarray(sample)).tolist() for sample in samples]
         for number, row in enumerate(rows):
             if np.shape(row) != (len(names),):
                 raise UserError(f"sample {number} has the shape {np.shape(row)}, and a row is: {labels.listed(names)}")

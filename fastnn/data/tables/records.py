@@ -50,6 +50,7 @@ def _json_records(path: Path, text: str) -> Iterator[Record]:
             place = f"{path}, line {first_line + error.lineno - 1}, character {error.colno}"
             raise UserError(f"{place} is not JSON: {error.msg}", PATH) from error
 
+    values: Iterator[tuple[int, object]]
     if text.lstrip().startswith("[") and isinstance(whole := parsed(text, 1), list):
         unit, values = "record", enumerate(whole, 1)
     else:
@@ -109,7 +110,8 @@ def _as_in_csv(chunks: pa.ChunkedArray) -> pa.Array:
 def read_json(path: Path, encoding: str | None) -> Table:
     """A field that a record lacks is an empty cell."""
     columns: dict[str, list[str]] = {}
-    lines, with_fractions, unit = [], set(), "line"
+    lines: list[int] = []
+    with_fractions, unit = set(), "line"
     for record in read_records(path, encoding):
         for name, value in record.fields.items():
             cells = columns.setdefault(name, [])

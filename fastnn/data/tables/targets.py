@@ -77,7 +77,7 @@ def have_target(cells: Interpreter, names: Sequence[str], task: str, known: Targ
     if task == "regression":
         return ~np.isnan(_amounts(cells, names)).any(1)
     if task == "multi_label" and len(names) > 1:
-        return ~np.isnan([_flags(cells.table, name) for name in names]).any(0)
+        return ~np.logical_or.reduce([np.isnan(_flags(cells.table, name)) for name in names])
     if task == "multi_label":  # an empty cell is a row with no label
         return np.ones(len(cells.table), bool)
     distinct, rows = cells.table.distinct(names[0])

@@ -71,7 +71,8 @@ def _grid(path: Path, sheet: ReadOnlyWorksheet, header: Row) -> tuple[Grid, set[
     while block := list(islice(rows, _BLOCK)):
         found = list(zip_longest(*block))
         columns += [[pa.repeat("", count)] for _ in found[len(columns) :]]
-        for number, (pieces, values) in enumerate(zip_longest(columns, found, fillvalue=[None] * len(block))):
+        found += [(None,) * len(block)] * (len(columns) - len(found))
+        for number, (pieces, values) in enumerate(zip(columns, found, strict=True)):
             pieces.append(pa.array([_text(value) for value in values], pa.string()))
             if any(isinstance(value, float) for value in values):
                 with_fractions.add(number)
