@@ -9,13 +9,12 @@ import zipfile
 from datetime import date, datetime, timedelta
 
 import numpy as np
-import openpyxl
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 from fastnn.data import labels
-from fastnn.data.tables import delimited, records, workbook
+from fastnn.data.tables import records
 from fastnn.data.tables.reading import read_table
 from fastnn.data.tables.spellings import parse_dates, parse_numbers
 from fastnn.errors import UserError
@@ -38,7 +37,7 @@ def save(path, columns):
     if path.suffix == ".parquet":
         parquet.write_table(pa.table(columns), path)
     elif path.suffix == ".xlsx":
-        book = openpyxl.Workbook()
+        book = pytest.importorskip("openpyxl").Workbook()
         for row in [list(columns), *rows]:
             book.active.append(row)
         book.save(path)
@@ -130,7 +129,7 @@ def test_what_is_no_date():
 
 
 def test_a_workbooks_sheet_is_found_by_its_columns_or_named(tmp_path, caplog):
-    book = openpyxl.Workbook()
+    book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["Read me"])
     for title, first in (("2023", 1.234), ("2024", 5.678)):
         sheet = book.create_sheet(title)
@@ -166,8 +165,8 @@ def test_parquet_as_pandas_writes_it(tmp_path):
 @pytest.mark.parametrize("suffix", ["csv.gz", "parquet", "xlsx"])
 def test_the_limit_holds_for_what_is_unpacked(tmp_path, monkeypatch, suffix):
     path = save(tmp_path / f"a.{suffix}", {"y": ["a" * 1000] * 200})
-    for module in (delimited, records, workbook):
-        monkeypatch.setattr(module, "MAX_BYTES", 100_000)
+    reader = {"csv.gz": "delimited", "parquet": "records", "xlsx": "workbook"}[suffix]
+    monkeypatch.setattr(f"fastnn.data.tables.{reader}.MAX_BYTES", 100_000)
     assert path.stat().st_size < 10_000
     with pytest.raises(UserError, match=r"unpacks .* the limit"):
         read_table(path, ["y"])

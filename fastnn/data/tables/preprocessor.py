@@ -17,7 +17,7 @@ from fastnn.data import labels, paths, stored
 from fastnn.data.base import DataInfo, Preprocessor, Sample
 from fastnn.data.charsets import read_text
 from fastnn.data.labels import Targets
-from fastnn.data.tables.cells import Dialect, Interpreter
+from fastnn.data.tables.cells import Dialect, Interpreter, Kind
 from fastnn.data.tables.columns import Column, features
 from fastnn.data.tables.reading import DELIMITERS, SUFFIXES, read_table
 from fastnn.data.tables.settings import ReadingSettings
@@ -47,19 +47,28 @@ class TablePreprocessor(Preprocessor):
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> TablePreprocessor:
-        values = _from_format_1(values) if "target" in values else values
-        text = values["text"] and TextInput(tokenizer=tokenizers.load(folder, values["tokenizer"]), **values["text"])
-        columns = [Column(**column) for column in values["columns"]]
-        return cls(Dialect(**values["dialect"]), Targets(**values["targets"]), columns, text)
+        targets = Targets(**values["targets"]) if "targets" in values else _format_1_targets(Column(**values["target"]))
+        text = None
+        if names := values["text"]:
+            tokenizer, length = tokenizers.load(folder, values["tokenizer"]), values["length"]
+            sizes = length, values.get("limit", length), values["pad_id"], values.get("separator_id")
+            text = TextInput([names] if isinstance(names, str) else names, tokenizer, *sizes)
+        return cls(Dialect(**values["dialect"]), targets, [Column(**column) for column in values["columns"]], text)
 
     def files(self) -> dict[str, bytes]:
-        values = {"dialect": asdict(self.dialect), "targets": asdict(self.targets)}
-        columns = [asdict(column) for column in self.columns]
-        if self.text is None:
-            return stored.files("table", **values, columns=columns, text=None)
-        text = {name: value for name, value in vars(self.text).items() if name != "tokenizer"}
-        own = stored.files("table", **values, columns=columns, text=text, tokenizer=self.text.tokenizer.describe())
-        return own | self.text.tokenizer.files()
+        """Users' scripts read this in an exported model, so the keys of format 1 keep their meaning."""
+        targets, text = self.targets, self.text
+        values: dict[str, object] = {"dialect": asdict(self.dialect), "targets": asdict(targets)}
+        values |= {"columns": [asdict(column) for column in self.columns], "text": None, "length": 0, "pad_id": 0}
+        if len(targets.names) == 1:
+            kind: Kind = "category" if targets.class_names else "number"
+            scale = (targets.mean[0], targets.std[0]) if targets.mean else (0.0, 1.0)
+            values["target"] = asdict(Column(targets.names[0], kind, *scale, categories=targets.class_names or ()))
+        if text is None:
+            return stored.files("table", **values)
+        values |= {"text": text.columns[0] if len(text.columns) == 1 else text.columns}
+        values |= {name: getattr(text, name) for name in ("length", "limit", "pad_id", "separator_id")}
+        return stored.files("table", **values, tokenizer=text.tokenizer.describe()) | text.tokenizer.files()
 
     def info(self) -> DataInfo:
         task, outputs, text = self.targets.task, self.targets.outputs, self.text
@@ -167,18 +176,7 @@ def _files_in(name: str) -> list[str]:
     return list(map(str, paths.matching(Path(name)))) if os.path.isdir(name) else [name]
 
 
-def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
-    """It had one target, stored as a column, and one column of text."""
-    target = Column(**values["target"])
+def _format_1_targets(target: Column) -> Targets:
     if target.categories:
-        targets = Targets("classification", [target.name], target.categories, as_typed=False)
-    else:
-        targets = Targets("regression", [target.name], None, [target.mean], [target.std])
-    length = values["length"]
-    text = values["text"] and {
-        "columns": [values["text"]],
-        "length": length,
-        "limit": length,
-        "pad_id": values["pad_id"],
-    }
-    return values | {"targets": asdict(targets), "text": text}
+        return Targets("classification", [target.name], target.categories, as_typed=False)
+    return Targets("regression", [target.name], None, [target.mean], [target.std])
