@@ -145,20 +145,37 @@ def test_a_workbooks_sheet_is_found_by_its_columns_or_named(tmp_path, caplog):
         read_table(tmp_path / "a.xlsx", ["y"], sheet="2025")
 
 
+@pytest.mark.parametrize(("delimiter", "text"), [(" ", 'a   b\n 1  "x y"\n'), ("§", 'a§b\n1§"x y"\n')])
+def test_runs_of_spaces_and_any_character_can_be_the_delimiter(tmp_path, delimiter, text):
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    table = read_table(tmp_path / "a.txt", ["a"], delimiters=delimiter)
+    assert (table.texts("a"), table.texts("b")) == (["1"], ["x y"])
+
+
+def test_json_may_lack_fields_and_hold_nan_or_half_an_emoji(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": NaN}\n\n{"b": "hi \\ud83d"}\n{"a": 1}')
+    table = read_table(tmp_path / "a.jsonl", ["a"])
+    assert (table.texts("a"), table.texts("b")) == (["", "", "1"], ["", "hi \\ud83d", ""])
+    assert table.lines.tolist() == [1, 3, 4]
+
+
 def test_parquet_as_pandas_writes_it(tmp_path):
     columns = {
         "x": pa.array([1.5, float("nan"), None, 4] * 5, pa.float32()),
         "c": pa.array([" a", "b"] * 10, pa.large_string()).dictionary_encode(),
         "at": pa.array([86400 * 10**9 + 1] * 20, pa.timestamp("ns", "Europe/Oslo")),
         "tags": [["p", "q;r"], [], None, ["p"]] * 5,
+        "photo": [b"\xff\xd8"] * 20,
         "__index_level_0__": range(20),
     }
     path = save(tmp_path / "a.parquet", columns)
-    dataset = opened(type="csv", path=path, val_path=path, target="tags")
+    dataset = opened(type="csv", path=path, val_path=path, target="tags", ignore=["photo"])
     x, c, at = dataset.preprocessor.columns
     assert (x.mean, x.flags_missing, c.categories, at.mean) == (2.75, True, ["a", "b"], 1)
     assert dataset.preprocessor.class_names == ["p", "q;r"]
     assert dataset.splits["val"].targets[:4].tolist() == [[1, 1], [0, 0], [0, 0], [1, 0]]
+    with pytest.raises(UserError, match=r"'photo' .* holds binary.* data\.ignore"):
+        opened(type="csv", path=path, target="tags")
     assert next(records.read_records(path)).fields["tags"] == ["p", "q;r"]
 
 

@@ -88,7 +88,9 @@ class Interpreter:
         `numeric` are columns that are known to hold numbers or dates, whatever they look like.
         """
         units = []
-        for column in self.table.columns:
+        for column, typed in self.table.columns.items():
+            if not pa.types.is_string(typed.type):
+                return self
             cells = self.table.cells(column, slice(1))
             if spellings.lack_value(cells)[0]:
                 continue

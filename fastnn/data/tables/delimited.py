@@ -48,7 +48,7 @@ def _rows(path: Path, text: str, delimiter: str, first_line: int, strict: bool) 
 
 def _grid(path: Path, data: bytes, delimiter: str, header: Row) -> Grid:
     """`data` starts with the header."""
-    if not delimiter.isascii():  # Arrow takes a single byte
+    if delimiter == " " or not delimiter.isascii():  # Arrow takes one byte, and no runs of it
         data, delimiter = _requoted(path, data, delimiter, header.line), ","
     quoted = b'"' in data and not (delimiter == "\t" and _is_unquoted_tsv(data))
     if quoted and not _is_well_quoted(data, delimiter):
@@ -65,8 +65,7 @@ def _grid(path: Path, data: bytes, delimiter: str, header: Row) -> Grid:
 def _is_well_quoted(data: bytes, delimiter: str, across_lines: bool = True) -> bool:
     """Arrow takes a stray quote in silence, and joins all the rows up to the next one into a cell."""
     ends, barred = rf"\x{ord(delimiter):02x}\n", "" if across_lines else r"\n"
-    spaces = "" if delimiter == " " else " *"
-    cell = rf'(?:"(?:[^"{barred}]|"")*"{spaces}|{spaces}(?:[^" {ends}][^{ends}]*)?)'
+    cell = rf'(?:"(?:[^"{barred}]|"")*" *| *(?:[^" {ends}][^{ends}]*)?)'
     bounds = np.array([0, data.find(b"\n", data.rfind(b'"')) + 1 or len(data)])  # to the last line with a quote
     lines = pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
     return pc.match_substring_regex(lines, rf"\A{cell}(?:[{ends}]{cell})*\z").true_count == 1

@@ -111,7 +111,7 @@ def read_json(path: Path, encoding: str | None) -> Table:
     """A field that a record lacks is an empty cell."""
     columns: dict[str, list[str]] = {}
     lines: list[int] = []
-    with_fractions, unit = set(), "line"
+    with_fractions, unit = set(), "record" if ".json" in path.suffixes[-2:] else "line"
     for record in read_records(path, encoding):
         for name, value in record.fields.items():
             cells = columns.setdefault(name, [])
@@ -120,7 +120,6 @@ def read_json(path: Path, encoding: str | None) -> Table:
                 with_fractions.add(name)
         check_width(path, len(columns))
         lines.append(record.line)
-        unit = record.place.split()[-2]
     if not columns:
         raise UserError(f"{path} is empty", PATH)
     arrays = {name: pa.array(cells + [""] * (len(lines) - len(cells)), pa.string()) for name, cells in columns.items()}

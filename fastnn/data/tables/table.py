@@ -1,6 +1,7 @@
 """Named columns in Arrow's memory, each row with its place in the user's file."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -106,8 +107,10 @@ def kept(columns: Mapping[K, pa.Array], wanted: np.ndarray) -> dict[K, pa.Array]
 def as_text(value: object) -> str:
     """A cell of a workbook or a field of JSON, as a CSV file would have it."""
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value).strip()
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(value).strip().encode(errors="backslashreplace").decode()  # JSON can hold half of an emoji
 
 
 def mask(flags: pa.Array) -> np.ndarray:

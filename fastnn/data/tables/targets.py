@@ -38,7 +38,7 @@ def chosen_task(cells: Interpreter, names: Sequence[str], settings: LabelledTabl
     if not settings.standardize_targets:
         return "regression"
     if len(names) > 1:
-        are_flags = not any((_flags(cells.table, each) < 0).any() for each in names)
+        are_flags = all(_are_few(cells.table, each) and not (_flags(cells.table, each) < 0).any() for each in names)
         task = "multi_label" if are_flags else "regression"
         what = "all yes or no" if are_flags else "amounts"
         logger.info("%s are %s, so this is %s (see data.task).", labels.listed(names), what, task)
@@ -62,7 +62,7 @@ def chosen_task(cells: Interpreter, names: Sequence[str], settings: LabelledTabl
 
 
 def _are_few(table: Table, name: str) -> bool:
-    return len(table.distinct(name)[0]) <= min(_FEW_CLASSES, len(table) / 2)
+    return len(table.cells(name).unique()) <= _FEW_CLASSES
 
 
 def _are_codes(table: Table, name: str) -> bool:

@@ -23,7 +23,7 @@ from fastnn.data.tables.table import MAX_BYTES, PATH, Table, as_text, too_large
 from fastnn.errors import Key, UserError
 
 logger = logging.getLogger("fastnn")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, IndexError, TypeError, ParseError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, TypeError, ValueError, ParseError)
 _BLOCK = 4096  # rows that are held as Python objects at once
 
 
@@ -35,6 +35,8 @@ def read_workbook(path: Path, names: Sequence[str], key: Key, sheet: str | None)
                 raise too_large(path)
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 return _table(path, {each.title: each for each in book.worksheets}, names, key, sheet)
+    except (UserError, PermissionError):
+        raise
     except _DAMAGE as error:
         raise UserError(
             f"{path} is not a whole .xlsx workbook ({error}). If it is another archive, unpack it, or save it as CSV",
