@@ -90,7 +90,7 @@ def _drop_replaced(entries: dict[str, Node], block: type[BaseModel]) -> None:
 
 def _default_type(annotation: Any) -> Any:
     if isinstance(annotation, FieldInfo) and not annotation.is_required():
-        return getattr(annotation.get_default(call_default_factory=True, validated_data={}), "type", None)
+        return getattr(annotation.get_default(call_default_factory=True), "type", None)
     return None
 
 
