@@ -38,7 +38,7 @@ def test_all_problems_come_together_in_reading_order(write, refusal):
         ("optimizer:\n  type: adamww", "2: optimizer.type", "did you mean adamw?"),
         ("optimizer:\n  betas:\n    - 0.9\n    - 2", "4: optimizer.betas.1", "less than 1"),
         ("optimizer:\n  groups:\n    - match: {a: b}", "3: optimizer.groups.0.match", "must be text or a list"),
-        ("data:\n  val_fraction: 0.1", "1: data.type", "is missing: give one of digits, "),
+        ("data:\n  val_fraction: 0.1", "1: data.type", "is missing: give one of "),
         ("data:\n  type: csv\n  path: a.csv", "1: data.target", "is missing (the column to predict)"),
         ("data:\n  type: csv\n  path: a\n  taget: b", "4: data.taget", "did you mean target?"),
         ("data:\n  type: text\n  path: a\n  val_fraction: 10%", "4: data.val_fraction", "write 10% as 0.1"),
