@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from fastnn import nn
 from fastnn.core.modes import using
 from fastnn.core.tensor import Tensor
+from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.text.companions import TOKEN_IDS
 from fastnn.errors import RunError, UserError
 from fastnn.files import atomic
@@ -19,7 +20,8 @@ from fastnn.infer.tokenizer_export import json_file, tokenizer_files
 from fastnn.zoo import base_model, peft
 from fastnn.zoo.build import architecture_of
 from fastnn.zoo.lora import LoraLinear, adapted_layers, head_layers
-from fastnn.zoo.published.export import to_transformers
+from fastnn.zoo.published import preprocessing
+from fastnn.zoo.published.export import image_processor, to_transformers
 
 logger = logging.getLogger("fastnn")
 
@@ -50,6 +52,8 @@ def export_hf(trained: Trained, out: Path | str) -> None:
     if _POSITIONS in config:
         config[_POSITIONS] = max(config[_POSITIONS], original.get(_POSITIONS, 0))
     files = {"config.json": json_file(config | {"dtype": "float32"})}
+    if isinstance(trained.preprocessor, ImagePreprocessor):
+        files[preprocessing.FILE] = json_file(image_processor(trained.preprocessor))
     _write(
         out, files | tokenizer_files(trained, config.get(_POSITIONS, info.input_shape[0])), "model.safetensors", weights
     )

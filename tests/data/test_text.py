@@ -221,6 +221,15 @@ def test_a_field_of_records_is_read_as_documents(tmp_path, caplog):
     assert "data.field" in caplog.text
 
 
+def test_a_run_that_starts_from_another_keeps_its_tokenizer(text, tmp_path):
+    needs, path = ModelNeeds(8, earlier=text(tokenizer="bpe", vocab_size=300).preprocessor), tmp_path / "b.txt"
+    path.write_text("Other words altogether. " * 9)
+    for name in (None, "bpe"):
+        assert opened(needs, type="text", path=path, tokenizer=name).preprocessor.tokenizer is needs.earlier.tokenizer
+    with pytest.raises(UserError, match="earlier run"):
+        opened(needs, type="text", path=path, tokenizer="byte")
+
+
 def test_the_limit_is_on_all_the_text_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "MAX_BYTES", 3 * len(PROSE) // 2)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(PROSE.encode()))

@@ -172,6 +172,8 @@ def _tokenizer(
     template = settings.template
     if known:
         tokenizer = known.tokenizer
+    elif earlier := tokenizers.inherited(settings.tokenizer, needs.earlier, settings.allow_other_tokenizer):
+        tokenizer = earlier
     elif (name := tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer)) in (
         None,
         "bpe",

@@ -49,6 +49,8 @@ def open_text(settings: TextSettings, needs: ModelNeeds, seed: int, fitted: Prep
 
     if known := stored.expected(fitted, TextPreprocessor):
         tokenizer = known.tokenizer
+    elif earlier := tokenizers.inherited(settings.tokenizer, needs.earlier, settings.allow_other_tokenizer):
+        tokenizer = earlier
     else:
         name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer) or "char"
         if name == "char":

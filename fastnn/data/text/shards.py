@@ -159,7 +159,10 @@ def _tokenizer(settings: TokensSettings, needs: ModelNeeds, folder: Path) -> tok
         if characters := "".join(str(character) for _, (_, character) in found):
             beside = tokenizers.CharTokenizer(characters)
     name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer)
-    tokenizer = tokenizers.named(name) if name else beside
+    earlier = tokenizers.inherited(settings.tokenizer, needs.earlier, settings.allow_other_tokenizer)
+    tokenizer = tokenizers.named(name) if name else beside or earlier
+    if beside and earlier and not settings.allow_other_tokenizer and not tokenizers.extends(beside, earlier):
+        raise tokenizers.not_the_models("its earlier run", f"the shards in {folder}")
     if beside and needs.tokenizer and not settings.allow_other_tokenizer:
         tokenizers.require_the_models(beside, f"the shards in {folder}", needs.tokenizer)
     if beside and tokenizer and beside.size != tokenizer.size:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.data import hub, stored
+from fastnn.data.base import Preprocessor
 from fastnn.data.text import companions, pieces
 from fastnn.data.text.companions import Companions
 from fastnn.errors import UserError
@@ -305,23 +306,39 @@ def chosen_name(configured: str | None, published: str | None, allow_other: bool
     """The config's tokenizer, else the published model's."""
     if published and configured and configured != published and not allow_other:
         if configured in ("char", "byte", "bpe"):
-            raise _not_the_models(published, f"`{configured}`")
+            raise not_the_models(published, f"`{configured}`")
         require_the_models(named(configured), configured, published)
     return configured or published
 
 
+def inherited(configured: str | None, earlier: Preprocessor | None, allow_other: bool = False) -> Tokenizer | None:
+    """The tokenizer of the run that the model starts from, whose ids its weights stand on."""
+    own = earlier and earlier.tokenizer
+    if not own or configured is None:
+        return own
+    if configured in ("char", "bpe"):  # as the earlier run's config has it: that one is not learned again
+        same = isinstance(own, CharTokenizer if configured == "char" else SubwordTokenizer)
+    else:
+        same = extends(named(configured), own)
+    if not same and not allow_other:
+        raise not_the_models("its earlier run", f"`{configured}`")
+    return own if same and configured in ("char", "bpe") else None
+
+
+def extends(tokenizer: Tokenizer, own: Tokenizer) -> bool:
+    """Whether it gives every token of `own` the same id. It may have more."""
+    if isinstance(own, SubwordTokenizer) and isinstance(tokenizer, SubwordTokenizer):
+        return own.inner.get_vocab().items() <= tokenizer.inner.get_vocab().items()
+    return isinstance(own, NumberTokenizer) or own.describe() == tokenizer.describe()
+
+
 def require_the_models(tokenizer: Tokenizer, name: str, published: str) -> None:
-    """It must give the model's tokens the model's ids, and may have more. A model with no tokenizer takes any."""
-    if not (hub.resolve(published, FILES, _KEY) / FILE).is_file():
-        return
-    own = named(published)
-    if not isinstance(own, SubwordTokenizer) or not isinstance(tokenizer, SubwordTokenizer):
-        raise _not_the_models(published, name)
-    if not own.inner.get_vocab().items() <= tokenizer.inner.get_vocab().items():
-        raise _not_the_models(published, name)
+    """A model that was published without a tokenizer takes any."""
+    if (hub.resolve(published, FILES, _KEY) / FILE).is_file() and not extends(tokenizer, named(published)):
+        raise not_the_models(published, name)
 
 
-def _not_the_models(published: str, name: str) -> UserError:
+def not_the_models(published: str, name: str) -> UserError:
     return UserError(
         f"the pretrained model knows the tokens of {published}, and those of {name} are others: use the model's own "
         "tokenizer, or set data.allow_other_tokenizer to train on these all the same",
