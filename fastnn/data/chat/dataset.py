@@ -184,9 +184,8 @@ def _tokenizer(
         tokenizer = tokenizers.named("byte" if name == "char" else str(name))
     if not isinstance(tokenizer, tokenizers.SubwordTokenizer):
         raise UserError("a chat needs a token to end a turn with: use `bpe` or a published one", ("data", "tokenizer"))
-    if template is None or (known and known.chat_date):  # a checkpoint has its template, and the file may be gone
-        return tokenizer
-    return with_template(tokenizer, template)
+    is_stored = known and known.chat_date and template != "plain" and not Path(template or "").is_file()
+    return tokenizer if template is None or is_stored else with_template(tokenizer, template)
 
 
 def _tokenized(part: Placed, template: ChatTemplate, train_on_all: bool) -> list[Tokenized]:
