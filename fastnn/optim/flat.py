@@ -7,14 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnn.core import arrays
-from fastnn.core.backend import Array, inverse, memory_order
+from fastnn.core.backend import Array, backend_of, inverse, memory_order
 from fastnn.core.dtypes import DType
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import ALIGNMENT, SKIPPED, Segment, Segments
 
 
 class FlatBuffers:
-    """Moves the parameters' values into `values`. The gaps between parameters stay zero."""
+    """Borrows the parameters: their values move into `values`, where the model goes on reading and writing them.
+
+    One whose values have gone elsewhere, as to another optimizer, is borrowed again at the next step. The gaps between
+    parameters stay zero.
+    """
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], state_count: int) -> None:
         self.parameters = [parameter for group in groups for parameter in group]
@@ -26,13 +30,11 @@ class FlatBuffers:
         self.half_values: Array = None
         self._layouts = [(parameter.shape, memory_order(parameter.array)) for parameter in self.parameters]
         self._homes = [self.view(self.values, index) for index in range(len(self.parameters))]
-        for index in range(len(self.parameters)):
-            self._adopt(index)
         self.gradients = arrays.zeros(self.values, (size,))
         self.states = arrays.zeros(self.values, (state_count, size))
-        for index, parameter in enumerate(self.parameters):
-            parameter.grad_buffer = self.view(self.gradients, index)
-        self._grad_buffers = [parameter.grad_buffer for parameter in self.parameters]
+        self._grad_buffers = [self.view(self.gradients, index) for index in range(len(self.parameters))]
+        for index in range(len(self.parameters)):
+            self._borrow(index)
         self._segments: dict[tuple[bool, ...], Segments] = {}
         self._written = (False,) * len(self.parameters)
 
@@ -42,9 +44,15 @@ class FlatBuffers:
         part = buffer[start : start + math.prod(shape)]
         return part.reshape([shape[axis] for axis in order]).transpose(inverse(order))
 
-    def _adopt(self, index: int) -> None:
-        parameter = self.parameters[index]
-        parameter.array, parameter.viewed = arrays.assign(self._homes[index], parameter.array), None
+    def _borrow(self, index: int) -> None:
+        parameter, home = self.parameters[index], self._homes[index]
+        if (parameter.shape, parameter.dtype, parameter.backend) != (home.shape, home.dtype, backend_of(home)):
+            raise RuntimeError(
+                "a parameter was moved, converted or reshaped after the optimizer was made: "
+                "call model.to(...) first, then make the optimizer"
+            )
+        parameter.array, parameter.viewed = arrays.assign(home, parameter.array), None
+        parameter.grad_buffer = self._grad_buffers[index]
         half = self.half_values
         parameter.half_copy = None if half is None else arrays.assign(self.view(half, index), parameter.array)
 
@@ -60,13 +68,8 @@ class FlatBuffers:
     def gather_gradients(self) -> Segments:
         """Make `gradients` hold every parameter's `.grad`, and zeros where there is none."""
         for index, (parameter, written) in enumerate(zip(self.parameters, self._written, strict=True)):
-            if parameter.grad_buffer is not self._grad_buffers[index]:
-                raise RuntimeError(
-                    "a parameter was moved, converted or given to another optimizer after this one was made: "
-                    "call model.to(...) first, then make the optimizer"
-                )
-            if parameter.array is not self._homes[index]:  # its .data was assigned to
-                self._adopt(index)
+            if parameter.array is not self._homes[index]:
+                self._borrow(index)
             if parameter.grad is None:
                 if written:
                     arrays.assign(parameter.grad_buffer, 0)
