@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import math
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from fastnn.data import load_preprocessor, prefetch, published_preprocessor
 from fastnn.data.base import ModelNeeds
+from fastnn.data.images import reading
 from fastnn.data.images.frames import Frames
 from fastnn.data.images.framing import Framing
 from fastnn.errors import UserError
@@ -235,19 +238,49 @@ def test_a_wide_photo_is_cropped_with_a_warning_or_stretched_or_padded(tmp_path,
     assert photos(tmp_path, size=[4, 8]).info.input_shape == (3, 4, 8) and "hides" not in caplog.text
 
 
+def deep_png(values):
+    rows, kind = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values), {2: 4, 3: 2, 4: 6}[values.shape[2]]
+    head = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, kind, 0, 0, 0)
+    chunks = [head, b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, photometric="rgb" if values.ndim == 3 else None, **options)
+    return file.getvalue()
+
+
 def save_deep(path, values):
     if values.ndim == 2:
-        return Image.fromarray(values).save(path)
-    if path.suffix == ".tif":
-        return pytest.importorskip("tifffile").imwrite(path, values, photometric="rgb", compression="zlib")
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0),
-        b"IDAT" + zlib.compress(rows),
-        b"IEND",
-    ]
-    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
-    return path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+        Image.fromarray(values).save(path)
+    else:
+        path.write_bytes(tiff(values, compression="zlib") if path.suffix == ".tif" else deep_png(values))
+
+
+DEEP = np.random.default_rng(0).integers(4096, size=(20, 32, 3), dtype=np.uint16)
+GREY, OPAQUE = DEEP[..., 0], np.full((20, 32), 65535, np.uint16)
+DEEP_FILES = {
+    "big-endian": (lambda: tiff(DEEP, byteorder=">"), DEEP),
+    "tiled": (lambda: tiff(DEEP, tile=(16, 16)), DEEP),
+    "planar": (lambda: tiff(DEEP.transpose(2, 0, 1), planarconfig="separate"), DEEP),
+    "planar, packed": (lambda: tiff(DEEP.transpose(2, 0, 1), planarconfig="separate", compression="zlib"), DEEP),
+    "premultiplied": (lambda: tiff(np.dstack([DEEP, OPAQUE]), extrasamples=["assocalpha"]), DEEP),
+    "float with alpha": (lambda: tiff(np.dstack([DEEP, OPAQUE]).astype("f4")), DEEP),
+    "float64": (lambda: tiff(GREY.astype("f8")), GREY),
+    "big-endian float, packed": (lambda: tiff(GREY.astype("f4"), byteorder=">", compression="zlib"), GREY),
+    "big-endian signed, packed": (lambda: tiff(GREY.astype("i2"), byteorder=">", compression="zlib"), GREY),
+    "PNG with alpha": (lambda: deep_png(np.dstack([DEEP, OPAQUE])), DEEP),
+    "grey PNG with alpha": (lambda: deep_png(np.dstack([GREY, OPAQUE])), GREY),
+    "PPM": (lambda: b"P6 32 20 65535\n" + DEEP.astype(">u2").tobytes(), DEEP),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_FILES)
+def test_every_kind_of_deep_file_gives_its_values(kind):
+    make, wanted = DEEP_FILES[kind]
+    assert reading.header(make()) == (20, 32, True)
+    np.testing.assert_array_equal(np.atleast_3d(reading.deep_values(make())), np.atleast_3d(wanted))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 
 from fastnn.data import labels
 from fastnn.data.base import IGNORED
-from fastnn.data.images.reading import blamed_on, file_bytes, has_deep_mode, open_image, upright
+from fastnn.data.images.reading import blamed_on, deep_values, file_bytes, open_image, upright
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
@@ -52,16 +52,21 @@ class Legend:
 
 
 def _opened(data: bytes) -> Image.Image:
-    image = open_image(data)
-    if isinstance(image, np.ndarray):
-        raise ValueError("a mask must be a grey, palette or colour image: save it as PNG")
-    if image.format == "JPEG":
-        raise ValueError("JPEG blurs the values that stand for classes: save it as PNG, from the original labels")
-    return upright(image)
+    if (values := deep_values(data)) is None:
+        image = open_image(data)
+        assert isinstance(image, Image.Image)
+        if image.format == "JPEG":
+            raise ValueError("JPEG blurs the values that stand for classes: save it as PNG, from the original labels")
+        return upright(image)
+    if not np.array_equal(whole := np.nan_to_num(values).astype(np.int32), values):
+        raise ValueError("its values are not all whole numbers, as those of classes are")
+    if whole.shape[2:] == (3,):  # class numbers as they are, or colours of 16 bits
+        return Image.fromarray((whole >> 8 if whole.max() > _WHITE else whole).astype(np.uint8))
+    return Image.fromarray(whole.reshape(whole.shape[:2]))
 
 
 def _codes(image: Image.Image, indexed: bool) -> np.ndarray:
-    if image.mode == "L" or has_deep_mode(image) or (image.mode == "P" and indexed):
+    if image.mode in ("L", "I") or (image.mode == "P" and indexed):
         return np.asarray(image)
     return _colour_codes(np.asarray(image.convert("RGB")))
 
@@ -157,6 +162,8 @@ def choose_legend(
             f"only one class is in the masks, {_listed(found)}. If white marks the second, remove data.ignore_index",
             _CLASSES,
         )
+    if len(found) < 2:
+        logger.warning("The masks that were looked at hold only one class, %s.", _listed(found))
     if not classes:
         logger.info("The masks have %d classes, which data.classes can name: %s.", count, _listed(codes))
     return Legend(tuple(codes), ignored, indexed), tuple(classes or (_spelled(code).strip('"') for code in codes))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from fastnn.errors import UserError
 
@@ -95,7 +96,7 @@ def _check_size(pixels: int) -> None:
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile | np.ndarray:
-    """With only its header read; or the values of a TIFF that Pillow has no mode for, such as float RGB."""
+    """With only its header read; or the values of a TIFF that Pillow cannot read, such as float RGB."""
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
     except Image.DecompressionBombError:
@@ -107,20 +108,29 @@ def open_image(data: bytes) -> ImageFile.ImageFile | np.ndarray:
             raise ValueError("HEIC needs pillow-heif: run `pip install pillow-heif`") from None
         raise ValueError("it is not an image in a known format" if data else "it is empty") from None
     _check_size(image.width * image.height)
-    return image
+    return _tiff_values(data) if isinstance(image, TiffImageFile) and _is_misread(image) else image
+
+
+def _is_misread(image: TiffImageFile) -> bool:
+    """Pillow opens these kinds of deep TIFF, and gives wrong values."""
+    tags = image.tag_v2
+    is_swapped = tags.prefix == b"MM" and image.mode in ("I", "F") and tags.get(ExifTags.Base.Compression, 1) != 1
+    is_plain = tags.get(ExifTags.Base.PlanarConfiguration, 1) == 1 and 1 not in tags.get(ExifTags.Base.ExtraSamples, ())
+    return max(tags.get(ExifTags.Base.BitsPerSample, (1,))) > 8 and (
+        is_swapped or not (is_plain or has_deep_mode(image))
+    )
 
 
 def _tiff_values(data: bytes) -> np.ndarray:
-    try:
-        import tifffile
-    except ImportError:
-        raise ValueError("it is damaged, or a kind of TIFF that needs tifffile: run `pip install tifffile`") from None
+    import tifffile
+
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
         page = tiff.pages.first
         _check_size(page.imagelength * page.imagewidth)
-        if page.samplesperpixel not in (1, 3):
-            raise ValueError(f"it has {page.samplesperpixel} bands, and a photo has 1 or 3: use data.type npz")
-        return np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray()
+        bands = page.samplesperpixel - sum(map(bool, page.extrasamples))  # less any alpha
+        if bands not in (1, 3):
+            raise ValueError(f"it has {bands} bands, and a photo has 1 or 3: use data.type npz")
+        return np.atleast_3d(np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray())[..., :bands]
 
 
 def header(data: bytes) -> Header:
@@ -149,11 +159,17 @@ def _raw_mode(arguments: str | tuple | None) -> str:
 
 
 def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
-    return any(_raw_mode(tile[3])[:-1] in ("RGB;16", "RGBA;16", "RGBX;16") for tile in image.tile or ())
+    """Pillow has no mode for it, and keeps 8 bits."""
+    if not image.tile:
+        return False
+    decoder, _, _, arguments = image.tile[0]
+    if decoder == "ppm" and isinstance(arguments, tuple):
+        return arguments[1] > 255
+    return _raw_mode(arguments)[:-1] in ("RGB;16", "RGBA;16", "RGBX;16", "LA;16")
 
 
 def deep_values(data: bytes) -> np.ndarray | None:
-    """The upright values, as (H, W) or (H, W, 3), of a file with more than 8 bits for each."""
+    """The upright values, as (H, W) or (H, W, 1 or 3), of a file with more than 8 bits for each."""
     image = open_image(data)
     if isinstance(image, np.ndarray):
         return image
@@ -161,7 +177,12 @@ def deep_values(data: bytes) -> np.ndarray | None:
         return np.asarray(upright(image))
     if not _has_deep_colour(image):
         return None
-    # Of 16-bit colour, Pillow keeps the high bytes. Told the other byte order, it keeps the low ones.
+    if image.format == "PPM":
+        return np.ndarray((image.height, image.width, 3), ">u2", data, image.tile[0].offset)
+    if _raw_mode(image.tile[0].args) == "LA;16B":  # taken for 8-bit RGBA, its four bytes come as they are
+        image.tile = [tile._replace(args="RGBA") for tile in image.tile]
+        return np.asarray(upright(image)).view(">u2")[..., 0]
+    # Pillow keeps the high bytes. Told the other byte order, it keeps the low ones.
     swapped = Image.open(io.BytesIO(data), formats=_formats())
     swapped.tile = [tile._replace(args=_in_other_order(tile.args)) for tile in swapped.tile]
     high, low = (np.asarray(upright(each))[..., :3] for each in (image, swapped))
@@ -180,7 +201,8 @@ def eight_bit(image: Image.Image | np.ndarray, mode: str) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, np.float32))
         ranges = (1, 255, 65535) if is_float else (65535,)
         white = next((limit for limit in ranges if values.max() <= limit), values.max())
-        image = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+        levels = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
+        image = Image.fromarray(levels[..., 0] if levels.shape[2:] == (1,) else levels)
     if image.has_transparency_data:  # on white, as viewers show it
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

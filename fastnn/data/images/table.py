@@ -32,7 +32,10 @@ def open_image_table(
     missing: list[str] = []
     samples = {split: _samples(part, settings.image, finder, missing) for split, part in found.parts.items()}
     if not any(len(each.inputs) for each in samples.values()):
-        raise UserError(f"{missing[0]}, nor is any other. Set data.root to the photos' folder", _ROOT)
+        raise UserError(
+            f"no row's photo is found: {missing[0]}. Set data.root to their folder, and data.image to their column",
+            _ROOT,
+        )
     report_unreadable(missing, settings.skip_unreadable)
 
     train, val = samples["train"], samples["val"]
@@ -70,14 +73,14 @@ class Finder:
     def files(self, cell: str) -> list[str]:
         if os.path.isfile(path := os.path.join(self.root, cell)):
             return [path]
-        name = paths.plain_name(cell.replace("\\", "/").removeprefix("./"))
+        name = labels.name_of(cell.replace("\\", "/").removeprefix("./"))
         return self._index.get(name) or self._index.get(name.casefold(), [])
 
     @functools.cached_property
     def _index(self) -> dict[str, list[str]]:
         index = defaultdict(list)
         for file in filter(is_image, paths.files_under(self.root)):
-            path = paths.plain_name(file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/"))
+            path = labels.name_of(file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/"))
             names = {each for name in (path, path.rpartition("/")[2]) for each in (name, name.rpartition(".")[0])}
             for name in names | {each.casefold() for each in names}:
                 index[name].append(file)
