@@ -16,7 +16,7 @@ def photo(path, shade=0):
 
 def photo_folders(path):
     for shade, name in [(0, "cats"), (120, "dogs")]:
-        for number in range(8):
+        for number in range(10):
             photo(path / name / f"{number}.jpg", shade)
 
 
