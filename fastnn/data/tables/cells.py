@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fastnn.data import labels
 from fastnn.data.tables import spellings
 from fastnn.data.tables.settings import ReadingSettings
-from fastnn.data.tables.table import PATH, Table, is_filled, mask, may_hold
+from fastnn.data.tables.table import PATH, Table, is_filled, mask, may_hold, nulled
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
@@ -145,7 +145,7 @@ class Interpreter:
         # A point in a file with commas or tabs is a decimal point, unless something shows otherwise.
         doubtful = ".," if self.table.delimiter == ";" or _seems_grouped(cells) else ","
         if may_hold(cells, doubtful):
-            cells = pc.if_else(pc.match_substring_regex(cells, f"[{doubtful}]"), cells, "")
+            cells = nulled(cells, pc.invert(pc.match_substring_regex(cells, f"[{doubtful}]")))
             self._refuse(
                 column,
                 _differ(spellings.parse_numbers(cells, "."), spellings.parse_numbers(cells, ",")),

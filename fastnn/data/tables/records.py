@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from fastnn.data.charsets import read_text
 from fastnn.data.labels import plain
-from fastnn.data.tables.table import MAX_BYTES, PATH, Table, as_text, check_width, too_large
+from fastnn.data.tables.table import MAX_BYTES, PATH, Table, as_text, check_width, nulled, too_large
 from fastnn.errors import UserError
 
 JSON_SUFFIXES = tuple(name + end for name in (".json", ".jsonl", ".ndjson") for end in ("", ".gz"))
@@ -101,7 +101,7 @@ def _as_in_csv(chunks: pa.ChunkedArray) -> pa.Array:
         return pc.utf8_trim_whitespace(cells.cast(pa.string()))
     if pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
-        return pc.if_else(pc.is_nan(cells), None, cells)
+        return nulled(cells, pc.is_nan(cells))
     if pa.types.is_timestamp(cells.type):
         return cells.cast(pa.timestamp("us"), safe=False)  # in UTC
     return cells

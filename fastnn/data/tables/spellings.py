@@ -8,17 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastnn.data import labels
-from fastnn.data.tables.table import mask, may_hold
+from fastnn.data.tables.table import mask, may_hold, nulled
 
 _NO_VALUE = labels.ABSENT | {"none", "nil", "-", "--", "–", "—", ".", "..", "nat", "missing"}  # among numbers or dates
 _USUAL_NO_VALUE = sorted({"NaN", "NaT", "None", *_NO_VALUE, *map(str.upper, _NO_VALUE)})
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|kr\.?)"
 _AMOUNT = (
-    rf"""^(?:="|')?(?P<first>[-−–+(]?) ?{_CURRENCY}? ?(?P<second>[-−–+(]?)(?P<digits>[\d.,'’ ]*\d[.,]?)"""
-    rf"""(?:[eE]\+?(?P<exponent>-?\d{{1,4}}))? ?(?P<percent>%?){_CURRENCY}? ?(?P<last>[-−–)]?)"?$"""
+    rf"""^['’]?(?P<first>[-+(]?) ?{_CURRENCY}? ?(?P<second>[-+(]?)(?P<digits>[\d.,'’ ]*\d[.,]?)"""
+    rf"""(?:[eE]\+?(?P<exponent>-?\d{{1,4}}))? ?(?P<percent>%?){_CURRENCY}? ?(?P<last>[-)]?)$"""
 )
-_NEGATIVE = ["-", "−", "–", "()"]
+_NEGATIVE = ["-", "()"]
 
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
 _YEAR = r"((?:19|20)\d\d)"
@@ -35,7 +35,7 @@ def _plain(cells: pa.Array) -> pa.Array:
     """`labels.plain` of each, which only a rare cell needs."""
     if not may_hold(cells, " \t\n"):
         return cells
-    odd = pc.match_substring_regex(cells, r"[^ -~€£¥]|  ")
+    odd = pc.match_substring_regex(cells, r"[^ -~€£¥]|  ").fill_null(False)
     return pc.replace_with_mask(cells, odd, pa.array(map(labels.plain, cells.filter(odd).to_pylist()), pa.string()))
 
 
@@ -44,8 +44,7 @@ def lack_value(cells: pa.Array) -> np.ndarray:
 
 
 def _without_blanks(cells: pa.Array) -> pa.Array:
-    blank = pc.is_in(cells, pa.array(_USUAL_NO_VALUE))
-    return pc.if_else(blank, None, cells) if blank.true_count else cells
+    return nulled(cells, pc.is_in(cells, pa.array(_USUAL_NO_VALUE)))
 
 
 def plain_numbers(cells: pa.Array, mark: str) -> np.ndarray | None:
@@ -62,7 +61,9 @@ def plain_numbers(cells: pa.Array, mark: str) -> np.ndarray | None:
 
 def parse_numbers(cells: pa.Array, mark: str) -> np.ndarray:
     """`mark` is the decimal mark. Takes thousands separators, currencies, percent and accountants' minus signs."""
-    first, second, digits, exponent, percent, last = pc.extract_regex(_plain(cells), _AMOUNT).flatten()
+    cells = pc.replace_substring_regex(_plain(cells), r'^="(.*)"$', r"\1")  # Excel's way to keep leading zeros
+    cells = pc.replace_substring_regex(cells, "[−–]", "-")
+    first, second, digits, exponent, percent, last = pc.extract_regex(cells, _AMOUNT).flatten()
     separators = "'’ " + ("," if mark == "." else ".")
     grouped = "|".join(rf"[1-9]\d{{0,2}}[{each}](?:\d{{2,3}}[{each}])*\d{{3}}" for each in separators)
     sign = pc.binary_join_element_wise(first, second, last, "")
@@ -75,13 +76,13 @@ def parse_numbers(cells: pa.Array, mark: str) -> np.ndarray:
     # In the exponent, so that 7% is the float nearest to 0.07.
     power = _whole(exponent, default=0) - 2 * mask(pc.equal(percent, "%").fill_null(False))
     text = pc.binary_join_element_wise(pc.replace_substring(digits, ",", "."), pa.array(power).cast(pa.string()), "e")
-    values = pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    values = nulled(text, pc.invert(is_number)).cast(pa.float64()).to_numpy(zero_copy_only=False)
     return np.where(mask(pc.is_in(sign, pa.array(_NEGATIVE))), -values, values)
 
 
 def _whole(cells: pa.Array, default: int = -1) -> np.ndarray:
     is_whole = pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-"))
-    return pc.if_else(is_whole, cells, None).cast(pa.int64()).fill_null(default).to_numpy()
+    return nulled(cells, pc.invert(is_whole)).cast(pa.int64()).fill_null(default).to_numpy()
 
 
 def plain_dates(cells: pa.Array) -> np.ndarray | None:

@@ -93,7 +93,7 @@ class Table:
         columns, wanted = dict(self.columns), pa.array([each + end for each in spellings for end in ("", ".0")])
         for name, cells in self.columns.items():
             if pa.types.is_string(cells.type) or pa.types.is_primitive(cells.type):
-                columns[name] = pc.if_else(pc.is_in(self.cells(name), wanted), None, cells)
+                columns[name] = nulled(cells, pc.is_in(self.cells(name), wanted))
         return replace(self, columns=columns)
 
 
@@ -115,6 +115,13 @@ def as_text(value: object) -> str:
 
 def mask(flags: pa.Array) -> np.ndarray:
     return flags.to_numpy(zero_copy_only=False)
+
+
+def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
+    """Not by `pc.if_else`, which garbles a slice of a string array in older releases of Arrow."""
+    if where.false_count == len(cells):
+        return cells
+    return cells.take(pa.array(np.arange(len(cells)), mask=mask(where.fill_null(True))))
 
 
 def is_filled(cells: pa.Array) -> np.ndarray:
