@@ -75,7 +75,7 @@ def test_a_worker_that_dies_is_reported(tmp_path, monkeypatch):
     dataset = photos(fill(tmp_path), workers=2)
     for worker in set(psutil.Process().children()) - before:
         worker.kill()
-    with pytest.raises(RunError, match="decodes photos ended with status -9"):
+    with pytest.raises(RunError, match=r"decodes photos ended with status -9.*one of .*\.jpg"):
         training(dataset, 12, [0])
 
 

@@ -94,14 +94,16 @@ class Photos:
             legend=legend,
         )
 
-    def frames(self, split: Split) -> Frames:
+    def frames(self, split: Split, count: int | None = None) -> Frames:
+        """How that split is loaded. It has `count` photos, or else may have all."""
         images, survey = self.images, self.survey
         whole = split == "train" and bool(self.settings.augment.resized_crop) and not images.legacy
         frames = Frames(images.framing, images.legend, whole)
         if self.settings.cache is False:
             return frames
         folder = cache_root() / "data" / "frames"
-        fills = self.settings.cache or _is_worth_caching(frames.bytes_for(survey.pixels), survey, folder)
+        frame_bytes, count = frames.bytes_for(survey.pixels), count or len(survey.files)
+        fills = self.settings.cache or _is_worth_caching(count * frame_bytes, count * survey.file_bytes, folder)
         return replace(frames, cache=str(folder), fills_cache=fills)
 
     def dataset(
@@ -160,11 +162,10 @@ def _fitting(settings: PhotoSettings, inherited: Published, has_masks: bool) -> 
     return fit, settings.crop_fraction or (fit == their_fit and inherited.get("crop_fraction")) or 1.0
 
 
-def _is_worth_caching(frame_bytes: float, survey: Survey, folder: Path) -> bool:
-    """Reading a frame beats decoding it only if it is in the page cache, or is smaller than its file."""
-    total = frame_bytes * len(survey.files)
+def _is_worth_caching(frame_bytes: float, file_bytes: float, folder: Path) -> bool:
+    """Reading frames beats decoding them only if they stay in the page cache, or are smaller than their files."""
     free = shutil.disk_usage(next(each for each in folder.absolute().parents if each.exists())).free
-    return total < free / 2 and (total < psutil.virtual_memory().total / 2 or frame_bytes < survey.file_bytes)
+    return frame_bytes < min(free / 2, max(psutil.virtual_memory().total / 2, file_bytes))
 
 
 class PhotoDataset(ArrayDataset):
@@ -189,7 +190,9 @@ class PhotoDataset(ArrayDataset):
 
     def _loading(self, split: Split) -> Loading:
         photos = self._photos
-        return Loading(self.splits[split], photos.frames(split), photos.survey.workers, photos.settings)
+        return Loading(
+            self.splits[split], photos.frames(split, self.sizes[split]), photos.survey.workers, photos.settings
+        )
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         loading = self._loading(split)

@@ -13,6 +13,7 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend
 from fastnn.core.random import Noise
 from fastnn.core.tensor import Tensor
+from fastnn.data import labels
 from fastnn.data.base import IGNORED, Batches, ValidationBatches
 from fastnn.data.images.frames import Frames, Packing
 from fastnn.data.images.framing import CROP_DRAWS
@@ -24,7 +25,7 @@ from fastnn.data.images.workers import Buffer, Workers
 from fastnn.data.order import InTurn, Order
 from fastnn.data.prefetch import Job, Prefetcher
 from fastnn.data.resident import Samples
-from fastnn.errors import UserError
+from fastnn.errors import RunError, UserError
 from fastnn.ops.crops import FILTERS, resize_crops
 
 logger = logging.getLogger("fastnn")
@@ -117,7 +118,10 @@ class PhotoBatches(Batches):
 
     def _fill(self, load: _Load, first: int, draws: Sequence[Sequence[float]]) -> None:
         files = self._loading.samples.inputs[load.wanted[first : first + _SAMPLES_IN_A_JOB]].tolist()
-        results = self._loading.workers.call(self._packing.pack, load.buffer, first, files, draws)
+        try:
+            results = self._loading.workers.call(self._packing.pack, load.buffer, first, files, draws)
+        except RunError as error:
+            raise RunError(f"{error}. It was reading one of {labels.listed([each[0] for each in files])}") from None
         for row, result in enumerate(results, first):
             if isinstance(result, UnreadableImageError):
                 load.problems[int(load.wanted[row])] = result

@@ -95,7 +95,7 @@ class Workers:
                 _end([process])
                 raise RunError(
                     f"a process that decodes photos ended with status {process.returncode}; -9 means that memory ran "
-                    "out. Lower data.workers"
+                    "out, which a lower data.workers mends"
                 ) from None
             self._idle.append(process)
         if error:
