@@ -126,6 +126,7 @@ class _Commands(click.Group):
 @click.pass_context
 def cli(context: click.Context) -> None:
     """Train CNNs and transformers from a short YAML file."""
+    importlib.import_module("fastnn.namespace")  # every op and layer registers itself
     # Standard error is escaped message by message, since progress bars need their control characters.
     if context.invoked_subcommand not in _VERBATIM or sys.stdout.isatty():
         context.with_resource(contextlib.redirect_stdout(cast(TextIO, EscapingStream(sys.stdout))))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-import fastnn
+import fastnn.namespace  # now, since tests are collected from the registry of ops
 from fastnn.cuda.generations import GENERATIONS
 
 

@@ -23,6 +23,15 @@ def test_imports_run_one_way():
     assert done.returncode == 0
 
 
+def test_help_imports_no_array_library(tmp_path):
+    assert not imported_by("--help", folder=tmp_path) & {"numpy", "pydantic", "yaml", "tabulate"}
+
+
+def test_a_tensor_works_before_anything_else_is_imported():
+    code = "from fastnn.core.tensor import tensor; assert (tensor([1.0]) + 1).sum().item() == 2"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_training_imports_nothing_heavy_or_optional(tmp_path):
     imported = imported_by(
         "train", "--config", "digits-cnn", "device=cpu", "--stop-after=1", "train.report=false", folder=tmp_path

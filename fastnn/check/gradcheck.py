@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import fastnn.ops  # noqa: F401 - it fills OPS
 from fastnn import shipped
 from fastnn.core import dtypes
 from fastnn.core.backend import Backend, memory_order

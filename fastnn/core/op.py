@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -80,7 +81,16 @@ class FusedOp(Op):
     plain: Any
 
 
-OPS: dict[str, type[Op]] = {}
+class _Registry(dict[str, type[Op]]):
+    def __missing__(self, name: str) -> type[Op]:
+        """A tensor may come before the ops, as when a process starts by unpickling one."""
+        importlib.import_module("fastnn.ops")
+        if name not in self:
+            raise KeyError(name)
+        return self[name]
+
+
+OPS = _Registry()
 
 OpType = TypeVar("OpType", bound=type[Op])
 
