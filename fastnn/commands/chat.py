@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
@@ -34,8 +34,8 @@ def command(source: str, device: str, precision: Any, base: str | None, trust_co
         if line.strip() == "/reset":
             messages = []
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line}]
-            with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+            asked: list[dict[str, object]] = [*messages, {"role": "user", "content": line}]
+            with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext():
                 messages = [*asked, {"role": "assistant", "content": echo_as_written(generator.stream(asked))}]
 
 

@@ -180,7 +180,7 @@ class Generator:
         prompts = [request.ids for request in batch]
         sampler = Sampler(self._decoder(max(map(len, prompts)), len(batch)), self._sampling, self._vocabulary)
         written: list[list[int]] = [[] for _ in batch]
-        going = range(len(batch))
+        going = list(range(len(batch)))
         for tokens in sampler.steps(prompts, self.max_tokens, self.seed):
             if not (going := [row for row in going if tokens[row] not in batch[row].stop]):
                 break

@@ -22,9 +22,10 @@ _deferred: ContextVar[list[Deferred] | None] = ContextVar("deferred", default=No
 
 
 @contextmanager
-def deferred() -> Iterator[list[Deferred]]:
+def deferred(enabled: bool = True) -> Iterator[list[Deferred]]:
     """List the initialisers instead of running them. Weights that are loaded then cost no draws, and no memory."""
-    token = _deferred.set(listed := [])
+    listed: list[Deferred] = []
+    token = _deferred.set(listed if enabled else None)
     try:
         yield listed
     finally:

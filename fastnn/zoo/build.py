@@ -106,7 +106,7 @@ def build_model(
     `weights(model)` are a checkpoint's, in place of initial or published ones. Those of adapters go over their base.
     """
     loads_base = load_pretrained and (settings.has_base if weights else settings.pretrained is not None)
-    with nn.init.deferred() if settings.from_zoo and (weights or loads_base) else nullcontext([]) as initialisers:
+    with nn.init.deferred(settings.from_zoo and bool(weights or loads_base)) as initialisers:
         model = _bare_model(settings, info)
     base: dict[Tensor, np.ndarray] = {}
     if loads_base:

@@ -27,8 +27,17 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD = "classifier.json"  # ours: PEFT does not store what a classifier's outputs mean
 _PREFIX = "base_model.model."
 _PARTS = (".lora_A.weight", ".lora_B.weight")
-_OFF = ("use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "layer_replication")
-_OFF += ("alora_invocation_tokens", "trainable_token_indices", "target_parameters")
+_OFF = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "target_parameters",
+)
 _SAME_MODEL = ("context", "dropout", "drop_path")  # endings of keys that change no output in evaluation
 
 

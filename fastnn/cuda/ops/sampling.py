@@ -2,19 +2,19 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch, vector_width
-from fastnn.ops import sampling
+from fastnn.ops.sampling import Sampling, choose_tokens
 
 _THREADS, _RUN = 1024, 8  # as in `kernels/sampling.cu`
 _TINY, _HUGE = 1e-30, 1e30  # the kernel works in float32
 
 
-@sampling.choose_tokens.cuda
-def choose_tokens(logits: DeviceArray, rules: sampling.Sampling, draw: DeviceArray, seen: Destination) -> DeviceArray:
+@choose_tokens.cuda
+def _choose_tokens(logits: DeviceArray, sampling: Sampling, draw: DeviceArray, seen: Destination) -> DeviceArray:
     logits, (rows, vocabulary) = arrays.contiguous(logits), seen.array.shape
     padded, tokens = arrays.round_up(vocabulary, _RUN), arrays.empty(logits, (rows,), dtypes.int64)
-    scores = arrays.empty(logits, (rows, padded), dtypes.float32) if rules.temperature else None
+    scores = arrays.empty(logits, (rows, padded), dtypes.float32) if sampling.temperature else None
     penalty, temperature, top_p = (
-        min(max(each, _TINY), _HUGE) for each in (rules.repetition_penalty, rules.temperature, rules.top_p)
+        min(max(each, _TINY), _HUGE) for each in (sampling.repetition_penalty, sampling.temperature, sampling.top_p)
     )
     launch(
         "sampling.choose_tokens",
@@ -22,6 +22,6 @@ def choose_tokens(logits: DeviceArray, rules: sampling.Sampling, draw: DeviceArr
         rows,
         _THREADS,
         *(logits, draw, seen.array, scores, tokens, logits.shape[1], vocabulary, padded),
-        *(penalty, temperature, min(rules.top_k or vocabulary, vocabulary), top_p),
+        *(penalty, temperature, min(sampling.top_k or vocabulary, vocabulary), top_p),
     )
     return tokens

@@ -36,7 +36,7 @@ def with_system(conversation: Conversation, system: str | None) -> Conversation:
     """One that has a system message keeps its own."""
     if system is None or conversation.messages[0]["role"] == "system":
         return conversation
-    messages = [{"role": "system", "content": system}, *conversation.messages]
+    messages: list[Message] = [{"role": "system", "content": system}, *conversation.messages]
     return Conversation(messages, tuple(index + 1 for index in conversation.answers), conversation.tools)
 
 
@@ -129,4 +129,5 @@ def _text(value: object, place: str) -> str:
 
 
 def _kind(value: object) -> str:
-    return {dict: "an object", list: "a list", str: "text"}.get(type(value), repr(value))
+    kinds: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+    return kinds.get(type(value), repr(value))

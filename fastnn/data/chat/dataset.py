@@ -53,7 +53,7 @@ class ChatDataset(SampleDataset):
         self.rows = {split: self._rows_of(part) for split, part in parts.items()}
         self.sizes = {split: len(rows) for split, rows in self.rows.items()}
         self.names = {split: [parts[split][row[0]].place for row in rows] for split, rows in self.rows.items()}
-        arrays = (array for split in ("train", "val") for each in parts[split] for array in each[1:])  # type: ignore[index]
+        arrays = (array for each in (*parts["train"], *parts["val"]) for array in (each.ids, each.trained))
         self.fingerprint = cache.fingerprint(str(len(parts["train"])), *arrays)
 
     def _rows_of(self, part: Sequence[Tokenized]) -> packing.Rows:

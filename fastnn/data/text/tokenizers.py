@@ -313,7 +313,7 @@ def chosen_name(configured: str | None, published: str | None, allow_other: bool
 
 def inherited(configured: str | None, earlier: Preprocessor | None, allow_other: bool = False) -> Tokenizer | None:
     """The tokenizer of the run that the model starts from, whose ids its weights stand on."""
-    own = earlier and earlier.tokenizer
+    own: Tokenizer | None = earlier.tokenizer if earlier else None
     if not own or configured is None:
         return own
     if configured in ("char", "bpe"):  # as the earlier run's config has it: that one is not learned again
