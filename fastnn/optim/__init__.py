@@ -4,6 +4,7 @@ from fastnn.optim import lr_scheduler
 from fastnn.optim.adam import Adam, AdamW, RAdam
 from fastnn.optim.adaptive import Adadelta, Adagrad, Lion, RMSprop
 from fastnn.optim.ema import EMA
+from fastnn.optim.fused import FusedOptimizer
 from fastnn.optim.lookahead import Lookahead
 from fastnn.optim.muon import Muon
 from fastnn.optim.optimizer import Optimizer
@@ -16,6 +17,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "FusedOptimizer",
     "Lion",
     "Lookahead",
     "Muon",

@@ -1,12 +1,12 @@
 """Adam; AdamW, which decays the weights apart from the gradient; and RAdam, which needs no warm-up."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from fastnn.ops.update import Rule
-from fastnn.optim.optimizer import Optimizer, Parameters, require_within
+from fastnn.optim.fused import FusedOptimizer
+from fastnn.optim.optimizer import Group, Parameters, require_within
 
 States = list[np.ndarray]
 
@@ -54,7 +54,7 @@ def adam_settings(betas: tuple[float, float], eps: float, weight_decay: float, d
     return [1 - first, 1 - second, *logs, require_within("eps", eps), *((0, decay) if decoupled else (decay, 0))]
 
 
-class Adam(Optimizer):
+class Adam(FusedOptimizer):
     rule = Rule("Adam", ("exp_avg", "exp_avg_sq"), adam)
 
     def __init__(
@@ -66,12 +66,12 @@ class Adam(Optimizer):
         weight_decay: float = 0,
         *,
         decoupled_weight_decay: bool = False,
-        **others: Any,
+        **others: object,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "decoupled_weight_decay": decoupled_weight_decay}, **others)
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         return adam_settings(group["betas"], group["eps"], group["weight_decay"], group["decoupled_weight_decay"])
 
 
@@ -83,7 +83,7 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        **others: Any,
+        **others: object,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, decoupled_weight_decay=True, **others)
 

@@ -1,15 +1,14 @@
 """RMSprop, Adagrad, Adadelta and Lion."""
 
-from typing import Any
-
 import numpy as np
 
 from fastnn.ops.update import Rule
 from fastnn.optim.adam import States
-from fastnn.optim.optimizer import Optimizer, Parameters, require_within
+from fastnn.optim.fused import FusedOptimizer
+from fastnn.optim.optimizer import Group, Parameters, require_within
 
 
-def _checked(group: dict[str, Any], *keys: str) -> list[float]:
+def _checked(group: Group, *keys: str) -> list[float]:
     return [require_within(key, group[key]) for key in keys]
 
 
@@ -24,7 +23,7 @@ def _rmsprop(value: np.ndarray, g: np.ndarray, states: States, settings: list[fl
     value -= lr * velocity
 
 
-class RMSprop(Optimizer):
+class RMSprop(FusedOptimizer):
     rule = Rule("RMSprop", ("square_avg", "momentum_buffer", "grad_avg"), _rmsprop)
 
     def __init__(
@@ -36,12 +35,12 @@ class RMSprop(Optimizer):
         weight_decay: float = 0,
         momentum: float = 0,
         centered: bool = False,
-        **others: Any,
+        **others: object,
     ) -> None:
         defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "momentum": momentum, "centered": centered}, **others)
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         rate = 1 - require_within("alpha", group["alpha"], below=1)
         return [rate, *_checked(group, "eps", "weight_decay", "momentum", "centered")]
 
@@ -53,7 +52,7 @@ def _adagrad(value: np.ndarray, g: np.ndarray, states: States, settings: list[fl
     value -= lr / (1 + (count - 1) * lr_decay) * g / (np.sqrt(total + initial) + eps)
 
 
-class Adagrad(Optimizer):
+class Adagrad(FusedOptimizer):
     rule = Rule("Adagrad", ("sum",), _adagrad)
 
     def __init__(
@@ -64,12 +63,12 @@ class Adagrad(Optimizer):
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
-        **others: Any,
+        **others: object,
     ) -> None:
         defaults = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
         super().__init__(params, {**defaults, "initial_accumulator_value": initial_accumulator_value}, **others)
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         return _checked(group, "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
 
@@ -82,7 +81,7 @@ def _adadelta(value: np.ndarray, g: np.ndarray, states: States, settings: list[f
     value -= lr * delta
 
 
-class Adadelta(Optimizer):
+class Adadelta(FusedOptimizer):
     rule = Rule("Adadelta", ("square_avg", "acc_delta"), _adadelta)
 
     def __init__(
@@ -92,11 +91,11 @@ class Adadelta(Optimizer):
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0,
-        **others: Any,
+        **others: object,
     ) -> None:
         super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}, **others)
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         return [1 - require_within("rho", group["rho"], below=1), *_checked(group, "eps", "weight_decay")]
 
 
@@ -108,7 +107,7 @@ def _lion(value: np.ndarray, g: np.ndarray, states: States, settings: list[float
     mean += rate2 * g
 
 
-class Lion(Optimizer):
+class Lion(FusedOptimizer):
     """Every weight moves by the learning rate, in the direction of a blend of its gradient and their average."""
 
     rule = Rule("Lion", ("exp_avg",), _lion)
@@ -118,6 +117,6 @@ class Lion(Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         first, second = (require_within("each of betas", beta, below=1) for beta in group["betas"])
         return [1 - first, 1 - second, *_checked(group, "weight_decay")]

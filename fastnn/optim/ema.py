@@ -11,7 +11,8 @@ from fastnn.core.backend import Array
 from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control
-from fastnn.optim.optimizer import Optimizer, require_within
+from fastnn.optim.fused import FusedOptimizer
+from fastnn.optim.optimizer import require_within
 
 # Until 1 / count falls to 1 - decay this is the plain mean, so the initial weights leave no trace.
 _SHARE = Formula(lambda count, least, applied: applied * np.maximum(least, 1 / np.maximum(count, 1)))
@@ -24,7 +25,9 @@ class EMA:
     Given the `optimizer`, it leaves out the steps that were skipped, and averages all its parameters in one kernel.
     """
 
-    def __init__(self, model_state: Mapping[str, Tensor], decay: float, optimizer: Optimizer | None = None) -> None:
+    def __init__(
+        self, model_state: Mapping[str, Tensor], decay: float, optimizer: FusedOptimizer | None = None
+    ) -> None:
         self.decay, self._live = require_within("decay", decay, below=1), dict(model_state)
         self._applied = optimizer.slot(Control.APPLIED) if optimizer else 1.0
         self._pairs: list[tuple[Array, Array]] = []

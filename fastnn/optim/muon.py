@@ -12,7 +12,8 @@ from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control, Rule, Segments
 from fastnn.optim.adam import States, adam, adam_settings
-from fastnn.optim.optimizer import Optimizer, Parameters, as_groups, require_within
+from fastnn.optim.fused import FusedOptimizer
+from fastnn.optim.optimizer import Group, Parameters, as_groups, require_within
 
 _NORMALISED = Formula(lambda x, squares, eps: x / np.maximum(np.sqrt(squares), eps))
 _MOVED = Formula(
@@ -47,7 +48,16 @@ def _orthogonalised(x: Array, coefficients: tuple[float, float, float], steps: i
     return x
 
 
-class Muon(Optimizer):
+def _split(params: Parameters) -> list[Group]:
+    groups = []
+    for group in as_groups(params):
+        for wanted in (True, False):
+            members = [each for each in group["params"] if wanted == (is_matrix(each) and group.get("use_muon", True))]
+            groups += [{**group, "params": members, "use_muon": wanted}] if members else []
+    return groups
+
+
+class Muon(FusedOptimizer):
     """Each group is split in two: its matrices, and the rest. `"use_muon": False` gives a whole group to AdamW."""
 
     rule = Rule("Muon", ("exp_avg", "direction_or_exp_avg_sq"), _muon)
@@ -67,18 +77,15 @@ class Muon(Optimizer):
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
     ) -> None:
-        groups = []
-        for group in as_groups(params):
-            for wanted in (True, False):
-                members = [
-                    each for each in group["params"] if wanted == (is_matrix(each) and group.get("use_muon", True))
-                ]
-                groups += [{**group, "params": members, "use_muon": wanted}] if members else []
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        super().__init__(groups, {**defaults, "eps": eps, "adamw_betas": adamw_betas, "adamw_eps": adamw_eps})
+        super().__init__(_split(params), {**defaults, "eps": eps, "adamw_betas": adamw_betas, "adamw_eps": adamw_eps})
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def add_param_group(self, param_group: Group) -> None:
+        for group in _split([param_group]):
+            super().add_param_group(group)
+
+    def settings_of(self, group: Group) -> list[float]:
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
             raise ValueError(f"adjust_lr_fn must be original or match_rms_adamw, not {group['adjust_lr_fn']!r}")
         for_adamw = adam_settings(group["adamw_betas"], group["adamw_eps"], group["weight_decay"], decoupled=True)

@@ -1,21 +1,29 @@
 """The `optimizer:` block, and the optimizer that it describes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+import builtins
+import functools
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from fastnn.config.base import Settings
+from fastnn.config import own_code
+from fastnn.config.arguments import parameters_of
+from fastnn.config.base import ConfigPath, Settings
 from fastnn.core.tensor import Tensor
-from fastnn.errors import UserError
+from fastnn.errors import HostReadError, UserError
 from fastnn.optim.adam import Adam, AdamW, RAdam
 from fastnn.optim.adaptive import Adadelta, Adagrad, Lion, RMSprop
+from fastnn.optim.fused import FusedOptimizer
 from fastnn.optim.lookahead import Lookahead
 from fastnn.optim.muon import Muon, is_matrix
-from fastnn.optim.optimizer import Optimizer
+from fastnn.optim.optimizer import Group, Optimizer
+from fastnn.optim.own import OwnOptimizer
 from fastnn.optim.patterns import matching
 from fastnn.optim.schedules import ConstantSchedule, ScheduleSettings, rate_function
 from fastnn.optim.sgd import SGD
+from fastnn.optim.structure import Recording, Structure, declared_structure, layers_above, recorded_structure
 
 __all__ = [
     "AdamWSettings",
@@ -25,6 +33,8 @@ __all__ = [
     "build_optimizer",
     "rate_function",
 ]
+
+logger = logging.getLogger("fastnn")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NotNegative = Annotated[float, Field(ge=0)]
@@ -64,15 +74,26 @@ class _Optimizer(Settings):
     """Decay norms, biases and other vectors too."""
     groups: tuple[GroupSettings, ...] = ()
     """Parameters with their own rate or decay."""
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    """Each layer's rate is this times that of the layer after it. The head keeps `lr`."""
     clip_value: Positive | None = None
     """The limit on each element of the gradient, after any `train.clip_norm`."""
     lookahead: LookaheadSettings | None = None
     """Wrap the optimizer in Lookahead; `{}` takes its defaults."""
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"type", "decay_all", "groups", "clip_value", "lookahead", "adamw"})
+        return self.model_dump(
+            exclude={"type", "decay_all", "groups", "layer_decay", "clip_value", "lookahead", "adamw"}
+        )
 
-    def special_options(self, named: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    def resolved(self) -> Self:
+        """With what only the optimizer's class can tell filled in."""
+        return self
+
+    def make(self, groups: list[Group]) -> FusedOptimizer:
+        return self.makes(groups, **self.arguments())
+
+    def special_options(self, named: Mapping[str, Tensor], structure: Callable[[], Structure]) -> dict[str, Group]:
         """By parameter name, further entries for its group."""
         return {}
 
@@ -194,19 +215,57 @@ class MuonSettings(_Optimizer):
     adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
     """How a matrix's shape scales its step. With `match_rms_adamw`, a rate that suits AdamW suits both parts."""
     adamw: str | list[str] | None = None
-    """Patterns for matrices to leave to AdamW. Default: the model's last layer."""
+    """Patterns for matrices to leave to AdamW. Default: those of the layers that no other follows."""
     adamw_betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's betas."""
     adamw_eps: Positive = 1e-8
     """AdamW's eps."""
 
-    def special_options(self, named: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    def special_options(self, named: Mapping[str, Tensor], structure: Callable[[], Structure]) -> dict[str, Group]:
         if self.adamw is None:
-            last_layer = list(named)[-1].rpartition(".")[0]
-            chosen = {name for name in named if name.rpartition(".")[0] == last_layer and is_matrix(named[name])}
+            chosen = {name for name in structure().heads if is_matrix(named[name])}
         else:
             chosen = matching(named, self.adamw, ("optimizer", "adamw"))
         return {name: {"use_muon": False} for name in chosen}
+
+
+class OwnSettings(_Optimizer):
+    """A subclass of `fastnn.optim.Optimizer`. Any other key is an argument of it."""
+
+    model_config = ConfigDict(extra="allow")
+    makes = OwnOptimizer
+    implied_by: ClassVar[str] = "class"
+
+    type: Literal["python"] = "python"
+    file: ConfigPath
+    """The Python file that holds the class."""
+    class_name: str = Field(alias="class")
+    """The class."""
+    lr: NotNegative = 1e-3
+    """The learning rate, at the schedule's peak. Default: the class's own."""
+    weight_decay: NotNegative = 0.0
+    """How strongly weights are pulled towards zero. Default: the class's own."""
+
+    def _class(self) -> builtins.type[Optimizer]:
+        return own_code.find_class(self.file, self.class_name, Optimizer, ("optimizer",))
+
+    def resolved(self) -> Self:
+        defaults = {name: each.default for name, each in parameters_of(self._class()).items()}
+        unset = {"lr", "weight_decay"} - self.model_fields_set
+        return self.model_copy(
+            update={key: defaults[key] for key in unset if isinstance(defaults.get(key), int | float)}
+        )
+
+    def make(self, groups: list[Group]) -> FusedOptimizer:
+        own, options = self._class(), dict(self.model_extra or {})
+        if any(group["weight_decay"] for group in groups):  # an error, unless the class takes it
+            options["weight_decay"] = self.weight_decay
+
+        def construct(groups: list[Group]) -> Optimizer:
+            offered = {next(iter(parameters_of(own))): groups, "lr": self.lr, "weight_decay": self.weight_decay}
+            return own_code.construct(self.file, own, options, ("optimizer",), offered)
+
+        return OwnOptimizer(groups, construct, self.file)
 
 
 OptimizerSettings = Annotated[
@@ -218,14 +277,23 @@ OptimizerSettings = Annotated[
     | AdagradSettings
     | AdadeltaSettings
     | LionSettings
-    | MuonSettings,
+    | MuonSettings
+    | OwnSettings,
     Field(discriminator="type"),
 ]
 
 
-def build_optimizer(settings: OptimizerSettings, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
-    """An optimizer for those of the parameters that require a gradient. Move them to their device first."""
-    named = dict(named_parameters)
+def build_optimizer(
+    settings: OptimizerSettings,
+    named_parameters: Iterable[tuple[str, Tensor]],
+    record: Callable[[], Recording] | None = None,
+) -> FusedOptimizer:
+    """An optimizer for those of the parameters that require a gradient. Move them to their device first.
+
+    `record` lists the ops from a batch to its loss. It is called only if a setting depends on the model's graph.
+    """
+    named, settings = dict(named_parameters), settings.resolved()
+    structure = functools.cache(lambda: _structure(named, record))
     if not any(parameter.requires_grad for parameter in named.values()):
         raise UserError("the model has no parameter to train: add a layer with weights, or freeze less", ("model",))
     chosen: dict[str, GroupSettings] = {}
@@ -234,24 +302,35 @@ def build_optimizer(settings: OptimizerSettings, named_parameters: Iterable[tupl
         if not (names := matching(named, group.match, key) - chosen.keys()):
             raise UserError("earlier groups take all of this group's parameters: put it before them", key)
         chosen |= dict.fromkeys(names, group)
-    special = settings.special_options(named)
+    special = settings.special_options(named, structure)
+    above = layers_above(named, structure().order) if settings.layer_decay < 1 else dict.fromkeys(named, 0)
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for name, parameter in named.items():
         if parameter.requires_grad:
-            options = _options(settings, chosen.get(name), parameter) | special.get(name, {})
+            options = _options(settings, chosen.get(name), parameter, above[name]) | special.get(name, {})
             groups.setdefault(tuple(options.items()), {**options, "params": []})["params"].append(parameter)
     try:
-        optimizer = settings.makes(groups.values(), **settings.arguments())
+        optimizer = settings.make(list(groups.values()))
+    except UserError:
+        raise
     except ValueError as error:
         raise UserError(str(error), ("optimizer",)) from error
     optimizer.clip_value = settings.clip_value
     return Lookahead(optimizer, settings.lookahead.k, settings.lookahead.alpha) if settings.lookahead else optimizer
 
 
-def _options(settings: _Optimizer, group: GroupSettings | None, parameter: Tensor) -> dict[str, Any]:
+def _structure(named: Mapping[str, Tensor], record: Callable[[], Recording] | None) -> Structure:
+    try:
+        return recorded_structure(named, record()) if record else declared_structure(named)
+    except HostReadError:
+        logger.warning("The model cannot be recorded, so the optimizer takes its layers in their declared order.")
+        return declared_structure(named)
+
+
+def _options(settings: _Optimizer, group: GroupSettings | None, parameter: Tensor, layers_after: int) -> Group:
     group = group or GroupSettings(match="*")
     decays = settings.decay_all or (parameter.ndim > 1 and getattr(parameter, "role", None) != "norm")
     return {
-        "lr": (settings.lr if group.lr is None else group.lr) * group.lr_scale,
+        "lr": (settings.lr * settings.layer_decay**layers_after if group.lr is None else group.lr) * group.lr_scale,
         "weight_decay": settings.weight_decay * decays if group.weight_decay is None else group.weight_decay,
     }

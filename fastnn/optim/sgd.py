@@ -1,11 +1,10 @@
 """Stochastic gradient descent, with momentum."""
 
-from typing import Any
-
 import numpy as np
 
 from fastnn.ops.update import Rule
-from fastnn.optim.optimizer import Optimizer, Parameters, require_within
+from fastnn.optim.fused import FusedOptimizer
+from fastnn.optim.optimizer import Group, Parameters, require_within
 
 
 def _sgd(
@@ -24,7 +23,7 @@ def _sgd(
     value -= lr * (g + momentum * velocity if nesterov else velocity)
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     rule = Rule("Sgd", ("momentum_buffer",), _sgd)
 
     def __init__(
@@ -35,12 +34,12 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
-        **others: Any,
+        **others: object,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov}, **others)
 
-    def settings_of(self, group: dict[str, Any]) -> list[float]:
+    def settings_of(self, group: Group) -> list[float]:
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs momentum, and no dampening")
         return [require_within(key, group[key]) for key in ("momentum", "dampening", "weight_decay", "nesterov")]

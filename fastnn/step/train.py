@@ -16,7 +16,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.clock import StepTable, write_step_row
 from fastnn.ops.update import Control, GradScaling
-from fastnn.optim import Optimizer
+from fastnn.optim import FusedOptimizer
 from fastnn.step.compile import Compiled
 from fastnn.step.options import Compute
 
@@ -63,7 +63,7 @@ class TrainStep:
     def __init__(
         self,
         loss: Callable[..., Sequence[Tensor]],
-        optimizer: Optimizer,
+        optimizer: FusedOptimizer,
         batches: BatchSource,
         compute: Compute,
         *,
@@ -101,7 +101,7 @@ class TrainStep:
         self.history = self.backend.upload(np.zeros((HISTORY, len(Control)), dtype))
         self.seek(0)
         self._record()
-        replayed = compute.replay and self.loss.recordable
+        replayed = compute.replay and self.loss.recordable and optimizer.replayable
         self._launch = self.backend.replayable(self.work) if replayed else self.work
 
     def seek(self, step: int) -> None:

@@ -17,7 +17,7 @@ from fastnn.data.base import Batches, Dataset
 from fastnn.errors import ShapeError, UserError
 from fastnn.nn import Module
 from fastnn.nn.objective import Objective, build_objective
-from fastnn.optim import EMA, Optimizer
+from fastnn.optim import EMA, FusedOptimizer
 from fastnn.optim.settings import build_optimizer, rate_function
 from fastnn.step.options import Compute, choose_precision
 from fastnn.step.train import TrainStep
@@ -42,7 +42,7 @@ class TrainSetup:
     batches: Batches
     model: Module
     objective: Objective
-    optimizer: Optimizer
+    optimizer: FusedOptimizer
     ema: EMA | None
     step: TrainStep
     total_steps: int

@@ -26,7 +26,7 @@ logger = logging.getLogger("fastnn")
 AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and a resumed run chooses again
 # The weights, the optimizer's state, the sample order and the best so far stand on these.
 _FIXED = [
-    *[("model",), ("seed",), ("optimizer", "type"), ("data", "type"), ("train", "best_metric")],
+    *[("model",), ("seed",), ("optimizer", "type"), ("optimizer", "class"), ("data", "type"), ("train", "best_metric")],
     # A new split would evaluate the model on what it has trained on.
     *[("data", key) for key in ("val_fraction", "split_seed", "folds", "fold", "group")],
     # The checkpoint's preprocessor holds these, whatever the config says.

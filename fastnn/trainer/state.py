@@ -53,6 +53,7 @@ class LiveState:
         values, states = later(flat.values), later(flat.states) if flat.states.size else tuple
         tensors = [tensor for file in self.files.values() for tensor in file.values()]
         loose = {tensor: self._read_later(tensor) for tensor in tensors if tensor not in self._places}
+        host_state = self.parts.optimizer.host_state()
 
         def read() -> Files:
             buffers = [values(), *states()]
@@ -63,7 +64,8 @@ class LiveState:
                 buffer, index = self._places[tensor]
                 return flat.view(buffers[buffer], index)
 
-            return {file: {name: on_host(each) for name, each in own.items()} for file, own in self.files.items()}
+            files = {file: {name: on_host(each) for name, each in own.items()} for file, own in self.files.items()}
+            return {**files, OPTIMIZER: files[OPTIMIZER] | host_state}
 
         return read
 
@@ -86,6 +88,7 @@ class LiveState:
             if name not in values or values[name].shape != tensor.shape:
                 raise UserError(f"the checkpoint's optimizer has no state that fits {name}", ("optimizer",))
             tensor.copy_(values[name])
+        self.parts.optimizer.load_host_state(values)
         if self.parts.ema and saved.averages is not None:
             for name, tensor in self.parts.ema.state_tensors().items():
                 if name in saved.averages:

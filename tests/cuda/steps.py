@@ -120,5 +120,5 @@ def touch_the_other_kernels():
     packed, crops = step.backend.upload(np.zeros(3, np.uint8)), step.backend.upload(np.array([[0, 1, 1]]))
     resize_crops(packed, crops, "bicubic", step.backend.empty((1, 2, 2, 3), np.uint8))
     for each in vars(fastnn.optim).values():
-        if isinstance(each, type) and issubclass(each, fastnn.optim.Optimizer) and "rule" in vars(each):
+        if isinstance(each, type) and issubclass(each, fastnn.optim.FusedOptimizer) and "rule" in vars(each):
             make_step("cnn", "cuda", "bf16", optimizer=each)[1].run(eagerly=True)

@@ -120,6 +120,9 @@ def test_refusals():
     with pytest.raises(TypeError, match="no argument `momentum`"):
         optim.AdamW(model.parameters(), momentum=0.9)
     optimizer = optim.AdamW(model.parameters(), fused=True)
+    optimizer.step()
+    with pytest.raises(NotImplementedError, match="second optimizer"):
+        optimizer.add_param_group({"params": fastnn.ones(1, requires_grad=True)})
     model.double()
     with pytest.raises(RuntimeError, match=r"model.to\(...\) first"):
         optimizer.step()

@@ -18,6 +18,7 @@ from tests.cuda.steps import FixedBatches
 from tests.ops.reference import normal
 
 TYPES = [each.model_fields["type"].default for each in get_args(get_args(OptimizerSettings)[0])]
+TYPES.remove("python")
 EVERYTHING = {"type": "muon", "lr": 0.05, "lookahead": {"k": 2}, "clip_value": 0.05}
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from fastnn.core import arrays, autograd
 from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
-from fastnn.optim import Optimizer
+from fastnn.optim import FusedOptimizer
 from fastnn.optim.flat import FlatBuffers
 from fastnn.step.options import Compute
 from fastnn.step.train import BatchSource, TrainStep
@@ -52,7 +52,7 @@ class ParallelStep(TrainStep):
     def __init__(
         self,
         loss: Callable[..., Sequence[Tensor]],
-        optimizer: Optimizer,
+        optimizer: FusedOptimizer,
         batches: BatchSource,
         compute: Compute,
         *,
