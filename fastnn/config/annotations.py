@@ -1,5 +1,10 @@
 """What a field's type annotation accepts."""
 
+import ast
+import functools
+import inspect
+import itertools
+import textwrap
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -83,6 +88,25 @@ def fields(block: type[BaseModel]) -> dict[str, FieldInfo]:
     if not block.__pydantic_complete__:
         block.model_rebuild()
     return {info.alias or name: info for name, info in block.model_fields.items()}
+
+
+@functools.cache
+def help_texts(block: type[BaseModel]) -> dict[str, str]:
+    """The fields' docstrings, by the name that a config uses.
+
+    Pydantic can find them too, but only as each class is made, which would take a sixth of a run's start.
+    """
+    texts = {}
+    for base in reversed(block.__mro__[: block.__mro__.index(BaseModel)]):
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        except (OSError, TypeError, SyntaxError):  # the class was made by a function, or in a notebook
+            continue
+        for pair in itertools.pairwise(getattr(definition, "body", ())):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in block.model_fields:
+                    texts[block.model_fields[name].alias or name] = inspect.cleandoc(text)
+    return texts
 
 
 def type_names(block: type[BaseModel]) -> list[Any]:

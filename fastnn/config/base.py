@@ -12,9 +12,7 @@ from fastnn.errors import UserError
 class Settings(BaseModel):
     """A field's docstring is its help text, in the JSON Schema and the reference."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     # Groups of keys that replace one another, such as steps and epochs: an override of one drops the others.
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fastnn.config.annotations import accepts, all_keys, fields, type_names
+from fastnn.config.annotations import accepts, all_keys, fields, help_texts, type_names
 from fastnn.config.convert import Converter
 from fastnn.config.nodes import dotted
 from fastnn.config.problems import ConfigError, Problem, likely
@@ -121,7 +121,7 @@ def _missing(key: Key, converter: Converter) -> Problem:
     info = fields(block).get(key[-1]) if block else None
     if choices := choices or (accepts(info).choices if info else []):
         return Problem(key, f"is missing: give one of {', '.join(map(str, choices))}")
-    about = (info.description or "").partition("\n")[0].rstrip(".") if info else ""
+    about = help_texts(block).get(str(key[-1]), "").partition("\n")[0].rstrip(".") if block else ""
     return Problem(key, f"is missing ({about[:1].lower()}{about[1:]})" if about else "is missing")
 
 

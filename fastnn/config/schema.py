@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from fastnn.config.annotations import accepts, fields
+from fastnn.config.annotations import accepts, fields, help_texts
 
 _TEXT = {"type": "string"}
 
@@ -17,6 +17,12 @@ class _AsWritten(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        for name, text in help_texts(schema["cls"]).items():
+            described["properties"].get(name, {}).setdefault("description", text)
+        return described
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
         """A block without `type` fits several members, so anyOf; and `optimizer: sgd` is short for its type."""
