@@ -1,6 +1,5 @@
 """What is installed, what is missing, and the command that mends it."""
 
-import ctypes
 import platform
 import shlex
 import sys
@@ -95,17 +94,6 @@ def _described(device: str) -> str:
     return ", ".join([facts.pop("name"), memory, *(f"{name} {value}" for name, value in facts.items())])
 
 
-def _driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs. It is asked directly, since CuPy may be what is missing."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    failed = driver.cuDriverGetVersion(ctypes.byref(version))
-    return None if failed else (version.value // 1000, version.value % 1000 // 10)
-
-
 def _has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
     return any(
         (vendor.read_text().strip(), vendor.with_name("class").read_text()[:4]) == _NVIDIA_DISPLAY_CONTROLLER
@@ -114,7 +102,7 @@ def _has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
 
 
 def _gpu() -> Iterator[Finding]:
-    driver = _driver_cuda_version()
+    driver = cuda.driver_version()
     if driver is None and _has_nvidia_card():
         mend = f"{_GET_A_DRIVER}; in a container, start it with --gpus all"
         yield Finding("problem", "driver", "this machine has an NVIDIA card, but no driver for it was found", mend)

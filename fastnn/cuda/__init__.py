@@ -1,7 +1,9 @@
 """The CUDA backend. Importing this package loads nothing; CuPy is loaded when a GPU is first asked about."""
 
+import ctypes
 import functools
 import importlib.util
+import sys
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Backend, get_backend
@@ -34,6 +36,17 @@ _OLDEST_CAPABILITY = 75  # NVRTC 13 compiles for nothing older
 _selected = 0
 
 
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs. It is asked directly: CuPy may be missing, and is slow to import."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    failed = driver.cuDriverGetVersion(ctypes.byref(version))
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
 @functools.cache
 def probe() -> tuple[int, str]:
     """The number of usable GPUs and, if that is 0, why."""
@@ -44,6 +57,8 @@ def probe() -> tuple[int, str]:
     ]:
         if importlib.util.find_spec(module) is None:
             return 0, f"{package} is not installed (the `cuda` extra brings it)"
+    if driver_version() is None:
+        return 0, "no NVIDIA driver is installed"
     from fastnn.cuda.runtime import count_devices
 
     return count_devices()

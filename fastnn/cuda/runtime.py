@@ -23,8 +23,6 @@ _LARGEST_STAGED = 64 << 20  # bytes; pinning more costs more than it saves
 
 def count_devices() -> tuple[int, str]:
     try:
-        if not cudart.driverGetVersion():
-            return 0, "no NVIDIA driver is installed"
         return cudart.getDeviceCount(), ""
     except cudart.CUDARuntimeError as error:
         return 0, f"no usable NVIDIA driver or GPU was found ({error})"

@@ -1,7 +1,7 @@
 """Recurrent layers."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
@@ -9,10 +9,12 @@ from fastnn.nn import functional as F
 from fastnn.nn.arguments import refuse
 from fastnn.nn.linear import fan_in_parameter
 from fastnn.nn.module import Module
-from fastnn.ops.constructors import arange
+from fastnn.nn.utils.rnn import PackedSequence
 from fastnn.ops.functions import stack
 from fastnn.ops.recurrent import Gru, Lstm, Rnn
 from fastnn.ops.shape import cat
+
+Sequences = TypeVar("Sequences", Tensor, PackedSequence)
 
 
 class _Weights(NamedTuple):
@@ -28,9 +30,6 @@ class _Weights(NamedTuple):
 
 
 class _Recurrent(Module):
-    """`forward` also takes `lengths`, one for each sample. Past its length a sample's outputs are zeros, its last
-    states are those at its length, and its reverse direction starts there."""
-
     gates: ClassVar[int]
     state_count: ClassVar[int]
 
@@ -63,19 +62,26 @@ class _Recurrent(Module):
         """One layer in one direction: every hidden state, and an LSTM's last cell state."""
         raise NotImplementedError
 
-    def _run(self, x: Tensor, given: Sequence[Tensor], lengths: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    def _run(self, x: Sequences, given: Sequence[Tensor]) -> tuple[Sequences, list[Tensor]]:
+        if isinstance(x, PackedSequence):
+            outputs, states = self._through_layers(x.padded, given, active := x.active())
+            return PackedSequence(outputs.where(active.unsqueeze(2), 0.0), x.lengths), states
         if x.ndim == 2:
-            batched = x.unsqueeze(0 if self.batch_first else 1)
-            outputs, states = self._run(batched, [each.unsqueeze(1) for each in given], lengths)
-            return outputs.squeeze(0 if self.batch_first else 1), [each.squeeze(1) for each in states]
+            outputs, states = self._through_layers(x.unsqueeze(1), [each.unsqueeze(1) for each in given])
+            return outputs.squeeze(1), [each.squeeze(1) for each in states]
+        outputs, states = self._through_layers(x.transpose(0, 1) if self.batch_first and x.ndim == 3 else x, given)
+        return outputs.transpose(0, 1) if self.batch_first else outputs, states
+
+    def _through_layers(
+        self, x: Tensor, given: Sequence[Tensor], active: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`x` is (steps, batch, features)."""
         if x.ndim != 3:
             raise ShapeError(f"{type(self).__name__} needs sequences of vectors, and got shape {x.shape}")
-        x = x.transpose(0, 1) if self.batch_first else x
         shape = (self.num_layers * len(self._directions), x.shape[1], self.hidden_size)
         starts = given or [x.new_zeros(shape)] * self.state_count
         if [each.shape for each in starts] != [shape] * self.state_count:
             raise ShapeError(f"{type(self).__name__} needs {self.state_count} first state(s) of shape {shape}")
-        active = None if lengths is None else self._active_steps(x, lengths)
         ends: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, both = F.dropout(x, self.dropout, self.training) if layer else x, []
@@ -87,13 +93,7 @@ class _Recurrent(Module):
                 both.append(outputs[::-1] if direction else outputs)
                 ends.append([outputs[-1], *cell])
             x = cat(both, 2) if self.bidirectional else both[0]
-        x = x if active is None else x.where(active.unsqueeze(2), 0.0)
-        return x.transpose(0, 1) if self.batch_first else x, [stack(each) for each in zip(*ends, strict=True)]
-
-    def _active_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
-        if lengths.shape != x.shape[1:2]:
-            raise ShapeError(f"{type(self).__name__} needs {x.shape[1]} lengths, and got shape {lengths.shape}")
-        return arange(x.shape[0], device=x.device).unsqueeze(1) < lengths.to(x.device)
+        return x, [stack(each) for each in zip(*ends, strict=True)]
 
     def flatten_parameters(self) -> None:
         """Ported models call this; the weights need no packing here."""
@@ -103,9 +103,9 @@ class LSTM(_Recurrent):
     gates, state_count = 4, 2
 
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Tensor | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        outputs, (hidden, cell) = self._run(input, hx or (), lengths)
+        self, input: Sequences, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Sequences, tuple[Tensor, Tensor]]:
+        outputs, (hidden, cell) = self._run(input, hx or ())
         return outputs, (hidden, cell)
 
     def _scan(self, x: Tensor, weights: _Weights, starts: list[Tensor], active: Tensor | None) -> list[Tensor]:
@@ -116,10 +116,8 @@ class LSTM(_Recurrent):
 class _OneState(_Recurrent):
     state_count = 1
 
-    def forward(
-        self, input: Tensor, hx: Tensor | None = None, *, lengths: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        outputs, (hidden,) = self._run(input, () if hx is None else [hx], lengths)
+    def forward(self, input: Sequences, hx: Tensor | None = None) -> tuple[Sequences, Tensor]:
+        outputs, (hidden,) = self._run(input, () if hx is None else [hx])
         return outputs, hidden
 
 

@@ -22,7 +22,7 @@ def machine(monkeypatch):
             return dict(packages).get(name, None if name.startswith(("cu", "nv")) else real_version(name))
 
         monkeypatch.setattr(doctor, "_version", version)
-        monkeypatch.setattr(doctor, "_driver_cuda_version", lambda: driver)
+        monkeypatch.setattr(doctor.cuda, "driver_version", lambda: driver)
         monkeypatch.setattr(doctor, "_has_nvidia_card", lambda: card)
         monkeypatch.setattr(doctor.cuda, "probe", lambda: (0, "no GPU answers"))
         result = CliRunner().invoke(cli, ["doctor"])

@@ -99,7 +99,8 @@ def test_recurrent_layers_take_first_states_and_pass_gradients_to_them():
 def test_recurrent_layers_stop_at_each_samples_length(name):
     layer = getattr(nn, name)(3, 4, 2, batch_first=True, bidirectional=True)
     x, lengths = fastnn.randn(3, 5, 3), [2, 5, 1]
-    outputs, states = layer(x, lengths=fastnn.tensor(lengths))
+    packed, states = layer(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))
+    outputs, _ = nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
     for sample, length in enumerate(lengths):
         alone, its_states = layer(x[sample, :length])
         np.testing.assert_allclose(outputs[sample, :length].numpy(), alone.numpy(), atol=1e-6)

@@ -3,6 +3,8 @@
 import math
 from numbers import Integral
 
+import numpy as np
+
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.ops.attention import Attention
@@ -33,27 +35,39 @@ def scaled_dot_product_attention(
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError(f"attention needs sequences of vectors, and got {query.shape}, {key.shape}, {value.shape}")
     op = Attention(is_causal, scale, dropout_op(dropout_p), window and int(window))
-    if query.ndim >= 4 and key.ndim >= 3 and key.shape[-3] not in (1, query.shape[-3]) and not enable_gqa:
-        raise ShapeError(f"attention: {query.shape[-3]} query heads and {key.shape[-3]} key heads need enable_gqa")
-    shape, inputs = (*query.shape[:-1], value.shape[-1]), [query, key, value, attn_mask]
-    if query.ndim < 4:  # no axis of heads
-        inputs = [each.unsqueeze(-3) if each is not None and each.ndim >= 2 else each for each in inputs]
-    q, k, v = (_with_one_batch_axis(each, inputs[0]) for each in inputs[:3])
-    mask = inputs[3]
-    if mask is not None and query.ndim > 4 and mask.ndim > 3:
-        mask = mask.reshape(mask.shape[-3:]) if max(mask.shape[:-3]) == 1 else _with_one_batch_axis(mask, query)
-    if documents is None:
-        result = apply(op, q, k, v, mask)
-    else:
-        result = apply(op, q, k, v, mask, documents if documents.ndim == 2 else documents.reshape(-1, q.shape[2]))
-    return result if query.ndim == 4 else result.reshape(shape)
+    lead = _leading_axes(query, key, value, enable_gqa)
+    has_heads = len(lead) > 1 or (enable_gqa and len(lead) == 1)
+    batch, heads = (lead[:-1], lead[-1]) if has_heads else (lead, 1)
+
+    def four_axes(x: Tensor, heads: int | None = None) -> Tensor:
+        """With the batch's axes broadcast and merged."""
+        x = x if has_heads else x.unsqueeze(-3)
+        shape = (*batch, heads or (1, *x.shape)[-3], *x.shape[-2:])
+        x = x if x.shape == shape else x.expand(*shape)
+        return x if x.ndim == 4 else x.reshape(math.prod(batch), *shape[-3:])
+
+    mask = attn_mask
+    if mask is not None and mask.ndim > 2 and len(lead) != 2:
+        shared = has_heads and math.prod(mask.shape[:-3]) == 1  # and so not to be repeated
+        mask = mask.reshape(mask.shape[-3:]) if shared else four_axes(mask)
+    inputs = [four_axes(query, heads), four_axes(key), four_axes(value), mask]
+    if documents is not None:
+        inputs.append(documents if documents.ndim == 2 else documents.reshape(-1, documents.shape[-1]))
+    result = apply(op, *inputs)
+    return result if len(lead) == 2 else result.reshape(*lead, *result.shape[2:])
 
 
-def _with_one_batch_axis(x: Tensor, query: Tensor) -> Tensor:
-    """Broadcast to the query's axes before the heads, and merge those."""
-    batch, inner = query.shape[:-3], (1, *x.shape)[-3:]
-    x = x if x.shape == (*batch, *inner) else x.expand(*batch, *inner)
-    return x if x.ndim == 4 else x.reshape(math.prod(batch), *inner)
+def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+    """The result's, before its length and width."""
+    leads = [each.shape[:-2] for each in (query, key, value)]
+    if enable_gqa and query.ndim > 2:
+        leads[1:] = [(*lead[:-1], 1) for lead in leads[1:]]
+    try:
+        return np.broadcast_shapes(*leads)
+    except ValueError:
+        hint = "" if enable_gqa else "; fewer key heads than query heads need enable_gqa"
+        shapes = f"queries {query.shape}, keys {key.shape} and values {value.shape}"
+        raise ShapeError(f"attention: {shapes} do not broadcast{hint}") from None
 
 
 def rotary(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
