@@ -53,7 +53,7 @@ def diagnose(error: BaseException) -> tuple[int, str]:
         asked = f" ({error})" if str(error) else ""
         return (
             FAILED,
-            f"out of memory{asked}: raise train.accumulate to run each batch in pieces, or use a smaller model",
+            f"out of memory{asked}: raise train.accumulate to run each batch in micro-batches, or use a smaller model",
         )
     if isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)

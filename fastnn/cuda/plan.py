@@ -14,7 +14,7 @@ class Plan:
 
 
 class Launchable:
-    """A frozen dataclass that says all there is to know before the pointers: a kernel, a product, a convolution."""
+    """A frozen dataclass that says all there is to know before the pointers: a kernel, a GEMM, a convolution."""
 
     @property
     def label(self) -> str:

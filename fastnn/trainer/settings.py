@@ -83,9 +83,9 @@ class TrainSettings(Settings):
 
 class ComputeSettings(Settings):
     convolution: Literal["auto", "explicit"] = "auto"
-    """`explicit` is our im2col and a matrix product; `auto` takes the fastest form that the device has."""
+    """`explicit` is our im2col and a GEMM; `auto` takes the fastest form that the device has."""
     attention: Literal["auto", "explicit"] = "auto"
-    """`explicit` is batched matrix products and a softmax; `auto` takes a fused form where there is one."""
+    """`explicit` is batched GEMMs and a softmax; `auto` takes a fused form where there is one."""
     generation: Literal["auto", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx"] = "auto"
     """Choose kernels as for this generation of GPU, to try its routes on another card."""
     fusion: bool = True

@@ -1,4 +1,4 @@
-"""Matrix products with GELU, or its derivative, built in: `kernels/feed_forward.cu`. For Hopper cards."""
+"""GEMMs with GELU, or its derivative, built in: `kernels/feed_forward.cu`. For Hopper cards."""
 
 from typing import Any
 
