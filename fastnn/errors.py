@@ -25,6 +25,10 @@ class RunError(RuntimeError):
     """The run or the check failed: divergence, a full disk, a wrong gradient (exit status 1)."""
 
 
+class LoaderError(RunError):
+    """Data that was there at the start can no longer be loaded."""
+
+
 class ShapeError(ValueError):
     """An op was given inputs whose shapes, dtypes or devices do not fit it."""
 

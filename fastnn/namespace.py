@@ -102,13 +102,17 @@ __all__ = [
 
 def __getattr__(name: str) -> _typing.Any:
     """`fastnn.exp(x)` and its kin, which are a tensor's methods."""
+    if name == "Task":  # it needs much that a plain loop does not
+        from fastnn.tasks import Task
+
+        return Task
     if name in _functions.METHODS:
         return _functions.as_function(name)
     raise AttributeError(f"fastnn has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_functions.METHODS]
+    return [*globals(), *_functions.METHODS, "Task"]
 
 
 def train(*arguments: _typing.Any, **options: _typing.Any) -> _typing.Any:

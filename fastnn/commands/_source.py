@@ -8,9 +8,7 @@ SOURCE_HELP = (
     "SOURCE is a run folder (its best checkpoint), a checkpoint, a Hugging Face or PEFT folder, or hf:OWNER/NAME."
 )
 
-trust_code = click.option(
-    "--trust-code", is_flag=True, help="Run the Python file that a `model.file` checkpoint holds."
-)
+trust_code = click.option("--trust-code", is_flag=True, help="Run the Python files that a checkpoint holds or names.")
 base = click.option("--base", metavar="SOURCE", help="Where an adapter's base model is, if it has moved.")
 
 

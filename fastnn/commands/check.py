@@ -2,6 +2,8 @@ import shlex
 
 import click
 
+from fastnn.commands._source import trust_code
+
 
 @click.command()
 @click.option("--config", "source", required=True, metavar="FILE", help="A YAML file, or the name of a recipe.")
@@ -9,10 +11,11 @@ import click
     "--show", type=click.IntRange(0), default=0, metavar="N", help="Print N samples, with the trained tokens marked."
 )
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(source: str, show: int, overrides: tuple[str, ...]) -> None:
+@trust_code
+def command(source: str, show: int, trust_code: bool, overrides: tuple[str, ...]) -> None:
     """Validate a config and its data, and show each layer's shape and parameters.
 
-    It does all that `train` does before the first step, and makes no run folder.
+    It does all that `train` does up to the end of the first step, and makes no run folder.
     """
     from fastnn.check.preflight import preflight
     from fastnn.config import load
@@ -20,6 +23,6 @@ def command(source: str, show: int, overrides: tuple[str, ...]) -> None:
 
     loaded = load(source, RunConfig, overrides)
     with loaded.located():
-        for paragraph in preflight(loaded.settings, show):
+        for paragraph in preflight(loaded.settings, show, trust_code):
             click.echo(paragraph + "\n")
     click.echo(f"All is well. Next: {shlex.join(['fastnn', 'train', '--config', source, *overrides])}")

@@ -9,8 +9,8 @@ import click
 def command(folders: tuple[str, ...], as_json: bool) -> None:
     """Show runs in one table, with only the settings that differ.
 
-    Each DIR is a run, or a folder of runs. Finished runs that differ only in their seeds share a row, which gives
-    their mean and standard deviation.
+    Each DIR is a run, or a folder of runs. Finished runs that differ only in their seeds and folds share a row,
+    which gives their mean and standard deviation.
     """
     from fastnn.experiments.compare import as_text, compare
     from fastnn.experiments.runs import find_runs

@@ -9,13 +9,14 @@ from fastnn.errors import WRONG_INPUT, RunError, UserError
 
 @click.command()
 @click.option("--config", "source", required=True, metavar="FILE", help="A YAML file, or the name of a recipe.")
-@click.option("--grid", "grids", required=True, multiple=True, metavar="KEY=A,B,C", help="Values to try. Repeatable.")
+@click.option("--grid", "grids", multiple=True, metavar="KEY=A,B,C", help="Values to try. Repeatable.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="By default runs/NAME-sweep.")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tuple[str, ...]) -> None:
     """Train every combination of some settings, and compare them.
 
-    Run again, it resumes what was interrupted and skips what is done.
+    With data.folds and no data.fold, each is trained on every fold. Run again, it resumes what was interrupted and
+    skips what is done.
     """
     from fastnn.experiments import compare
     from fastnn.experiments.grid import plan

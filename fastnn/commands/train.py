@@ -59,23 +59,18 @@ def _refuse_bare_name(arguments: tuple[str, ...]) -> None:
 
 
 def _closing_lines(result: "Result") -> Iterator[str]:
+    from fastnn.tasks import TASKS
     from fastnn.trainer.progress import duration, metrics_text
-
-    def scores(loss: float | None, accuracy: float | None) -> str:
-        return metrics_text(
-            {key: value for key, value in [("loss", loss), ("accuracy", accuracy)] if value is not None}
-        )
 
     ended = "Stopped early" if result.stopped_early else "Finished" if result.status == "finished" else "Stopped"
     time = f" after {duration(result.seconds)}" if result.seconds else ""
     pace = f" ({result.step_ms:,.2f} ms a step)" if result.step_ms else ""
     yield f"{ended} at step {result.step:,} of {result.steps:,}{time}{pace}."
     rows: list[tuple[str, object]] = []
-    if result.val_loss is not None:
-        rows.append(("Validation", scores(result.val_loss, result.val_accuracy)))
+    if result.metrics:
+        rows.append(("Validation", metrics_text(result.metrics)))
     if result.best_checkpoint:
-        by_loss = result.best_metric == "loss"
-        best = scores(result.best_val_loss, None) if by_loss else scores(None, result.best_val_accuracy)
+        best = metrics_text({name: value for name, value in result.best.items() if name == result.best_metric})
         rows.append(("Best", f"{best}, in {result.best_checkpoint}"))
     if result.last_checkpoint != result.best_checkpoint:
         rows.append(("Last", result.last_checkpoint))
@@ -84,7 +79,7 @@ def _closing_lines(result: "Result") -> Iterator[str]:
     folder = shlex.quote(str(result.folder))
     if result.status != "finished":
         rows.append(("Next", f"fastnn train --resume {folder}"))
-    elif result.task == "language_model":
+    elif result.task in TASKS and TASKS[result.task].writes_text:
         rows.append(("Next", f"fastnn generate {folder} --prompt TEXT"))
     else:
         rows.append(("Next", f"fastnn predict {folder} INPUT..."))

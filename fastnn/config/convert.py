@@ -97,11 +97,14 @@ def _default_type(annotation: Any) -> Any:
 def _choose(
     blocks: list[type[BaseModel]], entries: dict[str, Node], default_type: Any, place: Place
 ) -> type[BaseModel] | None:
-    """The block that `entries` is meant to be. A missing `type` is filled in from the field's default."""
+    """The block that `entries` is meant to be. A missing `type` is one that a key implies, or the default."""
     if len(blocks) <= 1:
         return blocks[0] if blocks else None
     if not all(map(type_names, blocks)):
         return max(blocks, key=lambda block: len(entries.keys() & fields(block)))
+    for block in blocks:
+        if getattr(block, "implied_by", None) in entries:
+            default_type = type_names(block)[0]
     if isinstance(default_type, str):
         entries.setdefault("type", Text(default_type, True, place))
     tag = entries.get("type")

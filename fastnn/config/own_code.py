@@ -34,6 +34,8 @@ _originals: dict[Path, Path] = {}  # of the copies in checkpoints
 
 def load_file(path: Path, key: Key = ("model", "file")) -> ModuleType:
     """Run the file, unless it has been run as it now is. As for a script, its neighbours can be imported."""
+    if any(path.parent.glob(f"{_IMPORTED}*.py")):  # a config names a checkpoint's copy
+        _originals.setdefault(path, path)
     try:
         source = path.read_bytes()
     except OSError as error:

@@ -45,6 +45,7 @@ class ModelNeeds:
     # A published model's size, crop_fraction, interpolation, mean and std.
     image: dict[str, Any] = field(default_factory=dict)
     earlier: "Preprocessor | None" = None  # of the run that the model starts from: inputs are prepared as there
+    any_targets: bool = False  # a task of the user's own reads them
     packs: bool = False  # it takes `positions` and `documents`, so that a row may hold several texts
 
 
@@ -155,6 +156,14 @@ class Dataset(ABC):
     def picture(self, split: Split, sample_id: int) -> np.ndarray | None:
         """A sample's image as uint8 (H, W, C), for reports."""
         return None
+
+    def require(self, split: Split) -> None:
+        if not self.sizes.get(split):
+            raise UserError(
+                f"this data has no {split} split. A table's is data.test_path; a folder of images has test/ beside "
+                "val/; an .npz file has x_test beside x_val",
+                ("data",),
+            )
 
     def verify(self) -> None:  # noqa: B027 - most are checked whole when they are opened
         """For `check`: read whatever is otherwise checked only as it is loaded."""

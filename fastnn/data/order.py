@@ -51,9 +51,12 @@ class Shuffled(Order):
         self.samples, self.seed, self.steps_per_epoch = samples, seed % 2**63, whole_batches_in(samples, batch_size)
         self._latest: tuple[int, np.ndarray] = (-1, np.empty(0))
 
+    def _draw(self, generator: np.random.Generator) -> np.ndarray:
+        return generator.permutation(self.samples)
+
     def _epoch(self, epoch: int) -> np.ndarray:
         if self._latest[0] != epoch:
-            order = np.random.default_rng([_SHUFFLE, epoch, self.seed]).permutation(self.samples)
+            order = self._draw(np.random.default_rng([_SHUFFLE, epoch, self.seed]))
             self._latest = epoch, order[: self.steps_per_epoch * self.whole].reshape(-1, self.whole)
         return self._latest[1]
 
@@ -64,6 +67,20 @@ class Shuffled(Order):
             parts.append(self._epoch(epoch)[start : start + end - step])
             step += len(parts[-1])
         return np.concatenate(parts)
+
+
+class Weighted(Shuffled):
+    """An epoch has as many samples as the data, each as often as its weight says, to within one."""
+
+    def __init__(self, weights: np.ndarray, batch_size: int, seed: int, shard: Shard) -> None:
+        super().__init__(len(weights), batch_size, seed, shard)
+        self.weights = weights
+
+    def _draw(self, generator: np.random.Generator) -> np.ndarray:
+        shuffled = generator.permutation(self.samples)
+        ends = np.cumsum(self.weights[shuffled])
+        marks = (np.arange(self.samples) + generator.random()) * (ends[-1] / self.samples)  # systematic resampling
+        return generator.permutation(shuffled[ends.searchsorted(marks, "right").clip(max=self.samples - 1)])
 
 
 class Drawn(Order):

@@ -12,7 +12,7 @@ from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import IGNORED, Batches, DataInfo, Dataset, Fields, Preprocessor, Shard, Split, ValidationBatches
-from fastnn.data.order import WINDOW, InTurn, Order, Shuffled, whole_batches_in
+from fastnn.data.order import WINDOW, InTurn, Order, Shuffled, Weighted, whole_batches_in
 from fastnn.ops.clock import read_step_row
 from fastnn.ops.embedding import take_rows
 
@@ -107,6 +107,11 @@ class SampleDataset(Dataset):
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
         return self.batches(backend, Shuffled(self.train_samples, batch_size, seed, shard), "train")
+
+    def weighted_batches(
+        self, weights: np.ndarray, backend: Backend, batch_size: int, seed: int, shard: Shard
+    ) -> Batches:
+        return self.batches(backend, Weighted(weights, batch_size, seed, shard), "train")
 
     def eval_batches(self, split: Split, backend: Backend, batch_size: int, shard: Shard) -> ValidationBatches:
         order = InTurn(self.sizes[split], batch_size, shard)

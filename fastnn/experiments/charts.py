@@ -126,6 +126,29 @@ def results(names: Sequence[str], values: Sequence[Sequence[float]], colours: Se
         return _svg(axes)
 
 
+def precision_recall(lines: Sequence[tuple[Sequence[float], Sequence[float], str]]) -> bytes:
+    """Each line is its recalls, its precisions and its colour."""
+    with matplotlib.rc_context(_style()):
+        axes = _axes(5.2, 3.6, left=0.72, bottom=0.45)
+        for recalls, precisions, shade in lines:
+            axes.step([0, *recalls], [precisions[0], *precisions], color=shade, linewidth=1.3)
+        axes.set(xlim=(0, 1.01), ylim=(0, 1.02), xlabel="recall", ylabel="precision")
+        axes.grid()
+        return _svg(axes)
+
+
+def scatter(true: Sequence[float], predicted: Sequence[float]) -> bytes:
+    """Perfect answers would lie on the diagonal."""
+    with matplotlib.rc_context(_style()):
+        axes = _axes(5.2, 3.6, left=0.85, bottom=0.45)
+        ends = min(*true, *predicted), max(*true, *predicted)
+        axes.plot(ends, ends, color="#9ca3af", linewidth=1)
+        axes.plot(true, predicted, "o", color=COLOURS[0], alpha=0.5, markersize=3, markeredgewidth=0)
+        axes.set(xlabel="true", ylabel="predicted")
+        axes.grid()
+        return _svg(axes)
+
+
 def confusion(counts: np.ndarray, names: Sequence[str]) -> bytes:
     """Shaded by the share of each true class, on a square-root scale, so that rare mistakes show."""
     with matplotlib.rc_context(_style()):

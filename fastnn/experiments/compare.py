@@ -1,4 +1,4 @@
-"""Runs side by side: the settings that differ, and the results, as a mean and a standard deviation over seeds."""
+"""Runs side by side: the settings that differ, and the results' mean and spread over seeds and folds."""
 
 import json
 import logging
@@ -8,16 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn.experiments.runs import Record, Run, is_number
+from fastnn.tasks.metrics import metric as metric_named
 from fastnn.terminal import aligned
 
-# Keys of summary.json, and their column titles.
-METRICS = {
-    "val_loss": "val loss",
-    "val_accuracy": "val accuracy",
-    "best_val_loss": "best loss",
-    "best_val_accuracy": "best accuracy",
-    "step_ms": "ms a step",
-}
+_ALWAYS_RECORDED = ("val_loss", "val_accuracy", "best_val_loss", "best_val_accuracy", "step_ms")
 _NOT_SETTINGS = ("seed", "name")
 _WIDEST_CELL = 36
 _MOST_SETTING_COLUMNS = 6
@@ -26,7 +20,7 @@ _UNSET = "–"
 
 @dataclass
 class Group:
-    """Finished runs that differ only in their seeds, or one run that has not finished."""
+    """Finished runs that differ only in their seeds and folds, or one run that has not finished."""
 
     settings: Record  # those that differ from some other group's
     runs: list[Run]
@@ -55,9 +49,27 @@ class Group:
             "runs": [str(run.folder) for run in self.runs],
             "seeds": [run.config.get("seed") for run in self.runs],
         }
-        for metric in METRICS:
+        if any(_fold(run) is not None for run in self.runs):
+            record["folds"] = [_fold(run) for run in self.runs]
+        for metric in dict.fromkeys([*_ALWAYS_RECORDED, *_scores(self.runs)]):
             record |= {metric: self.mean(metric), f"{metric}_std": self.spread(metric)}
         return record
+
+
+def _scores(runs: Sequence[Run]) -> list[str]:
+    """The keys of their summaries that hold a metric."""
+    keys = (key for run in runs for key, value in run.summary.items() if is_number(value))
+    return [key for key in dict.fromkeys(keys) if key.startswith(("val_", "best_val_"))]
+
+
+def shown_metrics(runs: Sequence[Run]) -> dict[str, str]:
+    """Keys of summary.json, and their titles: each last value, and the best of those that runs are chosen by."""
+    chosen_by, keys = {"loss", "accuracy", *(run.summary.get("best_metric") for run in runs)}, _scores(runs)
+    last = {key: f"val {metric_named(key[4:]).title}" for key in keys if key.startswith("val_")}
+    best = {
+        key: f"best {metric_named(key[9:]).title}" for key in keys if key.startswith("best_") and key[9:] in chosen_by
+    }
+    return last | best | {"step_ms": "ms a step"}
 
 
 def differences(values: Sequence[Any], key: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -94,23 +106,41 @@ def compare(runs: Sequence[Run]) -> list[Group]:
         else:
             groups.append(Group(settings, [run]))
     _warn_of_changed_data(runs)
-    by_accuracy = all(run.summary.get("best_metric") == "accuracy" for run in runs)
+    aims = {_aim(run) for run in runs}
+    name, higher_is_better = aims.pop() if len(aims) == 1 else ("loss", False)
 
     def rank(group: Group) -> tuple[bool, bool, float]:
-        score = group.mean("best_val_accuracy" if by_accuracy else "best_val_loss")
-        return group.status != "finished", score is None, (score or 0) * (-1 if by_accuracy else 1)
+        score = group.mean(f"best_val_{name}")
+        return group.status != "finished", score is None, (score or 0) * (-1 if higher_is_better else 1)
 
     return sorted(groups, key=rank)
 
 
+def _aim(run: Run) -> tuple[str, bool]:
+    name, mode = str(run.summary.get("best_metric", "loss")), _block(run, "train").get("best_mode", "auto")
+    return name, metric_named(name).higher_is_better if mode == "auto" else mode == "max"
+
+
+def _block(run: Run, name: str) -> Record:
+    return block if isinstance(block := run.config.get(name), dict) else {}
+
+
+def _fold(run: Run) -> int | None:
+    data = _block(run, "data")
+    return (data.get("fold") or 0) if data.get("folds") else None
+
+
 def _settings(run: Run) -> Record:
-    return {name: value for name, value in run.config.items() if name not in _NOT_SETTINGS}
+    settings = {name: value for name, value in run.config.items() if name not in _NOT_SETTINGS}
+    return settings if _fold(run) is None else settings | {"data": _block(run, "data") | {"fold": None}}
 
 
 def _joins(run: Run, group: Group) -> bool:
-    # A seed that is run again gives the same result, and counting it twice would shrink the spread.
-    new_seed = all(run.config.get("seed") != other.config.get("seed") for other in group.runs)
-    return new_seed and run.status == group.status == "finished" and _settings(run) == _settings(group.runs[0])
+    # A seed and a fold that are run again give the same result, and counting it twice would shrink the spread.
+    is_new = all(
+        (run.config.get("seed"), _fold(run)) != (other.config.get("seed"), _fold(other)) for other in group.runs
+    )
+    return is_new and run.status == group.status == "finished" and _settings(run) == _settings(group.runs[0])
 
 
 def _warn_of_changed_data(runs: Sequence[Run]) -> None:
@@ -141,7 +171,8 @@ def _shortened(texts: list[str]) -> list[str]:
 def show_metric(metric: str, mean: float | None, spread: float | None = None) -> str:
     if mean is None:
         return _UNSET
-    style = ".2%" if "accuracy" in metric else ".2f" if metric == "step_ms" else ".4f" if mean >= 0.01 else ".2e"
+    style = ".2f" if metric == "step_ms" else ".4f" if abs(mean) >= 0.01 or not mean else ".2e"
+    style = ".2%" if metric_named(metric.removeprefix("best_").removeprefix("val_")).is_share else style
     return format(mean, style) + ("" if spread is None else f" ± {spread:{style}}")
 
 
@@ -180,14 +211,22 @@ def _name(group: Group) -> str:
     return group.runs[0].name + (f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else "")
 
 
+def _folds_done(group: Group) -> str:
+    folds, done = _block(group.runs[0], "data").get("folds"), len({_fold(run) for run in group.runs})
+    return _UNSET if not folds else str(done) if done == folds else f"{done} of {folds}"
+
+
 def tables(groups: Sequence[Group]) -> list[list[list[str]]]:
     """A heading and a row for each group. Settings too many for columns get a second table, with a row for each."""
     settings = _setting_columns(groups)
     numbers = [f"#{number}" for number in range(1, len(groups) + 1)]
     apart = len(settings) > max(_MOST_SETTING_COLUMNS, len(groups))
     columns = {"": numbers} if apart else dict(settings)
-    columns["seeds"] = [str(len(group.runs)) for group in groups]
-    for metric, title in METRICS.items():
+    runs = [run for group in groups for run in group.runs]
+    columns["seeds"] = [str(len({run.config.get("seed") for run in group.runs})) for group in groups]
+    if any(_fold(run) is not None for run in runs):
+        columns["folds"] = [_folds_done(group) for group in groups]
+    for metric, title in shown_metrics(runs).items():
         if any(group.values(metric) for group in groups):
             columns[title] = [show_metric(metric, group.mean(metric), group.spread(metric)) for group in groups]
     if any(group.status != "finished" for group in groups):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnn.config import ConfigError, Problem, load
+from fastnn.data.settings import SplitSettings
 from fastnn.errors import UserError
 from fastnn.trainer.settings import RunConfig
 
@@ -60,7 +61,7 @@ def _axes(grids: Sequence[str], overrides: Sequence[str]) -> dict[str, list[str]
 
 
 def plan(source: str, grids: Sequence[str], overrides: Sequence[str]) -> list[Point]:
-    """The last --grid changes fastest."""
+    """The last --grid changes fastest, but for the folds."""
     axes = _axes(grids, overrides)
     points: list[Point] = []
     problems: dict[str, Problem] = {}
@@ -79,4 +80,22 @@ def plan(source: str, grids: Sequence[str], overrides: Sequence[str]) -> list[Po
         points.append(Point(chosen, config))
     if problems:
         raise ConfigError(list(problems.values()))
+    points = [each for point in points for each in _on_each_fold(point)]
+    if not points[0].overrides:
+        raise UserError("there is nothing to sweep: give --grid KEY=A,B,C, or set data.folds")
+    if len(points) > MAX_RUNS:
+        raise UserError(f"with its folds the grid has {len(points):,} runs, and the limit is {MAX_RUNS:,}")
     return points
+
+
+def _on_each_fold(point: Point) -> list[Point]:
+    data = point.config.data
+    if not isinstance(data, SplitSettings) or data.folds is None or data.fold is not None:
+        return [point]
+    return [
+        Point(
+            (*point.overrides, f"data.fold={fold}"),
+            point.config.model_copy(update={"data": data.model_copy(update={"fold": fold})}),
+        )
+        for fold in range(data.folds)
+    ]

@@ -11,9 +11,11 @@ from fastnn.experiments import charts, compare
 from fastnn.experiments.page import render
 from fastnn.experiments.runs import Record, Run, is_number
 from fastnn.files import atomic
+from fastnn.tasks.metrics import Counts, metric
 
 _REFRESH_SECONDS = 20
 _MOST_SAMPLES = 100
+_SHARES = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
 
 
 class _Chart(NamedTuple):
@@ -30,10 +32,7 @@ class _Figure(NamedTuple):
 
 
 _TRAIN_LOSS = _Chart("Training loss", "train", "loss", "wide")
-_VAL_LOSS = _Chart("Validation loss", "val", "loss", "wide")
-_OTHER_CHARTS = [
-    _Chart("Validation accuracy", "val", "accuracy", "share"),
-    _Chart("Validation mean absolute error", "val", "mae", "wide"),
+_OPTIMIZER_CHARTS = [
     _Chart("Learning rate", "train", "lr", "from_zero"),
     _Chart("Gradient norm", "train", "grad_norm", "wide"),
 ]
@@ -59,39 +58,73 @@ def _curves(wanted: Sequence[_Chart], coloured: Sequence[tuple[Run, str]]) -> It
             yield _Figure(chart.title, charts.curves(lines, chart.scale))
 
 
-def _one_run(run: Run, live: bool) -> str:
+def _validation_chart(name: str) -> _Chart:
+    return _Chart(f"Validation {metric(name).title}", "val", name, "share" if metric(name).is_share else "wide")
+
+
+def _together(title: str, lines: dict[str, charts.Line], scale: str) -> Iterator[_Figure]:
+    if lines := {name: line for name, line in lines.items() if line.points}:
+        legend = [(name, line.colour) for name, line in lines.items()]
+        yield _Figure(title, charts.curves(list(lines.values()), scale), legend)
+
+
+def _curves_of_one(run: Run) -> Iterator[_Figure]:
+    """Each term of the loss, in training and validation; the scores that run from 0 to 1, together; then the rest."""
     blue, orange = charts.COLOURS[:2]
-    figures = list(_curves(_OTHER_CHARTS, [(run, blue)]))
-    losses = {
-        "training": charts.Line(run.curve("train", "loss"), blue),
-        "validation": charts.Line(run.curve("val", "loss"), orange, marked=True),
-    }
-    if losses := {name: line for name, line in losses.items() if line.points}:
-        legend = [(name, line.colour) for name, line in losses.items()]
-        figures.insert(0, _Figure("Loss", charts.curves(list(losses.values()), "wide"), legend))
+    of_optimizer = {"loss_scale", *(chart.metric for chart in _OPTIMIZER_CHARTS)}
+    terms = dict.fromkeys(["loss", *(name for name in run.logged("train") if name not in of_optimizer)])
+    for name in terms:
+        training, validation = (
+            charts.Line(run.curve("train", name), blue),
+            charts.Line(run.curve("val", name), orange, True),
+        )
+        yield from _together(
+            "Loss" if name == "loss" else name, {"training": training, "validation": validation}, "wide"
+        )
+    others = [name for name in run.logged("val") if name not in terms]
+    scores = [name for name in others if metric(name).higher_is_better and name != "r2"]
+    if len(scores) > 1:
+        lines = [
+            charts.Line(run.curve("val", name), colour, True)
+            for name, colour in zip(scores, charts.COLOURS, strict=False)
+        ]
+        yield from _together(
+            "Validation", dict(zip((metric(name).title for name in scores), lines, strict=False)), "share"
+        )
+        others = [name for name in others if name not in scores]
+    yield from _curves([*map(_validation_chart, others), *_OPTIMIZER_CHARTS], [(run, blue)])
+
+
+def _one_run(run: Run, live: bool) -> str:
     newer = run.evaluation.get("format", 1) != 1
+    evaluation = {} if newer else run.evaluation
     return render(
         "run.html",
         title=run.name,
         refresh_seconds=_REFRESH_SECONDS if live else None,
         run=run,
-        facts=_facts(run.summary),
-        curves=figures,
+        facts=_facts(run),
+        curves=list(_curves_of_one(run)),
         samples=_chosen_samples(run.samples),
         environment=list(_flat(run.environment)),
         newer_evaluation=newer,
-        **({} if newer else _classes(run.evaluation)),
+        judged=list(_judged(evaluation)),
+        scores=_scores(evaluation),
+        mistakes=_mistakes(evaluation),
+        colours=evaluation.get("colours") or {},
+        batch=evaluation.get("batch") or [],
     )
 
 
-def _facts(summary: Record) -> Iterator[tuple[str, str]]:
+def _facts(run: Run) -> Iterator[tuple[str, str]]:
+    summary = run.summary
     step, steps = summary.get("step"), summary.get("steps")
     if is_number(step):
         of = f" of {steps:,}" if is_number(steps) and steps != step else ""
         yield "step, stopped early" if summary.get("stopped_early") else "step", f"{step:,}{of}"
-    for metric, title in compare.METRICS.items():
-        if is_number(summary.get(metric)):
-            yield title, compare.show_metric(metric, summary[metric])
+    for key, title in compare.shown_metrics([run]).items():
+        if is_number(summary.get(key)):
+            yield title, compare.show_metric(key, summary[key])
     if is_number(seconds := summary.get("seconds")):
         yield "time", f"{seconds:.1f} s" if seconds < 100 else str(datetime.timedelta(seconds=round(seconds)))
     if is_number(summary.get("parameters")):
@@ -106,42 +139,52 @@ def _flat(record: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield prefix + name, " ".join(map(str, value)) if isinstance(value, list) else compare.show_setting(value)
 
 
-def class_scores(counts: np.ndarray) -> list[tuple[float | None, float | None, float | None, int]]:
-    """Precision, recall, F1 and samples of each class, from counts by label and guess. None where it is 0 ÷ 0."""
-
-    def share(part: int, whole: int) -> float | None:
-        return part / whole if whole else None
-
-    columns = zip(counts.diagonal().tolist(), counts.sum(axis=0).tolist(), counts.sum(axis=1).tolist(), strict=True)
-    return [
-        (share(right, guessed), share(right, samples), share(2 * right, guessed + samples), samples)
-        for right, guessed, samples in columns
-    ]
-
-
-def _classes(evaluation: Record) -> Record:
-    parts: Record = {}
+def _class_name(evaluation: Record, label: int | str) -> str:
     names = evaluation.get("class_names") or []
+    return str(names[label] if isinstance(label, int) and label < len(names) else label)
 
-    def name(number: int) -> str:
-        return str(names[number] if number < len(names) else number)
 
-    if evaluation.get("confusion"):
-        counts = np.array(evaluation["confusion"], dtype=np.int64)
-        shown = [name(number) for number in range(len(counts))]
-        rows = [
-            [label, *("–" if score is None else f"{score:.1%}" for score in scores), f"{samples:,}"]
-            for label, (*scores, samples) in zip(shown, class_scores(counts), strict=True)
-        ]
-        parts["confusion"] = charts.confusion(counts, shown)
-        parts["scores"] = [["class", "precision", "recall", "F1", "samples"], *rows]
-    if mistakes := evaluation.get("mistakes"):
-        parts["mistakes"] = [
-            [each.get("name") or str(each["sample"]), name(each["label"]), name(each["guess"]), f"{each['loss']:.2f}"]
-            for each in mistakes
-        ]
-        parts["pngs"] = [each["png"] for each in mistakes] if all(each.get("png") for each in mistakes) else []
-    return parts
+def _judged(evaluation: Record) -> Iterator[_Figure]:
+    """Whichever of these the task has put into evaluation.json."""
+    if counts := evaluation.get("confusion"):
+        names = [_class_name(evaluation, number) for number in range(len(counts))]
+        yield _Figure("Confusion matrix", charts.confusion(np.array(counts, np.int64), names))
+    if curves := list(zip(evaluation.get("curves") or [], charts.COLOURS, strict=False)):
+        svg = charts.precision_recall([(each["recall"], each["precision"], colour) for each, colour in curves])
+        legend = [(f"{each['name']} (AP {each['average_precision']:.2f})", colour) for each, colour in curves]
+        yield _Figure("Precision-recall curves, weakest first", svg, legend)
+    for each in evaluation.get("scatters") or []:
+        yield _Figure(f"Predicted against true: {each['name']}", charts.scatter(each["true"], each["predicted"]))
+
+
+def _scores(evaluation: Record) -> list[list[str]]:
+    """A heading, and a row for each class or target."""
+    scores = evaluation.get("scores")
+    if not scores and evaluation.get("confusion"):
+        counts = np.array(evaluation["confusion"], np.int64)
+        names = [_class_name(evaluation, number) for number in range(len(counts))]
+        scores = Counts(counts.diagonal(), counts.sum(0), counts.sum(1)).per_class(names)
+    if not scores:
+        return []
+
+    def cell(key: str, value: float) -> str:
+        return format(value, ".1%" if key in _SHARES else "," if key == "support" else ".4g")
+
+    heading = ["", *(_SHARES.get(key) or metric(key).title for key in next(iter(scores.values())))]
+    return [heading, *([name, *(cell(*pair) for pair in row.items())] for name, row in scores.items())]
+
+
+def _mistakes(evaluation: Record) -> list[Record]:
+    return [
+        {
+            "name": each.get("name") or f"sample {each['sample']}",
+            "verdict": [_class_name(evaluation, each[key]) for key in ("label", "guess") if key in each],
+            "loss": f"{each['loss']:.3g}",
+            "png": each.get("png"),
+            "masks": each.get("masks") or {},
+        }
+        for each in evaluation.get("mistakes") or []
+    ]
 
 
 def _chosen_samples(samples: list[Record]) -> list[Record]:
@@ -155,11 +198,12 @@ def _many_runs(runs: Sequence[Run]) -> str:
     names = compare.labels(groups)
     colours = [charts.colour(index, len(groups)) for index in range(len(groups))]
     results = []
-    for metric, caption in ("val_loss", "Last validation loss"), ("val_accuracy", "Last validation accuracy"):
-        if shown := [index for index, group in enumerate(groups) if group.values(metric)]:
-            values = [groups[index].values(metric) for index in shown]
-            svg = charts.results([names[i] for i in shown], values, [colours[i] for i in shown], "accuracy" in metric)
-            results.append(_Figure(caption, svg))
+    leading = [name for run in runs for name in (*run.logged("val")[:2], run.summary.get("best_metric", "loss"))]
+    for name in (drawn := dict.fromkeys(["loss", *leading])):
+        if shown := [index for index, group in enumerate(groups) if group.values(f"val_{name}")]:
+            values = [groups[index].values(f"val_{name}") for index in shown]
+            svg = charts.results([names[i] for i in shown], values, [colours[i] for i in shown], metric(name).is_share)
+            results.append(_Figure(f"Last validation {metric(name).title}", svg))
     coloured = [(run, colour) for group, colour in zip(groups, colours, strict=True) for run in group.runs]
     return render(
         "runs.html",
@@ -170,5 +214,5 @@ def _many_runs(runs: Sequence[Run]) -> str:
         colours=colours,
         tables=compare.tables(groups),
         results=results,
-        curves=_curves([_TRAIN_LOSS, _VAL_LOSS, *_OTHER_CHARTS], coloured),
+        curves=_curves([_TRAIN_LOSS, *map(_validation_chart, drawn), *_OPTIMIZER_CHARTS], coloured),
     )

@@ -61,6 +61,11 @@ class Run:
         """Steps and values, from the `train`, `val` or `timing` log."""
         return [(row["step"], row[metric]) for row in self._logs[log] if is_number(row.get(metric))]
 
+    def logged(self, log: str) -> list[str]:
+        """The names of the numbers in that log."""
+        names = (name for row in self._logs[log][-1:] for name, value in row.items() if is_number(value))
+        return [name for name in names if name != "step"]
+
     def _bytes(self, name: str) -> bytes:
         try:
             return (self.folder / name).read_bytes()

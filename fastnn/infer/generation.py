@@ -13,8 +13,9 @@ from fastnn.errors import UserError
 from fastnn.generation.beams import beam_search
 from fastnn.generation.decoder import Decoder
 from fastnn.generation.sampling import Sampler
-from fastnn.infer.source import Trained
 from fastnn.ops.sampling import Sampling
+from fastnn.tasks import TASKS
+from fastnn.trainer.source import Trained
 from fastnn.zoo.architectures.causal import CausalTransformer
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Generator:
     system: str | None = None
 
     def __post_init__(self) -> None:
-        if self.trained.info.task != "language_model":
+        if not TASKS[self.trained.info.task].writes_text:
             raise UserError(f"this model does {self.trained.info.task}, and writes no text: use `fastnn predict`")
         _check(self._sampling, self.max_tokens, self.beams, self.seed)
         if self.beams > 1 and (self.temperature or self.top_k is not None or self.top_p is not None):

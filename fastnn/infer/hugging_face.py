@@ -15,8 +15,8 @@ from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.text.companions import TOKEN_IDS
 from fastnn.errors import RunError, UserError
 from fastnn.files import atomic
-from fastnn.infer.source import Trained
 from fastnn.infer.tokenizer_export import json_file, tokenizer_files
+from fastnn.trainer.source import Trained
 from fastnn.zoo import base_model, peft
 from fastnn.zoo.build import architecture_of
 from fastnn.zoo.lora import LoraLinear, adapted_layers, head_layers

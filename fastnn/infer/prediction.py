@@ -1,98 +1,129 @@
-"""A model's answers for images, rows of a table, or texts."""
+"""A model's answers for images, rows of a table, texts, or arrays."""
 
 import csv
 import io
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from fastnn.core import dtypes
-from fastnn.core.modes import no_grad
-from fastnn.core.tensor import tensor
+from fastnn.core.tensor import Tensor
+from fastnn.data.base import DataInfo, Fields, Preprocessor, Sample
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.errors import RunError, UserError
-from fastnn.generation.decoder import Decoder
-from fastnn.infer.source import Trained
-from fastnn.step.compile import Compiled
+from fastnn.infer.embeddings import embeddings_of
+from fastnn.tasks.base import Prediction
+from fastnn.trainer.source import Trained
 
-Prediction = dict[str, Any]
+Input: TypeAlias = "str | os.PathLike[str] | Sample"
+Cell = str | float
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")  # to a spreadsheet; a signed number is not one
 
 
 def predict(
-    trained: Trained, inputs: Sequence[str], top: int = 1, batch_size: int = 64, skip_unreadable: bool = False
+    trained: Trained,
+    inputs: "Input | Iterable[Input]",
+    top: int = 1,
+    batch_size: int = 64,
+    skip_unreadable: bool = False,
+    *,
+    threshold: float | None = None,
+    embeddings: bool = False,
+    data: Mapping[str, object] | None = None,
 ) -> Iterator[Prediction]:
-    """For each input, `input` and either `value`, or `label` and `probability`. With `top` over 1, `top` lists that
-    many labels. A language model's labels are the next token.
+    """For each input, in order: `input`, and the task's answer. With `top` over 1, `top` lists that many labels.
+
+    An input is a path, a text, a PIL image or an array; those in memory are named by their position. `threshold`
+    takes the place of the stored one. With `embeddings`, each answer has an `embedding`. `data` has keys of the `data`
+    block, for tables that are written another way.
     """
     if top < 1 or batch_size < 1:
         raise ValueError("top and batch_size must be 1 or more")
-    inputs = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    if isinstance(trained.preprocessor, ImagePreprocessor):
-        batches = trained.preprocessor.read(inputs, batch_size, skip_unreadable)
-    elif skip_unreadable:
+    task = trained.task(threshold)
+    preprocessor = trained.preprocessor.reading_with(**data) if data else trained.preprocessor
+    if skip_unreadable and not isinstance(preprocessor, ImagePreprocessor):
         raise UserError("--skip-unreadable is for images, and this model takes none: leave it out")
-    else:
-        batches = trained.preprocessor.read(inputs, batch_size)
-    forward = Compiled(trained.model)
-    for names, batch in batches:
-        if trained.info.task == "language_model":
-            outputs = np.concatenate([_next_token_logits(trained, ids.tolist()) for ids in batch])
-        else:
-            with trained.compute.active(), no_grad():
-                outputs = forward(tensor(batch, device=trained.backend.device))[0].to(dtypes.float32).numpy()
-        outputs = outputs.astype(np.float64)
-        if not (finite := np.isfinite(outputs).all(1)).all():
+    forward = task.predictor(trained.model, trained.backend.device, trained.compute)
+    for names, sources, batch in _batches(preprocessor, _listed(inputs, trained.info), batch_size, skip_unreadable):
+        fields = batch if isinstance(batch, Mapping) else {"input": batch}
+        outputs = forward(fields)
+        if len(outputs) != len(names):
+            raise RunError(f"the model gives {len(outputs)} outputs for {len(names)} inputs")
+        if not (finite := np.isfinite(outputs).reshape(len(names), -1).all(1)).all():
             raise RunError(
                 f"the model's output for {names[finite.argmin()]} is not finite: check it, or use precision fp32"
             )
-        if trained.info.task == "regression":
-            for name, values in zip(names, trained.preprocessor.target_values(outputs).tolist(), strict=True):
-                yield {"input": name, "value": values[0] if len(values) == 1 else values}
+        vectors = embeddings_of(trained, task, fields) if embeddings else None
+        for row, answer in enumerate(task.decode(outputs, sources, top)):
+            yield {"input": names[row], **answer, **({} if vectors is None else {"embedding": vectors[row]})}
+
+
+def _listed(inputs: object, info: DataInfo) -> Iterable[object]:
+    """One input, or several."""
+    if hasattr(inputs, "columns"):
+        raise UserError("save the table, and give its path: its columns are then found by name")
+    inputs = inputs.numpy() if isinstance(inputs, Tensor) else inputs
+    if isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float):
+        return [inputs] if info.input_shape != (1,) else [[each] for each in inputs]
+    if hasattr(inputs, "shape"):
+        array = np.asarray(inputs)
+        return [array] if _is_one_sample(array.shape, info) else array
+    return inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping) else [inputs]
+
+
+def _is_one_sample(shape: tuple[int, ...], info: DataInfo) -> bool:
+    if info.input_kind == "image":  # three axes are (H, W, C), or else a stack of grey images
+        return (
+            len(shape) < 3
+            or shape == info.input_shape
+            or (len(shape) == 3 and shape[2] in (1, 3, 4, info.input_shape[0]))
+        )
+    return len(shape) <= len(info.input_shape) and (info.input_shape != (1,) or shape in ((), (1,)))
+
+
+def _batches(
+    preprocessor: Preprocessor, inputs: Iterable[object], size: int, skip_unreadable: bool
+) -> Iterator[tuple[Sequence[str | int], Sequence["str | Sample"], np.ndarray | Fields]]:
+    """Names, sources and the model's inputs."""
+    for is_path, group in itertools.groupby(enumerate(inputs), lambda pair: isinstance(pair[1], str | os.PathLike)):
+        if is_path:
+            paths = [os.fspath(each) for _, each in group]  # type: ignore[call-overload]
+            options = {"skip_unreadable": True} if skip_unreadable else {}
+            yield from ((names, names, batch) for names, batch in preprocessor.read(paths, size, **options))
+        while part := list(itertools.islice(group, size)):
+            samples = [_in_memory(each) for _, each in part]
+            yield [position for position, _ in part], samples, preprocessor.convert(samples)
+
+
+def _in_memory(sample: object) -> Sample:
+    if isinstance(sample, list | tuple):  # a table's row may mix numbers and words
+        return np.array(sample, object if any(isinstance(each, str | None) for each in sample) else None)
+    if isinstance(sample, Tensor):
+        return sample.numpy()
+    return np.asarray(sample) if hasattr(sample, "shape") else sample  # type: ignore[return-value]
+
+
+def cells(prediction: Prediction) -> dict[str, Cell]:
+    """As one flat row: `label`, `probability`, `label_2`, and so on; and a column for each name of a mapping."""
+    row: dict[str, Cell] = {}
+    replaced = {"value"} if "values" in prediction else {"label", "probability"} if "top" in prediction else ()
+    for key, value in prediction.items():
+        if key in replaced or isinstance(value, np.ndarray):
+            continue
+        if isinstance(value, Mapping):
+            prefix = {"probabilities": "probability", "values": "value", "shares": "share"}[key]
+            row |= {f"{prefix}_{name}": each for name, each in value.items()}  # type: ignore[misc]
+        elif key == "labels":
+            row[key] = "; ".join(value)  # type: ignore[arg-type]
+        elif isinstance(value, list):
+            answers = value if key == "top" else [{key: each} for each in np.ravel(value).tolist()]
+            for place, answer in enumerate(answers, 1):
+                row |= {name if place == 1 else f"{name}_{place}": each for name, each in answer.items()}
         else:
-            yield from ({"input": name} | _ranked(trained, row, top) for name, row in zip(names, outputs, strict=True))
-
-
-def _next_token_logits(trained: Trained, ids: list[int]) -> np.ndarray:
-    once = replace(trained.compute, replay=False)
-    decoder = Decoder(trained.model, trained.info.input_shape[0], len(ids), once, cache=False)
-    decoder.start([ids])
-    return trained.backend.download(decoder.logits())[:, : trained.preprocessor.tokenizer.size]
-
-
-def _ranked(trained: Trained, logits: np.ndarray, top: int) -> Prediction:
-    def label(index: int) -> str:
-        if trained.info.task == "language_model":
-            return trained.preprocessor.tokenizer.decode([index])
-        return str(trained.preprocessor.class_names[index] if trained.preprocessor.class_names else index)
-
-    weights = _probabilities(logits, trained.config.get("loss", {}).get("type"))
-    order = np.argsort(-logits, kind="stable")[:top].tolist()
-    best = [{"label": label(index), "probability": float(weights[index])} for index in order]
-    return best[0] | ({"top": best} if top > 1 else {})
-
-
-def _probabilities(outputs: np.ndarray, loss: str | None) -> np.ndarray:
-    """What the outputs mean depends on the loss that they were trained for."""
-    if loss in ("bce", "mse", "l1", "huber", "smooth_l1", "gaussian_nll"):
-        return outputs.clip(0, 1)
-    if loss in ("bce_with_logits", "dice"):
-        return np.exp(-np.logaddexp(0, -outputs))
-    weights = np.exp(outputs - outputs.max())
-    return weights / weights.sum()
-
-
-def cells(prediction: Prediction) -> Prediction:
-    """As one flat row: `label`, `probability`, `label_2`, `probability_2`, and so on."""
-    values = prediction.get("value")
-    answers = [{"value": each} for each in values] if isinstance(values, list) else prediction.get("top")
-    row = {"input": prediction["input"]}
-    for place, answer in enumerate(answers or [prediction], 1):
-        row |= {key if place == 1 else f"{key}_{place}": value for key, value in answer.items()}
+            row[key] = value  # type: ignore[assignment]
     return row
 
 
@@ -106,5 +137,5 @@ def as_csv(predictions: Iterable[Prediction]) -> str:
     return text.getvalue()
 
 
-def _inert(cell: str | float) -> str | float:
+def _inert(cell: Cell) -> Cell:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

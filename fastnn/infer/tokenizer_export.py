@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from fastnn.data.text.companions import SPECIAL_TOKENS, TEMPLATE, TOKENIZER_CONFIG, Companions
 from fastnn.data.text.tokenizers import FILE, ByteTokenizer, CharTokenizer, SubwordTokenizer, tokenizers_library
-from fastnn.infer.source import Trained
+from fastnn.trainer.source import Trained
 
 logger = logging.getLogger("fastnn")
 

@@ -19,12 +19,15 @@ LossFunction = TypeVar("LossFunction", bound=Callable[..., Tensor])
 
 # For regression: `values` predicts the targets; `raw` needs them unstandardised; `none` has no meaning there.
 Regression = Literal["values", "raw", "none"]
+# What a classifier's outputs are, once it is trained.
+Outputs = Literal["logits", "independent logits", "probabilities"]
 
 
 class Loss(NamedTuple):
     function: Callable[..., Tensor]
     regression: Regression = "values"
     built_in: bool = False
+    outputs: Outputs = "logits"
 
 
 LOSSES: dict[str, Loss] = {}
@@ -37,9 +40,11 @@ def register_loss(name: str) -> Callable[[LossFunction], LossFunction]:
     return _adding(name, "values", built_in=False)
 
 
-def _adding(name: str, regression: Regression, built_in: bool = True) -> Callable[[LossFunction], LossFunction]:
+def _adding(
+    name: str, regression: Regression, outputs: Outputs = "logits", built_in: bool = True
+) -> Callable[[LossFunction], LossFunction]:
     def add(function: LossFunction) -> LossFunction:
-        LOSSES[name] = Loss(function, regression, built_in)
+        LOSSES[name] = Loss(function, regression, built_in, outputs)
         return function
 
     return add
@@ -79,44 +84,44 @@ def _kl_div(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.kl_div(outputs.log_softmax(-1), _dense(outputs, targets), reduction="none").sum(-1)
 
 
-@_adding("dice", "raw")
+@_adding("dice", "raw", "independent logits")
 def _dice(outputs: Tensor, targets: Tensor, smooth: float = 1.0) -> Tensor:
     rows = [each.flatten(0, -2) for each in (outputs.sigmoid(), _dense(outputs, targets))]
     return F.dice_loss(*rows, smooth=smooth, reduction="none").reshape(outputs.shape[:-1])
 
 
-@_adding("bce", "raw")
+@_adding("bce", "raw", "probabilities")
 def _bce(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.binary_cross_entropy(outputs, _dense(outputs, targets), reduction="none")
 
 
-@_adding("bce_with_logits", "raw")
+@_adding("bce_with_logits", "raw", "independent logits")
 def _bce_with_logits(outputs: Tensor, targets: Tensor, pos_weight: float = 1.0) -> Tensor:
     boost = outputs.new_full((), pos_weight)
     return F.binary_cross_entropy_with_logits(outputs, _dense(outputs, targets), reduction="none", pos_weight=boost)
 
 
-@_adding("mse", "values")
+@_adding("mse", "values", "probabilities")
 def _mse(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(outputs, _dense(outputs, targets), reduction="none")
 
 
-@_adding("l1", "values")
+@_adding("l1", "values", "probabilities")
 def _l1(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.l1_loss(outputs, _dense(outputs, targets), reduction="none")
 
 
-@_adding("huber", "values")
+@_adding("huber", "values", "probabilities")
 def _huber(outputs: Tensor, targets: Tensor, delta: float = 1.0) -> Tensor:
     return F.huber_loss(outputs, _dense(outputs, targets), "none", delta)
 
 
-@_adding("smooth_l1", "values")
+@_adding("smooth_l1", "values", "probabilities")
 def _smooth_l1(outputs: Tensor, targets: Tensor, beta: float = 1.0) -> Tensor:
     return F.smooth_l1_loss(outputs, _dense(outputs, targets), reduction="none", beta=beta)
 
 
-@_adding("gaussian_nll", "values")
+@_adding("gaussian_nll", "values", "probabilities")
 def _gaussian_nll(outputs: Tensor, targets: Tensor, var: float = 1.0, full: bool = False) -> Tensor:
     return F.gaussian_nll_loss(outputs, _dense(outputs, targets), var, full, reduction="none")
 

@@ -1,30 +1,38 @@
 """From a config to a step that is ready to run. `train` and `bench` both come through here."""
 
+import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fastnn import cuda
 from fastnn.core import dtypes
 from fastnn.core.backend import Backend, get_backend
+from fastnn.core.op import Spec
 from fastnn.core.random import manual_seed
 from fastnn.core.tensor import Tensor
-from fastnn.data import open_dataset
 from fastnn.data.base import Batches, Dataset
+from fastnn.data.resident import SampleDataset
 from fastnn.errors import ShapeError, UserError
 from fastnn.nn import Module
-from fastnn.nn.objective import Objective, build_objective
 from fastnn.optim import EMA, FusedOptimizer
 from fastnn.optim.settings import build_optimizer, rate_function
 from fastnn.step.options import Compute, choose_precision
 from fastnn.step.train import TrainStep
+from fastnn.tasks import TASKS, Task, build_task
+from fastnn.tasks.base import Criterion
+from fastnn.tasks.distillation import Distillation
+from fastnn.tasks.fitting import check_outputs, with_own_loss
+from fastnn.tasks.own import MOST_LOGGED, build_own_task
+from fastnn.trainer.earlier import EarlierRun
 from fastnn.trainer.memory import refuse_if_too_large
 from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
+from fastnn.trainer.source import Trained
+from fastnn.trainer.supplies import Supplies
 from fastnn.trainer.world import World
-from fastnn.zoo import build_model, model_needs, resolve_model
+from fastnn.zoo import build_model, resolve_model
 from fastnn.zoo.base_model import own_state
 from fastnn.zoo.placement import MisfitError, Placement
 
@@ -41,12 +49,13 @@ class TrainSetup:
     dataset: Dataset
     batches: Batches
     model: Module
-    objective: Objective
+    task: Task
     optimizer: FusedOptimizer
     ema: EMA | None
     step: TrainStep
     total_steps: int
     rate: Callable[[int], float]  # the schedule's multiplier; steps count from 0
+    logged: Sequence[str]  # the names of `Record.logged`, once a step has run
 
 
 def choose_device(config: RunConfig, world: World | None = None) -> Backend:
@@ -73,8 +82,8 @@ def choose_compute(config: RunConfig, backend: Backend) -> Compute:
     )
 
 
-def open_data(config: RunConfig) -> Dataset:
-    return open_dataset(config.data, model_needs(config.model), config.seed)
+def open_data(config: RunConfig, supplies: Supplies | None = None) -> Dataset:
+    return (supplies or Supplies()).open_data(config)
 
 
 def count_steps(config: RunConfig, dataset: Dataset) -> int:
@@ -87,12 +96,10 @@ def count_steps(config: RunConfig, dataset: Dataset) -> int:
     return steps
 
 
-def resolve(config: RunConfig, dataset: Dataset) -> RunConfig:
-    """Fill in what depends on the data and on model cards, and refuse what does not fit the data."""
+def resolve(config: RunConfig, dataset: Dataset, earlier: EarlierRun | None = None) -> RunConfig:
+    """Fill in what depends on the data, on model cards and on an earlier run; refuse what does not fit the data."""
     train = config.train
-    if train.best_metric == "accuracy" and dataset.info.task == "regression":
-        raise UserError("regression has no accuracy: use loss", ("train", "best_metric"))
-    if train.sample.prompt and dataset.info.task == "language_model" and dataset.preprocessor.tokenizer:
+    if train.sample.prompt and TASKS[dataset.info.task].writes_text and dataset.preprocessor.tokenizer:
         try:
             dataset.preprocessor.tokenizer.encode(train.sample.prompt)
         except UserError as error:
@@ -104,7 +111,8 @@ def resolve(config: RunConfig, dataset: Dataset) -> RunConfig:
         "eval_every": eval_every,
         "checkpoint_every": train.checkpoint_every or eval_every,
     }
-    model = resolve_model(config.model, dataset.info)
+    model = earlier.for_outputs(earlier.completed(config.model), dataset.info) if earlier else config.model
+    model = resolve_model(model, dataset.info)
     return config.model_copy(update={"model": model, "train": train.model_copy(update=filled)})
 
 
@@ -115,23 +123,22 @@ def assemble(
     weights: Mapping[str, np.ndarray] | None = None,
     backend: Backend | None = None,
     total_steps: int | None = None,
+    supplies: Supplies | None = None,
 ) -> TrainSetup:
     """A resumed run brings `weights`, in place of initial or published ones, and may bring its `total_steps`."""
-    world = world or World()
+    world, supplies = world or World(), supplies or Supplies()
     _check_division(config, world)
     backend = backend or choose_device(config, world)
     compute = choose_compute(config, backend)
     with world.leader_first():
-        dataset = dataset or open_data(config)
-        config = resolve(config, dataset)
-        objective = _fitting_objective(config, dataset)
-        refuse_if_too_large(config, dataset.info, backend)
+        dataset = dataset or supplies.open_data(config)
+        config = resolve(config, dataset, supplies.earlier(config) if weights is None else None)
+        task, source = data_task(config, dataset), supplies.teacher(config)
+        if supplies.model is None:
+            refuse_if_too_large(config, dataset.info, backend)
+        teacher = source and source.load(backend, compute, frozen=True, merged=True)
         manual_seed(config.seed)
-        try:
-            stored, placement = None if weights is None else lambda _: weights, Placement(backend, compute.half)
-            model = build_model(config.model, dataset.info, weights=stored, placement=placement)
-        except MisfitError as error:
-            raise UserError(f"the checkpoint is of another model: {error}", ("model",)) from None
+        model = make_model(config, dataset, supplies, weights, Placement(backend, compute.half))
     world.adopt_leaders([*(each for each in model.parameters() if not each.in_base), *model.buffers()])
 
     optimizer = build_optimizer(config.optimizer, model.named_parameters())
@@ -144,11 +151,10 @@ def assemble(
             "The run's %d steps end inside its warm-up of %d: lower schedule.warmup_steps.", total_steps, warmup
         )
 
-    def loss(*batch: Tensor) -> Any:
-        return objective(model(*batch[:-1]), batch[-1])
-
-    batches = dataset.train_batches(backend, config.train.batch_size, config.seed, world.shard)
+    batches = _training_data(config, dataset, task, backend, world)
     try:
+        task = fitted_task(task, config, model, batches.specs, supplies.task)
+        loss = _StepLoss(_training_criterion(config, dataset, task, teacher), model, batches.specs)
         step = world.train_step(
             loss,
             optimizer,
@@ -158,32 +164,97 @@ def assemble(
             rate=rate,
             clip_norm=config.train.clip_norm,
             accumulate=config.train.accumulate,
+            logged=MOST_LOGGED if config.task or config.distill else 0,
             frozen=[parameter for parameter in model.parameters() if not parameter.requires_grad],
             after_update=ema.update if ema else None,
         )
     except BaseException as error:
         batches.close()
         if isinstance(error, ShapeError):
-            micro_batch = batches.specs["input"].shape[0] // config.train.accumulate
+            micro_batch = config.train.batch_size // world.size // config.train.accumulate
             raise UserError(
                 f"the model cannot train on {micro_batch} sample(s) at once: {error}", ("model",)
             ) from error
         raise
     return TrainSetup(
-        config, backend, compute, dataset, batches, model, objective, optimizer, ema, step, total_steps, rate
+        config, backend, compute, dataset, batches, model, task, optimizer, ema, step, total_steps, rate, loss.logged
     )
 
 
-def _fitting_objective(config: RunConfig, dataset: Dataset) -> Objective:
-    objective = build_objective(config.loss, dataset.info.task)
-    if objective.needs_raw_targets:
-        probe = np.ones((2, dataset.info.outputs)) * [[0], [1]]
-        if not np.array_equal(dataset.preprocessor.target_values(probe), probe):
+def make_model(
+    config: RunConfig,
+    dataset: Dataset,
+    supplies: Supplies,
+    weights: Mapping[str, np.ndarray] | None = None,
+    placement: Placement | None = None,
+) -> Module:
+    """From a resolved config."""
+    earlier = supplies.earlier(config) if weights is None else None
+    try:
+        return build_model(
+            config.model,
+            dataset.info,
+            weights=None if weights is None else lambda _: weights,
+            placement=placement,
+            start=earlier and functools.partial(earlier.weights, info=dataset.info, preprocessor=dataset.preprocessor),
+            classes=dataset.preprocessor.class_names,
+            made=supplies.model,
+        )
+    except MisfitError as error:
+        raise UserError(f"the checkpoint is of another model: {error}", ("model",)) from None
+
+
+def data_task(config: RunConfig, dataset: Dataset) -> Task:
+    task = build_task(dataset.info, dataset.preprocessor, config.loss, config.train.threshold)
+    task.best_metric = config.train.best_metric
+    return task
+
+
+def fitted_task(task: Task, config: RunConfig, model: Module, specs: Mapping[str, Spec], own: Task | None) -> Task:
+    """The data's `task`, once the model is known to fit it, and with the user's own loss if there is one."""
+    if config.task is None:
+        check_outputs(task, model, config.model, specs)
+        return task
+    return with_own_loss(task, own or build_own_task(config.task, task.info), model, specs)
+
+
+def _training_data(config: RunConfig, dataset: Dataset, task: Task, backend: Backend, world: World) -> Batches:
+    arguments = backend, config.train.batch_size, config.seed, world.shard
+    if getattr(config.data, "balance", None) != "sampling":
+        return dataset.train_batches(*arguments)
+    assert isinstance(dataset, SampleDataset)
+    return dataset.weighted_batches(task.sampling_weights(_train_targets(dataset)), *arguments)
+
+
+def _train_targets(dataset: Dataset) -> np.ndarray:
+    if (targets := dataset.train_targets()) is None:
+        raise UserError("this data has no classes at hand to balance: remove it", ("data", "balance"))
+    return targets
+
+
+def _training_criterion(config: RunConfig, dataset: Dataset, task: Task, teacher: Trained | None) -> Criterion:
+    is_weighted = getattr(config.data, "balance", None) == "weights"
+    criterion = task.balanced(_train_targets(dataset)) if is_weighted else task.criterion
+    if config.distill and teacher:
+        return Distillation(config.distill, task, criterion, teacher.model, teacher.task())
+    return criterion
+
+
+class _StepLoss:
+    """A criterion as the step calls it: on a flat sequence of tensors, for a flat sequence of sums."""
+
+    def __init__(self, criterion: Criterion, model: Module, fields: Iterable[str]) -> None:
+        self.criterion, self.model, self.fields = criterion, model, list(fields)
+        self.logged: list[str] = []  # the further sums' names, from the first call on
+
+    def __call__(self, *batch: Tensor) -> list[Tensor]:
+        losses = self.criterion.losses(self.model, dict(zip(self.fields, batch, strict=True)), summed=True)
+        if self.logged and losses.logged.keys() != set(self.logged):
             raise UserError(
-                f"{objective.name} needs the targets as they are in the data: set data.standardize_targets to false",
-                ("loss", "type"),
+                f"the loss logged {self.logged}, then {[*losses.logged]}: keep them the same", ("task", "class")
             )
-    return objective
+        self.logged[:] = self.logged or losses.logged
+        return [losses.loss, losses.weight, *(losses.logged[name] for name in self.logged)]
 
 
 def _check_division(config: RunConfig, world: World) -> None:

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 CONFIG, ENV, SUMMARY, EVALUATION, REPORT = "config.yaml", "env.json", "summary.json", "evaluation.json", "report.html"
 METRICS, TIMING, SAMPLES = "metrics.jsonl", "timing.jsonl", "samples.jsonl"
 _LOGS = (METRICS, TIMING, SAMPLES)
+_PREFIXES = {"metrics": "val_", "best": "best_val_"}
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 Row = Mapping[str, Any]
@@ -52,6 +53,9 @@ class Result:
     seconds: float | None = None
     step_ms: float | None = None
     error: str | None = None
+    # Every metric of the last evaluation, and the best of each. summary.json has them as val_NAME and best_val_NAME.
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    best: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 def refuse_if_taken(path: Path) -> None:
@@ -186,6 +190,8 @@ class RunFolder:
             last_checkpoint=folders[0] if folders else None,
             best_checkpoint=best if best in folders else None,
             stopped_early=status == "finished" and step < steps,
+            metrics=history.metrics,
+            best=history.best,
         )
 
 
@@ -199,13 +205,18 @@ def _row(line: bytes) -> Row | None:
 
 def write_summary(result: Result) -> None:
     values = {key: value for key, value in asdict(result).items() if key != "folder"}
+    for kind, prefix in _PREFIXES.items():
+        values |= {prefix + name: value for name, value in values.pop(kind).items()}
     paths = {key: path.relative_to(result.folder).as_posix() for key, path in values.items() if isinstance(path, Path)}
     disk.replace_file(result.folder / SUMMARY, disk.json_text({"format_version": FORMAT_VERSION, **values, **paths}))
 
 
 def read_summary(folder: Path) -> Result | None:
     stored = disk.read_json(folder / SUMMARY)
-    values = {field.name: stored[field.name] for field in fields(Result) if field.name in stored}
+    values = {each.name: stored[each.name] for each in fields(Result) if each.name in stored}
+    for kind, prefix in _PREFIXES.items():
+        found = {key: value for key, value in stored.items() if key.startswith(prefix) and value is not None}
+        values[kind] = {key.removeprefix(prefix): value for key, value in found.items()}
     try:
         paths = {key: folder / values[key] for key in ("last_checkpoint", "best_checkpoint") if values.get(key)}
         return Result(folder, **{**values, **paths})

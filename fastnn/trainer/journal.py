@@ -1,5 +1,6 @@
 """All that a run writes and shows as it goes. Only the leading rank's journal does anything."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,16 +11,17 @@ import numpy as np
 from fastnn.config import own_code, to_mapping
 from fastnn.errors import RunError
 from fastnn.step.train import Record
+from fastnn.tasks import TASKS
+from fastnn.tasks.base import Evaluation
 from fastnn.trainer import disk
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.checkpoint import MODEL, Checkpoint, write_checkpoint
 from fastnn.trainer.eval_history import EvalHistory
-from fastnn.trainer.evaluate import Evaluation
 from fastnn.trainer.folder import EVALUATION, METRICS, SAMPLES, TIMING, Result, Row, RunFolder, Status, write_summary
 from fastnn.trainer.health import check_weights
 from fastnn.trainer.loggers import Logger, Loggers
 from fastnn.trainer.progress import Progress, metrics_text
-from fastnn.trainer.report import Reporter, describe_evaluation
+from fastnn.trainer.report import Describer, Reporter
 from fastnn.trainer.state import LiveState
 from fastnn.zoo import base_model
 
@@ -63,24 +65,15 @@ class RunJournal(Journal):
         self._started = time.monotonic() - folder.seconds_so_far()
         self._window = 0, 0.0  # steps and seconds since the last row of timing.jsonl
         self._paces: list[tuple[float, int]] = []  # each row's seconds a step, and its steps
-        self._sample = self._make_sampler()
+        self._sample = setup.task.sampler(
+            setup.model, setup.dataset, self.settings.sample, setup.compute, setup.config.seed
+        )
+        self._describer = Describer(setup)
         write_summary(self._result("running", step, history))
         self.loggers.start(folder.path, self.config, step)
         self.writer = disk.Background(min(8, max(1, _BACKLOG_BYTES // state.size)))
         self.reporter = Reporter(folder.path) if self.settings.report else None
         self.progress = Progress(step, setup.total_steps)
-
-    def _make_sampler(self) -> Callable[[], str] | None:
-        setup, wanted = self.setup, self.settings.sample
-        tokenizer = setup.dataset.preprocessor.tokenizer
-        if setup.dataset.info.task != "language_model" or tokenizer is None or not wanted.max_tokens:
-            return None
-        from fastnn.generation.sampling import TextSampler
-
-        sampler = TextSampler(setup.model, tokenizer, context=setup.dataset.info.input_shape[0], compute=setup.compute)
-        if question := setup.dataset.question(wanted.prompt):
-            return lambda: sampler.answer(question, wanted.max_tokens, setup.config.seed, wanted.temperature)
-        return lambda: sampler.sample(wanted.max_tokens, setup.config.seed, wanted.prompt, wanted.temperature)
 
     def _lr(self, step: int) -> float:
         return self.setup.config.optimizer.lr * self.setup.rate(step - 1)
@@ -94,6 +87,8 @@ class RunJournal(Journal):
                 row["grad_norm"] = record.grad_norm if record.applied else None
                 if self.setup.compute.precision == "fp16":
                     row["loss_scale"] = record.loss_scale
+                for name, value in zip(self.setup.logged, record.logged, strict=False):
+                    row[name] = value if math.isfinite(value) else None
                 rows.append(row)
         self._log(rows)
         if records:
@@ -116,7 +111,7 @@ class RunJournal(Journal):
         samples, info = self.settings.batch_size * steps / seconds, self.setup.dataset.info
         row = {"step": step, "seconds": self._seconds(), "step_ms": round(1000 * seconds / steps, 4)}
         row["samples_per_second"] = round(samples, 2)
-        if info.task == "language_model":
+        if TASKS[info.task].writes_text:
             row["tokens_per_second"] = round(samples * info.input_shape[0], 2)
         self.folder.append(TIMING, [row])
         if not pause and self.reporter and self.reporter.is_due():
@@ -133,11 +128,11 @@ class RunJournal(Journal):
             self.folder.append(SAMPLES, [{"step": step, "text": (text := self._sample())}])
             self.loggers.log_text(step, text)
         if last or (self.reporter and self.reporter.is_due()):
-            self.writer.submit(lambda: lambda: self._describe(step, evaluation, history, last))
+            described = self._describer.describe(step, evaluation)  # in this thread, since it calls the user's data set
+            self.writer.submit(lambda: lambda: self._publish(described, step, history, last))
 
-    def _describe(self, step: int, evaluation: Evaluation, history: EvalHistory, last: bool) -> None:
-        if evaluation.labels is not None:
-            disk.replace_file(self.folder.path / EVALUATION, describe_evaluation(step, evaluation, self.setup.dataset))
+    def _publish(self, described: str, step: int, history: EvalHistory, last: bool) -> None:
+        disk.replace_file(self.folder.path / EVALUATION, described)
         if self.reporter and not last:
             write_summary(self._result("running", step, history))
             self.reporter.redraw()

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from fastnn.errors import LoaderError, UserError
 from fastnn.step.train import Record
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.eval_history import EvalHistory
@@ -19,6 +20,14 @@ from fastnn.trainer.world import World
 # A chunk is long enough to hide the host's work on the one before, and short enough to answer a signal soon.
 _CHUNK_SECONDS = (0.025, 0.1)
 _MAX_CHUNK = 256
+
+
+def evaluator_for(setup: TrainSetup, world: World | None = None) -> Evaluator:
+    train, step = setup.config.train, setup.step
+    size = train.eval_batch_size or max(end - start for start, end in step.micro_batches)
+    return Evaluator(
+        setup.model, setup.task, setup.dataset, setup.backend, setup.compute, size, world, step.loss.recordable
+    )
 
 
 class Loop:
@@ -72,8 +81,9 @@ class Loop:
                     step.run(eagerly=True)
                 self._read(step.collect())
             else:
-                for _ in range(count):
-                    step.run()
+                with self._saving_if_data_fails(unread or list):
+                    for _ in range(count):
+                        step.run()
                 earlier, unread = unread, step.collect()
                 if earlier:
                     self._read(earlier)
@@ -85,6 +95,18 @@ class Loop:
             if last := step.step == end or bool(self.signal):
                 self._read(unread or list)
             self.journal.timed(step.step, count, time.perf_counter() - started, pause=last)
+
+    @contextmanager
+    def _saving_if_data_fails(self, unread: Callable[[], list[Record]] = list) -> Iterator[None]:
+        """A file that vanishes costs no steps. A recorded model raises nothing, so the last step was whole."""
+        try:
+            yield
+        except (UserError, LoaderError):
+            if self.world.size == 1 and self.step.loss.recordable and self.step.step:
+                self._read(unread)
+                self._read(self.step.collect())
+                self._save()
+            raise
 
     def _pace(self, seconds: float) -> None:
         if seconds < _CHUNK_SECONDS[0]:
@@ -112,15 +134,15 @@ class Loop:
             self._save()
 
     def _evaluate(self, step: int) -> None:
-        with self.setup.ema.swapped() if self.setup.ema else nullcontext():
+        with self._saving_if_data_fails(), self.setup.ema.swapped() if self.setup.ema else nullcontext():
             self.world.adopt_leaders(self.setup.model.buffers())  # so that all score the model that is saved
             evaluation = self.evaluator.run_unless(lambda: self.stop.signal)
             self.signal = max(self.world.gather(self.stop.signal))
             if evaluation is None:
                 return
-            if not all(map(math.isfinite, evaluation.metrics.values())):
+            if not math.isfinite(evaluation.metrics["loss"]):
                 raise DivergenceError(step, f"the validation loss is {evaluation.metrics['loss']}")
-            self.history = self.history.after(step, evaluation.metrics, self.settings)
+            self.history = self.history.after(step, evaluation.metrics, self.settings, evaluation.thresholds)
             self.journal.evaluated(step, evaluation, self.history, self.finished)
 
     def _save(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fastnn.tasks.metrics import metric
 from fastnn.terminal import escaped
 
 _LINE_SECONDS = 5.0
@@ -19,8 +20,8 @@ def duration(seconds: float) -> str:
 
 
 def metrics_text(metrics: Mapping[str, float]) -> str:
-    forms = {"loss": ".4f", "accuracy": ".2%"}
-    return ", ".join(f"{name} {value:{forms.get(name, '.4g')}}" for name, value in metrics.items())
+    forms = {name: ".4f" if name == "loss" else ".2%" if metric(name).is_share else ".4g" for name in metrics}
+    return ", ".join(f"{name} {value:{forms[name]}}" for name, value in metrics.items())
 
 
 class Progress:

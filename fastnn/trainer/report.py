@@ -1,7 +1,5 @@
 """What report.html is drawn from, and the process that draws it while training goes on."""
 
-import base64
-import io
 import json
 import logging
 import subprocess
@@ -13,52 +11,47 @@ from typing import Any
 
 import numpy as np
 
+from fastnn.core import random
 from fastnn.core.children import python_module
-from fastnn.data.base import Dataset
-from fastnn.trainer.evaluate import Evaluation
+from fastnn.core.modes import no_grad
+from fastnn.tasks.base import Evaluation, Json
+from fastnn.tasks.pictures import as_pictures
+from fastnn.trainer.assemble import TrainSetup
 
 logger = logging.getLogger("fastnn")
 
-_MISTAKES = 24
-_MAX_CONFUSED_CLASSES = 1000
-_THUMBNAIL = (128, 128)
+_SHOWN_OF_A_BATCH = 16
 _FIRST_SECONDS, _EVERY_SECONDS = 10.0, 30.0
 
 
-def describe_evaluation(step: int, evaluation: Evaluation, dataset: Dataset) -> str:
-    """The text of evaluation.json, for a classifier."""
-    assert evaluation.labels is not None and evaluation.guesses is not None
-    labels, guesses, classes = evaluation.labels, evaluation.guesses, dataset.info.outputs
-    counted = (labels >= 0) & (labels < classes) & (guesses < classes)
-    confusion = None
-    if classes <= _MAX_CONFUSED_CLASSES:
-        pairs = labels[counted] * classes + guesses[counted]
-        confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, classes).tolist()
-    wrong = np.flatnonzero(counted & (labels != guesses))
-    worst = wrong[np.argsort(-evaluation.losses[wrong], kind="stable")[:_MISTAKES]]
-    mistakes = [
-        {
-            "sample": int(evaluation.samples[index]),
-            "label": int(labels[index]),
-            "guess": int(guesses[index]),
-            "loss": float(evaluation.losses[index]),
-            "png": _png(dataset.picture("val", int(evaluation.samples[index]))),
-        }
-        for index in worst
-    ]
-    names = list(dataset.preprocessor.class_names or map(str, range(classes)))
-    return json.dumps({"format": 1, "step": step, "class_names": names, "confusion": confusion, "mistakes": mistakes})
+class Describer:
+    def __init__(self, setup: TrainSetup) -> None:
+        self.setup, self._first_step = setup, setup.step.step
+        self._batch: list[Json] | None = None if setup.config.train.report else []
 
+    def describe(self, step: int, evaluation: Evaluation) -> str:
+        """The text of evaluation.json, for an evaluation right after `step`."""
+        if self._batch is None:
+            self._batch = self._last_batch(step)
+        described = self.setup.task.describe(evaluation, self.setup.dataset)
+        return json.dumps({"format": 1, "step": step, **described, "batch": self._batch})
 
-def _png(picture: np.ndarray | None) -> str | None:
-    if picture is None:
-        return None
-    from PIL import Image
-
-    image = Image.fromarray(np.ascontiguousarray(picture[..., :3] if picture.shape[-1] >= 3 else picture[..., 0]))
-    image.thumbnail(_THUMBNAIL)
-    image.save(buffer := io.BytesIO(), "PNG")
-    return base64.b64encode(buffer.getvalue()).decode()
+    def _last_batch(self, step: int) -> list[Json]:
+        """The images that the model has just trained on."""
+        setup, batches = self.setup, self.setup.batches
+        if (
+            setup.dataset.info.input_kind != "image"
+            or "input" not in batches.specs
+            or batches.specs["input"].shape[1] > 16
+        ):
+            return []
+        if step == self._first_step:
+            batches.prepare(step - 1)
+        key = setup.backend.upload(np.array([setup.config.seed, step - 1], np.int64))
+        with no_grad(), random.keyed(setup.backend, key, samples=batches.specs["input"].shape[0]):
+            batch = {name: each[:_SHOWN_OF_A_BATCH].numpy() for name, each in batches.batch(key).items()}
+        pictures = as_pictures(batch["input"])
+        return list(map(setup.task.show_sample, pictures, batch.get("target", pictures)))
 
 
 class Reporter:

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from fastnn.config import ConfigError, Loaded, Problem, dump, load, own_code, read_mapping, to_mapping
 from fastnn.config.loader import Overrides
-from fastnn.data import load_preprocessor, open_dataset
+from fastnn.data import load_preprocessor
 from fastnn.data.base import Dataset
 from fastnn.errors import Key, UserError
 from fastnn.trainer import disk, environment
 from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
 from fastnn.trainer.folder import CONFIG, ENV, METRICS, RunFolder
 from fastnn.trainer.settings import RunConfig
-from fastnn.zoo import model_needs
+from fastnn.trainer.supplies import Supplies
 from fastnn.zoo.base_model import with_its_base
 
 logger = logging.getLogger("fastnn")
@@ -26,7 +26,8 @@ logger = logging.getLogger("fastnn")
 AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and a resumed run chooses again
 # The weights, the optimizer's state, the sample order and the best so far stand on these.
 _FIXED = [
-    *[("model",), ("seed",), ("optimizer", "type"), ("optimizer", "class"), ("data", "type"), ("train", "best_metric")],
+    *[("model",), ("seed",), ("optimizer", "type"), ("optimizer", "class"), ("data", "type")],
+    *[("train", "best_metric"), ("train", "best_mode")],
     # A new split would evaluate the model on what it has trained on.
     *[("data", key) for key in ("val_fraction", "split_seed", "folds", "fold", "group")],
     # The checkpoint's preprocessor holds these, whatever the config says.
@@ -34,7 +35,16 @@ _FIXED = [
     *[("data", key) for key in ("standardize", "standardize_targets")],
 ]
 # None of these shapes a weight.
-_FREE_IN_MODEL = {"file", "pretrained", "p", "dropout", "attention_dropout", "head_dropout", "drop_path"}
+_FREE_IN_MODEL = {
+    "file",
+    "pretrained",
+    "pretrained_run",
+    "p",
+    "dropout",
+    "attention_dropout",
+    "head_dropout",
+    "drop_path",
+}
 
 
 class Change(NamedTuple):
@@ -181,7 +191,11 @@ class Resumption:
             raise ConfigError(problems)
 
     def changes_the_measure(self) -> bool:
-        return any(key[0] == "loss" or key == ("data", "val_tokens") for key, _, _ in self.changes)
+        return any(
+            (key[0] in ("loss", "task") and key[-1] != "file")
+            or key in (("data", "val_tokens"), ("train", "threshold"))
+            for key, _, _ in self.changes
+        )
 
     def is_finished(self) -> bool:
         """Known without reading the data."""
@@ -224,13 +238,12 @@ class Resumption:
                 if (copy := self.checkpoint.folder / name).is_file() and copy.read_bytes() != source:
                     logger.warning("%s has changed since the checkpoint, which has the old code as %s", file, copy)
 
-    def open_data(self, allow_change: bool) -> Dataset:
+    def open_data(self, supplies: Supplies, allow_change: bool) -> Dataset:
         """With the checkpoint's vocabulary, classes and normalisation, since the weights were trained on those."""
         config, checkpoint = self.loaded.settings, self.checkpoint
-        needs = model_needs(config.model)
         if checkpoint is None:
-            return open_dataset(config.data, needs, config.seed)
-        dataset = open_dataset(config.data, needs, config.seed, load_preprocessor(checkpoint.folder))
+            return supplies.open_data(config)
+        dataset = supplies.open_data(config, load_preprocessor(checkpoint.folder))
         name = f"the {config.data.type} data" + (f" at {dataset.source}" if dataset.source else "")
         key = ("data", "path") if dataset.source else ("data",)
         if dataset.fingerprint != checkpoint.fingerprint and not allow_change:

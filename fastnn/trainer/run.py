@@ -10,12 +10,14 @@ from typing import Any
 
 from fastnn.config import Loaded, dump, load
 from fastnn.config.loader import Overrides, Source
+from fastnn.data.base import Split
 from fastnn.errors import UserError
+from fastnn.nn import Module
+from fastnn.tasks import Task
 from fastnn.trainer import disk, environment, resume
-from fastnn.trainer.assemble import TrainSetup, assemble, choose_device, open_data
+from fastnn.trainer.assemble import TrainSetup, assemble, choose_device
 from fastnn.trainer.checkpoint import Checkpoint, is_checkpoint
 from fastnn.trainer.eval_history import EvalHistory
-from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.folder import (
     CONFIG,
     ENV,
@@ -29,7 +31,7 @@ from fastnn.trainer.folder import (
 )
 from fastnn.trainer.journal import Journal, RunJournal
 from fastnn.trainer.loggers import Logger, configured
-from fastnn.trainer.loop import Loop
+from fastnn.trainer.loop import Loop, evaluator_for
 from fastnn.trainer.memory import allocations_fail_early, memory_advice
 from fastnn.trainer.parallel.launch import join_world
 from fastnn.trainer.report import Reporter
@@ -37,7 +39,9 @@ from fastnn.trainer.resume import Resumption
 from fastnn.trainer.settings import RunConfig, is_folder_name
 from fastnn.trainer.signals import Interrupted, StopRequest
 from fastnn.trainer.state import LiveState, SavedState
+from fastnn.trainer.supplies import Supplies
 from fastnn.trainer.world import World
+from fastnn.zoo.recording import unwatch
 
 logger = logging.getLogger("fastnn")
 
@@ -55,12 +59,25 @@ def train(
     detect_anomaly: bool = False,
     allow_data_change: bool = False,
     trust_code: bool = False,
+    model: Module | None = None,
+    train_data: object = None,
+    val_data: object = None,
+    task: Task | None = None,
 ) -> Result:
     """Do what `fastnn train` does. `config` is a path, a recipe's name, a mapping or a `RunConfig`.
+
+    `model`, `task` and the two data sets take the place of the config's blocks; a resumed run needs them again. The
+    model is trained in place. A data set has `__len__` and `__getitem__`, or is a pair or a dict of arrays.
 
     Raises UserError for wrong input and RunError for a failed run. After SIGINT or SIGTERM it saves, then raises
     `Interrupted`.
     """
+    if train_data is None and val_data is not None:
+        raise UserError("val_data goes with train_data: give both")
+    data: dict[Split, object] = {"train": train_data, "val": val_data}
+    supplies = Supplies(model, {split: each for split, each in data.items() if each is not None}, task, trust_code)
+    if config is None and resume is None and train_data is not None:
+        config = {}
     if (config is None) == (resume is None):
         raise UserError("give either --config, to start a run, or --resume, to go on with one")
     if stop_after is not None and stop_after < 1:
@@ -72,14 +89,16 @@ def train(
     world = join_world()
     with world.job(), ExitStack() as stack:
         destination = None if out is None else Path(out).expanduser()
-        run = _Run(world, stack, destination, stop_after, list(loggers), detect_anomaly, allow_data_change)
+        run = _Run(world, stack, destination, stop_after, list(loggers), detect_anomaly, allow_data_change, supplies)
+        if model is not None:
+            stack.callback(unwatch, model)
         if destination and world.leads and not (resume and _same(destination, Path(resume))):
             refuse_if_taken(destination)
         if config is None:
             assert resume is not None
             result = run.go_on(Path(resume).expanduser(), overrides, trust_code)
         else:
-            result = run.start(_named(load(config, RunConfig, overrides)))
+            result = run.start(_named(load(config, RunConfig, supplies.with_objects(overrides))))
     if run.signal:
         raise Interrupted(run.signal, result)
     return result
@@ -104,6 +123,7 @@ class _Run:
     loggers: list[Logger]
     detect_anomaly: bool
     allow_data_change: bool
+    supplies: Supplies
     folder: RunFolder | None = field(default=None, init=False)  # the leading rank's
     signal: int = field(default=0, init=False)
 
@@ -162,10 +182,9 @@ class _Run:
                 resumption.check_code()
             setup, state = self._assemble(config, resumption)
             history = self._history(setup, resumption)
-            size = config.train.eval_batch_size or max(end - start for start, end in setup.step.micro_batches)
-            scoring = setup.model, setup.objective, setup.dataset, setup.backend, setup.compute
-            evaluator = Evaluator(*scoring, size, self.world, setup.step.loss.recordable)
+            evaluator = evaluator_for(setup, self.world)
             self.stack.callback(evaluator.close)
+            evaluator.require_metric(config.train.best_metric)
 
             stop, journal = StopRequest(announce=self.world.leads), Journal()
             self.stack.enter_context(stop.listening())
@@ -180,13 +199,19 @@ class _Run:
     def _assemble(self, config: RunConfig, resumption: Resumption | None) -> tuple[TrainSetup, LiveState]:
         backend = choose_device(config, self.world)
         with self.world.leader_first():
-            dataset = resumption.open_data(self.allow_data_change) if resumption else open_data(config)
+            dataset = (
+                resumption.open_data(self.supplies, self.allow_data_change)
+                if resumption
+                else self.supplies.open_data(config)
+            )
         if backend.device == "cpu":
             self.stack.enter_context(allocations_fail_early())
         checkpoint = resumption.checkpoint if resumption else None
         saved = SavedState(checkpoint) if checkpoint else None
         config, total_steps = resumption.plan(dataset) if resumption else (config, None)
-        setup = assemble(config, dataset, self.world, saved.weights if saved else None, backend, total_steps)
+        setup = assemble(
+            config, dataset, self.world, saved.weights if saved else None, backend, total_steps, self.supplies
+        )
         self.stack.callback(setup.batches.close)
         state = LiveState(setup)
         if checkpoint and saved:

@@ -2,15 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from fastnn.config.arguments import did_you_mean
 from fastnn.config.base import Settings
+from fastnn.config.scalars import spelling
 from fastnn.data.catalog import DataSettings
 from fastnn.errors import UserError
 from fastnn.nn.objective import LossSettings
 from fastnn.optim.settings import AdamWSettings, ConstantSchedule, OptimizerSettings, ScheduleSettings
+from fastnn.tasks.metrics import METRICS, metric
+from fastnn.tasks.settings import DistillSettings, SampleSettings, TaskSettings
 from fastnn.zoo import ModelSettings
 
 MAX_STEPS = 99_999_999  # what a checkpoint folder's eight digits hold
@@ -23,15 +27,6 @@ class EarlyStoppingSettings(Settings):
     """Stop after this many evaluations in a row without progress in `best_metric`."""
     min_delta: float = Field(default=0.0, ge=0)
     """A gain of this much or less is not progress."""
-
-
-class SampleSettings(Settings):
-    prompt: str | None = Field(default=None, min_length=1)
-    """What the sample goes on from. By default, the end-of-text token, or else token 0."""
-    max_tokens: int = Field(default=100, ge=0, le=100_000)
-    """The length of the sample, up to the model's context. 0 turns samples off."""
-    temperature: float = Field(default=0.8, ge=0)
-    """0 takes the likeliest token each time."""
 
 
 class TrainSettings(Settings):
@@ -59,8 +54,12 @@ class TrainSettings(Settings):
     """Steps between checkpoints: `eval_every` by default. A new best evaluation is always saved."""
     keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the newest checkpoints stay, besides the best."""
-    best_metric: Literal["loss", "accuracy"] = "loss"
-    """The validation metric that makes a checkpoint the best."""
+    best_metric: str = Field(default="loss", examples=list(METRICS))
+    """The validation metric that makes a checkpoint the best: any of the task's, or a term that your own task logs."""
+    best_mode: Literal["auto", "min", "max"] = "auto"
+    """Whether a low or a high `best_metric` is good. `auto` knows the built-in ones, and takes others for losses."""
+    threshold: Literal["auto"] | Annotated[float, Field(gt=0, lt=1)] | None = None
+    """For two classes or multi-label data: the probability to decide at. `auto` chooses it on the validation set."""
     early_stopping: EarlyStoppingSettings | None = None
     """End the run when `best_metric` stops improving."""
     sample: SampleSettings = Field(default_factory=SampleSettings)
@@ -71,6 +70,15 @@ class TrainSettings(Settings):
     """Also send metrics to these, through their own clients. One that fails is dropped with a warning."""
     report: bool = True
     """Keep the run's report.html current."""
+
+    def wants_higher(self, name: str) -> bool:
+        is_given = name == self.best_metric and self.best_mode != "auto"
+        return self.best_mode == "max" if is_given else metric(name).higher_is_better
+
+    @field_validator("best_metric")
+    @classmethod
+    def _usual_spelling(cls, name: str) -> str:
+        return next((each for each in METRICS if spelling(each) == spelling(name)), name)
 
     @model_validator(mode="after")
     def _consistent(self) -> "TrainSettings":
@@ -109,6 +117,10 @@ class RunConfig(Settings):
     """A list of layers, a zoo card or your own class."""
     data: DataSettings
     """What to train on."""
+    task: TaskSettings | None = None
+    """A task of your own, with its own loss."""
+    distill: DistillSettings | None = None
+    """A teacher to learn from."""
     loss: LossSettings = Field(default_factory=LossSettings)
     """By default cross-entropy, or the mean squared error for regression."""
     optimizer: OptimizerSettings = Field(default_factory=AdamWSettings)
@@ -119,6 +131,15 @@ class RunConfig(Settings):
     """Batch size, length, evaluation and checkpoints."""
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     """Switches for comparing the tuned path with the plain one."""
+
+    @model_validator(mode="after")
+    def _one_loss(self) -> "RunConfig":
+        if self.task and self.loss != LossSettings():
+            raise UserError("your task's own `loss` method is what trains: remove this block", ("loss",))
+        if not self.task and (name := self.train.best_metric) not in METRICS:
+            hint = did_you_mean(name, METRICS) or f" Use one of {', '.join(METRICS)}"
+            raise UserError(f"there is no metric `{name}`.{hint}", ("train", "best_metric"))
+        return self
 
     @property
     def code_files(self) -> dict[str, Path]:

@@ -9,12 +9,14 @@ from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control
+from fastnn.tasks.own import OwnCriterion
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.checkpoint import MODEL, OPTIMIZER, Checkpoint
 from fastnn.zoo.base_model import own_state
 
 # With a moving average, the model's file holds that, and the optimizer's file also holds these.
 _TRAINED, _AVERAGE = "trained/", "average/"
+_KEPT = "kept/"  # what the user's code holds outside `state_dict`, and may change as it trains
 
 Files = dict[str, dict[str, np.ndarray]]
 
@@ -23,6 +25,15 @@ def _once_each(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tied parameter keeps its first name."""
     first = {tensor: name for name, tensor in reversed(state.items())}
     return {name: tensor for name, tensor in state.items() if first[tensor] == name}
+
+
+def _unlisted_tensors(parts: TrainSetup) -> dict[str, Tensor]:
+    """Buffers with `persistent=False`, and a task's own tensors."""
+    held = {} if parts.config.model.from_zoo else dict(parts.model.named_buffers())
+    if isinstance(parts.task.criterion, OwnCriterion):
+        held |= {f"task.{name}": tensor for name, tensor in parts.task.criterion.tensors()}
+    listed = set(parts.model.state_dict().values())
+    return _once_each({name: tensor for name, tensor in held.items() if tensor not in listed})
 
 
 class LiveState:
@@ -44,6 +55,7 @@ class LiveState:
             training |= {_TRAINED + name: tensor for name, tensor in weights.items()}
             training |= {_AVERAGE + name: tensor for name, tensor in averages.items() if name not in weights}
             weights = {name: averages.get(name, tensor) for name, tensor in weights.items()}
+        training |= {_KEPT + name: tensor for name, tensor in _unlisted_tensors(parts).items()}
         self.files = {MODEL: weights, OPTIMIZER: training}
         self.size = sum(each.numel() * each.dtype.itemsize for each in [*weights.values(), *training.values()])
 
@@ -85,6 +97,8 @@ class LiveState:
         for name, tensor in self.files[OPTIMIZER].items():
             if name.startswith(_TRAINED) or (name.startswith(_AVERAGE) and saved.averages is None):
                 continue
+            if name.startswith(_KEPT) and (name not in values or values[name].shape != tensor.shape):
+                continue  # the code has changed since
             if name not in values or values[name].shape != tensor.shape:
                 raise UserError(f"the checkpoint's optimizer has no state that fits {name}", ("optimizer",))
             tensor.copy_(values[name])

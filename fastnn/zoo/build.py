@@ -1,7 +1,7 @@
 """From the `model` block to a module."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,21 +14,20 @@ from fastnn.config import own_code, validate
 from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo, ModelNeeds
-from fastnn.errors import HostReadError, UserError
-from fastnn.optim.patterns import matching
+from fastnn.errors import UserError
 from fastnn.zoo import recording, user_model
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.base import Architecture
 from fastnn.zoo.architectures.causal import DecoderSettings
 from fastnn.zoo.architectures.unet import UNetSettings
 from fastnn.zoo.cards import read_card
+from fastnn.zoo.freezing import freeze
 from fastnn.zoo.layers import ContextOption, build_layers
 from fastnn.zoo.lora import Aliases, add_adapters, head_layers
 from fastnn.zoo.placement import Placement, by_tensor, place
 from fastnn.zoo.published import open_published
 from fastnn.zoo.published.weights import published_weights
 from fastnn.zoo.settings import ModelSettings
-from fastnn.zoo.shapes import SAMPLES, dry_run, symbolic_input
 
 logger = logging.getLogger("fastnn")
 
@@ -60,7 +59,7 @@ def model_needs(settings: ModelSettings) -> ModelNeeds:
     """What the model asks of the data, before the data is read."""
     if settings.file is not None:
         own_code.load_file(settings.file)
-    if settings.layers is not None or settings.own_class is not None:
+    if not settings.from_zoo:
         given = {"context": settings.options.get("context")}
         return ModelNeeds(validate(ContextOption, given, ("model",)).context)
     architecture = architecture_of(settings)[1]
@@ -73,7 +72,7 @@ def model_needs(settings: ModelSettings) -> ModelNeeds:
 
 def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
     """`settings` with every value filled in, so that a checkpoint rebuilds it with no card and no network."""
-    if settings.layers is not None or settings.own_class is not None:
+    if not settings.from_zoo:
         return settings
     name, architecture = architecture_of(settings)
     if settings.pretrained and settings.name not in (None, name):
@@ -83,14 +82,8 @@ def resolve_model(settings: ModelSettings, info: DataInfo) -> ModelSettings:
             shown = ", ".join(f"{key} {resolved[key]}" for key in differing)
             logger.warning("%s is not a %s. Its own sizes are used: %s.", settings.pretrained, settings.name, shown)
     values = architecture.model_dump(mode="json")
-    return ModelSettings(
-        name=name,
-        file=settings.file,
-        pretrained=settings.pretrained,
-        freeze=settings.freeze,
-        lora=settings.lora,
-        **values,
-    )
+    kept = {key: getattr(settings, key) for key in ModelSettings.model_fields if key not in settings.alternatives[0]}
+    return ModelSettings(name=name, **kept, **values)
 
 
 def build_model(
@@ -100,22 +93,29 @@ def build_model(
     *,
     weights: Callable[[nn.Module], Mapping[str, np.ndarray]] | None = None,
     placement: Placement | None = None,
+    start: Callable[[nn.Module], Mapping[str, np.ndarray]] | None = None,
+    classes: Sequence[str] | None = None,
+    made: nn.Module | None = None,
 ) -> nn.Module:
     """The model in training mode, by default on the CPU. Under `using(shapes_only=True)` its weights take no memory.
 
     `weights(model)` are a checkpoint's, in place of initial or published ones. Those of adapters go over their base.
+    `start(model)` are an earlier run's, which may be fewer. A published head is kept if it is for these `classes`.
+    `made` is a module of the user's, in place of one built from `settings`.
     """
     loads_base = load_pretrained and (settings.has_base if weights else settings.pretrained is not None)
     with nn.init.deferred(settings.from_zoo and bool(weights or loads_base)) as initialisers:
-        model = _bare_model(settings, info)
-    base: dict[Tensor, np.ndarray] = {}
+        model = _bare_model(settings, info) if made is None else _adopted(made)
+    found = start(model) if start else {}
     if loads_base:
         with _unlogged() if weights else nullcontext():  # the run has said how its model differs from the base
-            found, own = published_weights(model, open_published(str(settings.pretrained))), model.state_dict()
-        base = {own[name]: values for name, values in found.items()}
+            found = published_weights(model, open_published(str(settings.pretrained)), classes=classes)
+    own = model.state_dict()
+    base: dict[Tensor, np.ndarray] = {own[name]: values for name, values in found.items()}
+    fresh = [each for each in model.parameters() if base and each not in base]
     if settings.lora:
-        _adapt(model, settings, info, fresh=[each for each in model.parameters() if loads_base and each not in base])
-    _freeze(model, settings.freeze)
+        _adapt(model, settings, info, fresh)
+    freeze(model, settings, info, set(fresh))
     stored = by_tensor(model, weights(model), base) if weights else {}
     for parameter in model.parameters() if settings.has_base else ():
         parameter.in_base = parameter in base and parameter not in stored and not parameter.requires_grad
@@ -148,18 +148,27 @@ def _unlogged() -> Iterator[None]:
         logger.disabled = disabled
 
 
+def _adopted(model: nn.Module) -> nn.Module:
+    recording.watch(model)
+    return model.train()
+
+
 def _bare_model(settings: ModelSettings, info: DataInfo) -> nn.Module:
+    if settings.object is not None:
+        raise UserError(
+            f"the model was a {settings.object} that was passed to fastnn.train, and only its weights are stored: "
+            f"from Python, pass model={settings.object}(...)",
+            ("model", "object"),
+        )
     if settings.file is not None:
         own_code.load_file(settings.file)
     if settings.layers is not None:
         model = build_layers(settings.layers, info)
         if settings.file is not None:
             recording.watch(model)
-        _check_outputs(model, settings, info)
     elif settings.file is not None and settings.own_class is not None:
         model = user_model.build_user_model(settings.file, settings.options, info)
         recording.watch(model)
-        _check_outputs(model, settings, info)
     else:
         name, architecture = architecture_of(settings)
         if info.input_kind not in architecture.input_kinds or info.task not in architecture.tasks:
@@ -177,37 +186,3 @@ _INPUTS = {"image": "images", "features": "rows of numbers", "tokens": "text"}
 
 def _task(task: str) -> str:
     return task.replace("language_model", "language modelling")
-
-
-def _check_outputs(model: nn.Module, settings: ModelSettings, info: DataInfo) -> None:
-    key = ("model", "layers", len(settings.layers) - 1) if settings.layers else ("model", "class")
-    try:
-        outputs = dry_run(model, symbolic_input(info))
-    except HostReadError:
-        return  # it branches on values, so only a real batch can tell
-    except Exception as error:
-        if settings.file is None or isinstance(error, UserError):
-            raise
-        raise UserError(
-            f"on samples of shape {info.input_shape}, {own_code.failure_in(settings.file, error)}", key
-        ) from error
-    if not isinstance(outputs, Tensor):
-        raise UserError(f"`forward` must return one tensor, and returns a {type(outputs).__name__}", key)
-    wanted = (*info.input_shape, info.outputs) if info.task == "language_model" else (info.outputs,)
-    if outputs.shape != (SAMPLES, *wanted):
-        unit = {"classification": "classes", "regression": "targets", "language_model": "tokens"}[info.task]
-        flatten = "flatten, then " if outputs.ndim > 1 + len(wanted) else ""
-        raise UserError(
-            f"for {SAMPLES} samples the model gives shape {outputs.shape}, and the data, with {info.outputs} {unit}, "
-            f"needs {(SAMPLES, *wanted)}: end with {flatten}a linear layer with out_features {info.outputs}",
-            key,
-        )
-
-
-def _freeze(model: nn.Module, patterns: list[str]) -> None:
-    named = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, nn.Parameter)}
-    for index, pattern in enumerate(patterns):
-        for name in matching(named, pattern, ("model", "freeze", index)):
-            named[name].requires_grad_(False)
-    if patterns and not any(parameter.requires_grad for parameter in named.values()):
-        raise UserError("every parameter is frozen, so there is nothing to train", ("model", "freeze"))

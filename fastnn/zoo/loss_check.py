@@ -15,7 +15,7 @@ _TAKE_LOGITS = ("cross_entropy", "focal", "bce_with_logits", "dice", "kl_div")
 
 def check_loss_fits_model(settings: ModelSettings, loss: str) -> None:
     """Call it once the model is built, so that the user's own layers are known."""
-    if settings.own_class is not None:
+    if not (settings.layers or settings.from_zoo):
         return
     last = parse_layers(settings.layers, ("model", "layers"))[-1].name if settings.layers else "linear"
     if loss in _NEEDS and last == "linear":

@@ -83,8 +83,16 @@ def watch(model: nn.Module) -> None:
                     f"neither trained nor saved: use {mend}",
                     _KEY,
                 )
-    if hasattr(model, "forward"):
+    if hasattr(model, "forward") and not isinstance(model.forward, Watched):
         model.forward = Watched(model)
+
+
+def unwatch(model: nn.Module) -> None:
+    """Hand a module back to its owner as it was."""
+    if isinstance(watched := vars(model).get("forward"), Watched):
+        del model.forward
+        if getattr(model, "forward", None) != watched.forward:
+            model.forward = watched.forward
 
 
 def _is_weight(value: Any) -> bool:

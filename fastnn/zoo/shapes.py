@@ -1,6 +1,6 @@
 """Run a model on shapes alone: no memory is taken and nothing is computed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -41,18 +41,27 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@contextmanager
+def symbolically(model: nn.Module) -> Iterator[Recorder]:
+    with attributes_restored(model), evaluating(model), using(recorder=(recorder := Recorder()), grad_enabled=False):
+        yield recorder
+
+
 def dry_run(model: nn.Module, x: Tensor) -> Any:
-    with attributes_restored(model), evaluating(model), using(recorder=Recorder(), grad_enabled=False):
+    with symbolically(model):
         return model(x)
 
 
-def describe_layers(model: nn.Module, info: DataInfo) -> list[LayerRow]:
-    """A row for each of the model's parts, in the order of their use, with lists of layers opened one level."""
+def describe_layers(model: nn.Module, info: DataInfo, call: Callable[[], object] | None = None) -> list[LayerRow]:
+    """A row for each of the model's parts, in the order of their use, with lists of layers opened one level.
+
+    `call` runs the model, where that takes more than its input.
+    """
     parts: dict[str, nn.Module] = {}
     for name, child in model.named_children():
         opened = isinstance(child, nn.ModuleList) and not isinstance(model, nn.Sequential)
         parts |= {f"{name}.{inner}": each for inner, each in child.named_children()} if opened else {name: child}
-    shapes = _output_shapes(model, [part for part in parts.values() if hasattr(part, "forward")], info)
+    shapes = _output_shapes(model, [part for part in parts.values() if hasattr(part, "forward")], info, call)
     order = {key: place for place, key in enumerate(shapes)}
     uncounted = {id(parameter): (name, parameter.numel()) for name, parameter in model.named_parameters()}
     rows = []
@@ -63,7 +72,9 @@ def describe_layers(model: nn.Module, info: DataInfo) -> list[LayerRow]:
     return [LayerRow(name, None, count) for name, count in uncounted.values()] + rows
 
 
-def _output_shapes(model: nn.Module, parts: list[nn.Module], info: DataInfo) -> dict[int, Shape]:
+def _output_shapes(
+    model: nn.Module, parts: list[nn.Module], info: DataInfo, call: Callable[[], object] | None
+) -> dict[int, Shape]:
     shapes: dict[int, Shape] = {}
 
     def watch(part: nn.Module, forward: Any) -> None:
@@ -81,7 +92,7 @@ def _output_shapes(model: nn.Module, parts: list[nn.Module], info: DataInfo) -> 
     try:
         for part in own:
             watch(part, part.forward)
-        dry_run(model, symbolic_input(info, device=device))
+        call() if call else dry_run(model, symbolic_input(info, device=device))
     except HostReadError:
         pass  # it branches on values, so the shapes from there on stay unknown
     finally:

@@ -4,13 +4,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
-import numpy as np
 from click.testing import CliRunner
 
 import fastnn
 from fastnn.cli import cli
 from fastnn.experiments import charts
-from fastnn.experiments.report import class_scores
 from fastnn.experiments.runs import Run
 
 MARKUP = '<b id="x">&amp;'
@@ -46,9 +44,9 @@ def test_a_real_run_leaves_a_whole_report_that_needs_nothing_else(tmp_path):
     result = fastnn.train(config, out=tmp_path / "run")
     page = Page(tmp_path / "run/report.html")
     pictures = page.pictures()
-    wanted = {"Loss", "Validation accuracy", "Learning rate", "Throughput, samples a second", "Confusion matrix"}
+    wanted = {"Loss", "Validation", "Learning rate", "Throughput, samples a second", "Confusion matrix"}
     assert wanted <= pictures.keys()
-    assert sum(picture.startswith(b"\x89PNG") for picture in pictures.values()) == 24
+    assert sum(picture.startswith(b"\x89PNG") for picture in pictures.values()) == 24 + 1  # and the batch
     assert {"finished", f"{result.val_accuracy:.2%}", "versions.numpy"} <= set(page.texts)
     assert (tmp_path / "run/config.yaml").read_text() in page.texts
     links = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
@@ -71,11 +69,6 @@ def test_class_names_and_samples_stay_text(make_run):
     assert not any("id" in attributes for _, attributes in page.tags)
     assert {*names, f"</pre>{MARKUP}?"} <= set(page.texts)
     assert {MARKUP, "$a_$ 猫\ufffd"} <= set(words(page.pictures()["Confusion matrix"]))
-
-
-def test_class_scores():
-    counts = np.array([[3, 1, 0], [0, 2, 0], [0, 0, 0]])
-    assert class_scores(counts) == [(1.0, 0.75, 6 / 7, 4), (2 / 3, 1.0, 0.8, 2), (None, None, None, 0)]
 
 
 def test_a_run_in_progress_reloads_and_its_torn_line_is_passed_over(make_run):

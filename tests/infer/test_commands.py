@@ -142,7 +142,7 @@ def test_eval_says_which_part_it_takes_and_can_take_all_in_place_of_a_second_tab
     data = {"type": "csv", "path": str(tmp_path / "train.csv"), "val_path": str(tmp_path / "val.csv"), "target": "y"}
     arguments = "eval", train(tmp_path / "run", {"name": "mlp", "hidden": []}, data, 100, 0.1), "device=cpu"
     assert rows(*arguments, f"data.path={tmp_path / 'test.csv'}")[0]["mae"] < 1
-    assert f"Evaluating {tmp_path / 'val.csv'}" in caplog.text
+    assert f"Scored 30 samples of {tmp_path / 'val.csv'}" in caplog.text
     whole = rows(*arguments, f"data.path={tmp_path / 'test.csv'}", "data.val_fraction=1")
     assert whole[0]["mae"] == pytest.approx(100, abs=1)
 

@@ -6,7 +6,7 @@ import fastnn
 from fastnn import nn
 from fastnn.errors import UserError
 from fastnn.nn.loss_registry import LOSSES
-from fastnn.nn.objective import LossSettings, build_objective
+from fastnn.nn.objective import ClassObjective, LossSettings, ValueObjective
 from fastnn.step.compile import Compiled
 from fastnn.step.fuse import count_fusions
 from tests.ops.reference import assert_like_torch, normal
@@ -17,7 +17,7 @@ LAST_LAYERS = {"nll": nn.LogSoftmax(-1), "bce": nn.Sigmoid()}
 
 
 def objective_of(task="classification", **settings):
-    return build_objective(LossSettings(**settings), task)
+    return (ValueObjective if task == "regression" else ClassObjective)(LossSettings(**settings))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -9,7 +9,7 @@ import fastnn
 from fastnn import nn
 from fastnn.config import validate
 from fastnn.errors import UserError
-from fastnn.nn.objective import LossSettings, build_objective
+from fastnn.nn.objective import LossSettings, ValueObjective
 from fastnn.optim import EMA
 from fastnn.optim.settings import OptimizerSettings, build_optimizer
 from fastnn.step.options import Compute
@@ -81,10 +81,10 @@ class Run:
         x = np.stack([normal(16, 8)] * 2).astype(np.float32)
         y = x.sum(2, keepdims=True)
         y[1, 0] += np.nan if spoiled else 0
-        self.optimizer, objective = optimizer_for(self.model, **settings), build_objective(LossSettings(), "regression")
+        self.optimizer, objective = optimizer_for(self.model, **settings), ValueObjective(LossSettings())
         self.ema = EMA(self.model.state_dict(), 0.6, self.optimizer)
         parts = self.optimizer, FixedBatches(device, x, y), Compute(precision)
-        self.step = TrainStep(lambda x, y: objective(self.model(x), y), *parts, after_update=self.ema.update)
+        self.step = TrainStep(lambda x, y: objective(self.model(x), y)[:2], *parts, after_update=self.ema.update)
 
     def tensors(self):
         averages = {f"average {name}": each for name, each in self.ema.state_tensors().items()}

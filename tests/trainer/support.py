@@ -123,6 +123,7 @@ def same_training(one, other):
 
 def assert_rows_close(found, expected, rel):
     assert [row.pop("split") for row in found] == [row.pop("split") for row in expected]
+    found = [{key: row[key] for key in wanted} for row, wanted in zip(found, expected, strict=True)]
     assert found == [pytest.approx(row, rel=rel) for row in expected]
 
 

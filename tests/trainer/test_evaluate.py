@@ -20,7 +20,7 @@ from tests.trainer.support import every_file, resume, rows, table_config, tensor
 
 def evaluate(config, batch_size, weights=None, overrides=None):
     setup = assemble(load(config, RunConfig, overrides).settings, weights=weights)
-    evaluator = Evaluator(setup.model, setup.objective, setup.dataset, setup.backend, setup.compute, batch_size)
+    evaluator = Evaluator(setup.model, setup.task, setup.dataset, setup.backend, setup.compute, batch_size)
     evaluations = [evaluator.run() for _ in range(3)]  # on a GPU: plainly, captured, replayed
     assert all(each.metrics == evaluations[0].metrics for each in evaluations) and setup.model.training
     return evaluations[-1], setup
@@ -36,8 +36,11 @@ def test_five_samples_in_batches_of_four_with_the_last_wrong(tmp_path, device, l
     evaluation, _ = evaluate(config, 4, IDENTITY, {"data.standardize": False, **loss})
     right, wrong = math.log(1 + 1 / math.e), math.log(1 + math.e)
     expected = (8 * right + 3 * wrong) / 11 if loss else (4 * right + wrong) / 5
-    assert evaluation.metrics == {"loss": pytest.approx(expected, rel=1e-6), "accuracy": 0.8}
-    assert (evaluation.labels.tolist(), evaluation.guesses.tolist()) == ([0, 1, 0, 1, 1], [0, 1, 0, 1, 0])
+    assert (evaluation.metrics["loss"], evaluation.metrics["accuracy"]) == (pytest.approx(expected, rel=1e-6), 0.8)
+    assert [evaluation.columns[name].ravel().tolist() for name in ("label", "guess")] == [
+        [0, 1, 0, 1, 1],
+        [0, 1, 0, 1, 0],
+    ]
 
 
 def test_regression_leaves_out_the_padding_and_gives_errors_in_the_targets_units(tmp_path):
@@ -50,6 +53,7 @@ def test_regression_leaves_out_the_padding_and_gives_errors_in_the_targets_units
         "loss": np.square(standard[0] - standard[1]).mean(),
         "mae": np.abs(errors).mean(),
         "rmse": np.sqrt(np.square(errors).mean()),
+        "r2": 1 - np.square(standard[0] - standard[1]).mean(),
     }
     assert evaluation.metrics == pytest.approx(expected, rel=1e-5)
 

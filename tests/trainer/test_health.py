@@ -107,8 +107,8 @@ def test_a_gradient_that_overflows_in_fp16_is_normal_while_the_scale_can_fall():
 def test_ignoring_every_target_is_never_a_success(tmp_path, run, monkeypatch, split, error):
     config = table_config(tmp_path)
     dataset = open_data(load(config, RunConfig).settings)
-    getattr(dataset, split).targets[:] = -100
-    monkeypatch.setattr(run_module, "open_data", lambda config: dataset)
+    dataset.splits[split].targets[:] = -100
+    monkeypatch.setattr(run_module.Supplies, "open_data", lambda self, config: dataset)
     with pytest.raises(error, match="ignored"):
         train(run, None, config)
     assert summary(run)["status"] == "failed"

@@ -123,10 +123,10 @@ def test_micro_batches_are_weighed_by_their_targets(tmp_path):
         config = load(table_config(tmp_path, np.eye(18), batch_size=18, accumulate=accumulate), RunConfig).settings
         dataset = open_data(config)
         inputs = dataset.train_batches(get_backend("cpu"), 18, 0, Shard()).batch(np.zeros(2, np.int64))["input"].numpy()
-        dataset.train.targets[inputs.argmax(1)[1:9]] = -100
+        dataset.splits["train"].targets[inputs.argmax(1)[1:9]] = -100
         setup = assemble(config, dataset)
         logits = setup.model(fastnn.tensor(inputs)).numpy().astype(np.float64)
-        labels = dataset.train.targets[inputs.argmax(1)]
+        labels = dataset.splits["train"].targets[inputs.argmax(1)]
         each = (np.log(np.exp(logits).sum(1)) - logits[np.arange(18), labels.clip(0)])[labels >= 0]
         setup.step.run()
         return setup.step.collect()()[0].loss, each, setup.optimizer.flat.values.copy()

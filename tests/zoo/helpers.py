@@ -3,7 +3,10 @@ import numpy as np
 import fastnn
 from fastnn.config import validate
 from fastnn.data.base import DataInfo
+from fastnn.tasks import build_task
+from fastnn.tasks.fitting import check_outputs
 from fastnn.zoo import ModelSettings, build_model
+from fastnn.zoo.shapes import symbolic_input
 
 
 def images(channels=1, side=8, classes=10):
@@ -16,6 +19,13 @@ def text(context=8, vocabulary=11):
 
 def build(info, **model):
     return build_model(validate(ModelSettings, model, ("model",)), info)
+
+
+def build_and_check(info, **model):
+    """As a run does: the task then tests the model's outputs."""
+    settings = validate(ModelSettings, model, ("model",))
+    made = build_model(settings, info)
+    check_outputs(build_task(info, None), made, settings, {"input": symbolic_input(info).array})
 
 
 def batch(info, samples=3, device="cpu"):

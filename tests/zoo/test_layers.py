@@ -4,7 +4,7 @@ import yaml
 from fastnn.config import validate
 from fastnn.errors import UserError
 from fastnn.zoo import ModelSettings, describe_layers
-from tests.zoo.helpers import batch, build, images, text
+from tests.zoo.helpers import batch, build, build_and_check, images, text
 
 EXAMPLE = """
 - conv2d: {out_channels: 32, kernel_size: 3, padding: 1, bias: false}
@@ -84,5 +84,5 @@ def test_a_language_model_that_sees_its_targets_is_named(causal, caplog):
 )
 def test_an_error_names_its_layer(layers, key, message):
     with pytest.raises(UserError, match=message) as caught:
-        build(images(), layers=yaml.safe_load(layers))
+        build_and_check(images(), layers=yaml.safe_load(layers))
     assert caught.value.key == ("model", "layers", *key)

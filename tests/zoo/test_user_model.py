@@ -15,7 +15,7 @@ from fastnn.errors import UserError
 from fastnn.nn import registry
 from fastnn.nn.loss_registry import LOSSES
 from tests.infer.test_commands import rows, run
-from tests.zoo.helpers import build, images
+from tests.zoo.helpers import build, build_and_check, images
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BRIEFLY = {"device": "cpu", "train.steps": 80, "train.report": False}
@@ -132,7 +132,7 @@ class Net(nn.Module):
 def test_a_fault_in_the_file_is_named(source, keys, message, tmp_path):
     (tmp_path / "net.py").write_text(source)
     with pytest.raises(UserError, match=message):
-        build(images(), **{"file": str(tmp_path / "net.py"), "class": "Net", **keys})
+        build_and_check(images(), **{"file": str(tmp_path / "net.py"), "class": "Net", **keys})
 
 
 def test_a_class_of_another_library_is_named_as_such(tmp_path):

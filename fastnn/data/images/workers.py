@@ -21,7 +21,7 @@ import numpy as np
 
 from fastnn.core.children import python_module
 from fastnn.data.images.reading import UnreadableImageError
-from fastnn.errors import RunError
+from fastnn.errors import LoaderError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,7 +93,7 @@ class Workers:
                 result, error = pickle.load(process.stdout)
             except (EOFError, BrokenPipeError, pickle.UnpicklingError):
                 _end([process])
-                raise RunError(
+                raise LoaderError(
                     f"a process that decodes photos ended with status {process.returncode}; -9 means that memory ran "
                     "out, which a lower data.workers mends"
                 ) from None

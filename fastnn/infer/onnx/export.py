@@ -15,8 +15,9 @@ from fastnn.infer.onnx.graph import INPUT, Graph, Value
 from fastnn.infer.onnx.ops import TRANSLATIONS
 from fastnn.infer.onnx.sizes import NotGeneralError, Varying, record
 from fastnn.infer.output import require_file_name
-from fastnn.infer.source import Trained
 from fastnn.step.trace import Node, Program, is_symbolic
+from fastnn.tasks import TASKS, Task
+from fastnn.trainer.source import Trained
 from fastnn.zoo.shapes import evaluating
 
 logger = logging.getLogger("fastnn")
@@ -26,15 +27,28 @@ _INLINE_BYTES = 1024  # shapes and axes must stay in the graph, for shape infere
 _AXIS_NAMES = {Varying(0, 1, 0, 0): "batch", Varying(0, 0, 1, 0): "length"}
 
 
+class _OwnOutputs(nn.Module):
+    """The model as the user's task calls it."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        self.model, self.criterion = model, task.criterion
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.criterion.outputs(self.model, {"input": x})
+
+
 def export_onnx(trained: Trained, out: Path | str) -> None:
     """The graph takes inputs that are prepared already. How to prepare them is in its metadata."""
     out = Path(out)
     require_file_name(out, ".onnx")
     graph = Graph()
-    model = to_onnx(trained.model, trained.info, graph)
+    task = trained.task()
+    model = to_onnx(trained.model if task.criterion is task else _OwnOutputs(trained.model, task), trained.info, graph)
     metadata = {name: contents.decode() for name, contents in trained.preprocessor.files().items()}
     if trained.preprocessor.class_names:
         metadata["class_names"] = json.dumps(list(trained.preprocessor.class_names))
+    if trained.thresholds:
+        metadata["thresholds"] = json.dumps(trained.thresholds)
     graph.onnx.helper.set_model_props(model, metadata)
     large = sum(values.nbytes for values in graph.weights.values()) > _ONE_FILE_BYTES
     for tensor in model.graph.initializer if large else ():
@@ -74,7 +88,7 @@ def to_onnx(model: nn.Module, info: DataInfo, graph: Graph) -> Any:
 
     given = (x.dtype, ["batch", "length"] if free_length else ["batch", *info.input_shape])
     axes = [_AXIS_NAMES.get(size) if isinstance(size, Varying) else size for size in shape]
-    result = graph.model(given, value_of(program.outputs[0]), "values" if info.task == "regression" else "logits", axes)
+    result = graph.model(given, value_of(program.outputs[0]), TASKS[info.task].exported_name, axes)
     result.producer_name, result.producer_version = "fastnn", fastnn.__version__
     return result
 

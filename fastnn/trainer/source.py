@@ -1,5 +1,6 @@
 """A model and its preprocessing, from a run, a checkpoint, a published model or a PEFT adapter."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,12 @@ from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
+from fastnn.nn.objective import LossSettings
 from fastnn.step.options import Compute, Precision, choose_precision
+from fastnn.tasks import Task, build_task
+from fastnn.tasks.fitting import with_own_loss
+from fastnn.tasks.own import build_own_task
+from fastnn.tasks.settings import TaskSettings
 from fastnn.trainer.checkpoint import find_checkpoint, is_checkpoint, read_checkpoint
 from fastnn.zoo import ModelSettings, build_model, model_needs, peft, resolve_model
 from fastnn.zoo.base_model import with_its_base
@@ -24,6 +30,7 @@ from fastnn.zoo.lora import merge_adapters
 from fastnn.zoo.placement import MisfitError, Placement
 from fastnn.zoo.published import open_published
 from fastnn.zoo.published.weights import published_weights
+from fastnn.zoo.shapes import symbolic_input
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Trained:
     config: dict[str, Any]  # of its run; a published model has only the `model` block
     end_of_text: tuple[int, ...] = ()
     compute: Compute = Compute()  # noqa: RUF009 - it is frozen
+    thresholds: tuple[float, ...] = ()  # that validation chose
+    own_task: Task | None = None  # the user's
 
     @property
     def backend(self) -> Backend:
@@ -47,6 +56,17 @@ class Trained:
         """The most tokens that it reads. A published model keeps its own, however short the rows it was tuned on."""
         published = self.settings.pretrained and getattr(self.preprocessor.tokenizer, "companions", None)
         return max(self.info.input_shape[0], self.settings.options.get("context", 0) if published else 0)
+
+    def task(self, threshold: float | None = None) -> Task:
+        """What reads its outputs. `threshold` takes the place of the run's."""
+        loss = validate(LossSettings, self.config.get("loss", {}), ("loss",))
+        stored = self.config.get("train", {}).get("threshold")
+        stored = (self.thresholds or None) if stored == "auto" else stored
+        task = build_task(self.info, self.preprocessor, loss, stored if threshold is None else threshold)
+        if not self.config.get("task"):
+            return task
+        own = self.own_task or build_own_task(validate(TaskSettings, self.config["task"], ("task",)), self.info)
+        return with_own_loss(task, own, self.model, {"input": symbolic_input(self.info).array})
 
     def moved(self, backend: Backend, compute: Compute) -> "Trained":
         self.model.to(backend.device)
@@ -66,18 +86,29 @@ class Source:
     config: dict[str, Any]
     end_of_text: tuple[int, ...]
     weights: Callable[[nn.Module], Mapping[str, np.ndarray]]
+    thresholds: tuple[float, ...] = ()
 
-    def load(self, backend: Backend, compute: Compute, frozen: bool = False, merged: bool = False) -> Trained:
-        """A `frozen` model holds its weights only in the precision that it computes in, and cannot be trained."""
+    def load(
+        self,
+        backend: Backend,
+        compute: Compute,
+        frozen: bool = False,
+        merged: bool = False,
+        made: nn.Module | None = None,
+    ) -> Trained:
+        """A `frozen` model holds its weights only in the precision that it computes in, and cannot be trained.
+
+        `made` is a module to put the weights into, in place of one built from the settings.
+        """
         placement = Placement(backend, compute.half if frozen else None, trains=False)
         try:
-            model = build_model(self.settings, self.info, weights=self.weights, placement=placement).eval()
+            model = build_model(self.settings, self.info, weights=self.weights, placement=placement, made=made).eval()
         except MisfitError as error:
             raise UserError(f"{self.place} does not fit the model that its config describes: {error}") from None
         if merged:
             merge_adapters(model)
         trained = Trained(model, self.info, self.preprocessor, self.settings, self.config, self.end_of_text)
-        return trained.moved(backend, compute)
+        return replace(trained, thresholds=self.thresholds).moved(backend, compute)
 
 
 def load(
@@ -88,16 +119,18 @@ def load(
     *,
     base: str | None = None,
     frozen: bool = False,
+    model: nn.Module | None = None,
+    task: Task | None = None,
 ) -> Trained:
     """`source` is a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or `hf:OWNER/NAME`.
 
     A checkpoint of a `model.file` holds Python code, which runs only with `trust_code`. `base` says where an adapter's
     base model is, if that has moved. A `frozen` model is only for use: it takes the least memory, and any adapters are
-    merged into its weights.
+    merged into its weights. A run that was given objects needs new ones, as `model` and `task`.
     """
     backend = get_backend(("cuda" if cuda.is_available() else "cpu") if device == "auto" else device)
     compute = Compute(choose_precision(precision, backend))
-    return open_source(source, trust_code, base).load(backend, compute, frozen, merged=frozen)
+    return replace(open_source(source, trust_code, base).load(backend, compute, frozen, frozen, model), own_task=task)
 
 
 def open_source(source: str | os.PathLike[str], trust_code: bool = False, base: str | None = None) -> Source:
@@ -119,19 +152,28 @@ def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
     if not Path(source).exists() and source.count("/") == 1 and not Path(source).parent.exists():
         raise UserError(f"{source} does not exist. For a published model, write hf:{source}")
     checkpoint = read_checkpoint(find_checkpoint(source))
-    block: dict[str, Any] = dict(checkpoint.config["model"], freeze=[])
-    if block.get("file") is not None:
-        block["file"] = str(own_code.copy_in(checkpoint.folder, "model", Path(block["file"])))
-        if not trust_code:
-            raise UserError(f"this model is Python code, in {block['file']}. Read it, then pass --trust-code to run it")
+    config = copy.deepcopy(checkpoint.config)
+    for name in ("model", "task"):
+        if file := (config.get(name) or {}).get("file"):
+            config[name]["file"] = file = str(own_code.copy_in(checkpoint.folder, name, Path(file)))
+            if not trust_code:
+                raise UserError(f"this {name} is Python code, in {file}. Read it, then pass --trust-code to run it")
+    block = config["model"] = config["model"] | {"freeze": [], "freeze_statistics": False}
     if base and block.get("pretrained"):
         block["pretrained"] = base
     settings = with_its_base(validate(ModelSettings, block, ("model",)), checkpoint.folder)
     preprocessor = load_preprocessor(checkpoint.folder)
     ends = preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()
-    config = checkpoint.config | {"model": block}
+    thresholds = tuple(checkpoint.history.thresholds)
     return Source(
-        str(checkpoint.folder), checkpoint.info, preprocessor, settings, config, ends, lambda _: checkpoint.weights()
+        str(checkpoint.folder),
+        checkpoint.info,
+        preprocessor,
+        settings,
+        config,
+        ends,
+        lambda _: checkpoint.weights(),
+        thresholds,
     )
 
 
