@@ -140,7 +140,7 @@ def _write(out: Path, files: Mapping[str, bytes], weights_name: str, weights: Ma
         for name, contents in files.items():
             (folder / name).write_bytes(contents)
         try:  # safetensors writes memory as it lies, whatever the strides say
-            row_major = {name: np.ascontiguousarray(array) for name, array in weights.items()}
+            row_major = {name: np.asarray(array, order="C") for name, array in weights.items()}
             save_file(row_major, folder / weights_name, metadata={"format": "pt"})
         except SafetensorError as error:
             raise RunError(f"cannot write {out}: {error}") from error

@@ -16,6 +16,7 @@ from fastnn.core.backend import Backend, get_backend
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.text import tokenizers
+from fastnn.data.text.preprocessor import TextPreprocessor
 from fastnn.errors import UserError
 from fastnn.nn.objective import LossSettings
 from fastnn.step.options import Compute, Precision, choose_precision
@@ -180,7 +181,7 @@ def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
 def _published(source: str) -> Source:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
-    preprocessor = _published_preprocessor(source, settings, published.class_names)
+    preprocessor = _published_preprocessor(source, settings, published.info, published.class_names)
     config, ends = {"model": {"pretrained": source}}, published.end_of_text
 
     def weights(model: nn.Module) -> Mapping[str, np.ndarray]:
@@ -193,7 +194,9 @@ def _adapter(source: str, base: str | None) -> Source:
     adapter = peft.open_adapter(source, base)
     has_tokenizer = (hub.resolve(source, tokenizers.FILES) / tokenizers.FILE).exists()
     settings, published = adapter.settings, adapter.base
-    preprocessor = _published_preprocessor(source if has_tokenizer else published.source, settings, adapter.class_names)
+    preprocessor = _published_preprocessor(
+        source if has_tokenizer else published.source, settings, adapter.info, adapter.class_names
+    )
     ends = (*published.end_of_text, *(preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()))
     config = {"model": {"pretrained": published.source}}
     return Source(
@@ -201,7 +204,12 @@ def _adapter(source: str, base: str | None) -> Source:
     )
 
 
-def _published_preprocessor(source: str, settings: ModelSettings, class_names: list[str] | None) -> Preprocessor:
+def _published_preprocessor(
+    source: str, settings: ModelSettings, info: DataInfo, class_names: list[str] | None
+) -> Preprocessor:
     needs = model_needs(settings)
     folder = hub.resolve(source, tokenizers.FILES if needs.tokenizer else ["config.json"])
-    return published_preprocessor(folder, needs, class_names)
+    preprocessor = published_preprocessor(folder, needs, class_names)
+    if isinstance(preprocessor, TextPreprocessor):
+        preprocessor.keeps_start = info.task != "language_model"
+    return preprocessor

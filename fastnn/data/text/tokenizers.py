@@ -18,7 +18,8 @@ from fastnn.errors import UserError
 from fastnn.optional import require
 
 FILE = "tokenizer.json"
-FILES = (FILE, *companions.NAMES, companions.MODEL_CONFIG)
+WORD_PIECES = "vocab.txt"  # all that BERTs from before tokenizer.json have
+FILES = (FILE, WORD_PIECES, *companions.NAMES, companions.MODEL_CONFIG)
 _KEY = ("data", "tokenizer")
 _END_OF_TEXT = "<|endoftext|>"
 
@@ -198,10 +199,11 @@ class SubwordTokenizer(Tokenizer):
 
     @classmethod
     def published(cls, folder: Path) -> SubwordTokenizer:
-        if not (folder / FILE).is_file():
+        if not has_published(folder):
             raise UserError(f"{folder} has no {FILE}: save one there with `save_pretrained` of transformers", _KEY)
         beside = Companions.published(folder)
-        tokenizer = cls((folder / FILE).read_bytes(), None, folder / FILE, beside)
+        definition = (folder / FILE).read_bytes() if (folder / FILE).is_file() else _word_pieces(folder, beside)
+        tokenizer = cls(definition, None, folder / FILE, beside)
         ends = [beside.special_tokens.get("eos_token"), _END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>"]
         tokenizer.end_of_text = tokenizer._first_known(ends)
         return tokenizer
@@ -287,6 +289,28 @@ def load(folder: Path, values: dict[str, Any]) -> Tokenizer:
     return ByteTokenizer() if values["type"] == "byte" else NumberTokenizer(values["size"])
 
 
+def has_published(folder: Path) -> bool:
+    return (folder / FILE).is_file() or (folder / WORD_PIECES).is_file()
+
+
+def _word_pieces(folder: Path, beside: Companions) -> bytes:
+    """BERT's tokenizer, as tokenizer.json would hold it."""
+    library, settings = tokenizers_library(WORD_PIECES), beside.settings(companions.TOKENIZER_CONFIG)
+    kind = settings.get("tokenizer_class") or "BertTokenizer"
+    if kind.removesuffix("Fast") not in ("BertTokenizer", "DistilBertTokenizer"):
+        raise UserError(f"{folder} has a {kind} and no {FILE}: save one there with transformers", _KEY)
+    try:
+        tokenizer = library.BertWordPieceTokenizer(
+            str(folder / WORD_PIECES),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        )
+    except Exception as error:  # the library raises a bare Exception
+        raise UserError(f"cannot read {folder / WORD_PIECES}: {error}", _KEY) from None
+    return tokenizer.to_str().encode()
+
+
 def named(name: str) -> Tokenizer:
     """A tokenizer that needs no training."""
     if name == "byte":
@@ -334,7 +358,7 @@ def extends(tokenizer: Tokenizer, own: Tokenizer) -> bool:
 
 def require_the_models(tokenizer: Tokenizer, name: str, published: str) -> None:
     """A model that was published without a tokenizer takes any."""
-    if (hub.resolve(published, FILES, _KEY) / FILE).is_file() and not extends(tokenizer, named(published)):
+    if has_published(hub.resolve(published, FILES, _KEY)) and not extends(tokenizer, named(published)):
         raise not_the_models(published, name)
 
 
