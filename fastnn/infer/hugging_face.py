@@ -33,7 +33,8 @@ def export_hf(trained: Trained, out: Path | str) -> None:
     """Adapters are merged into the weights."""
     out, model, info = _free_folder(out), trained.model, trained.info
     _require_as_built(trained)
-    state = model.state_dict() | {f"{name}.weight": layer.merged_weight() for name, layer in adapted_layers(model)}
+    state = {name: tensor for name, tensor in model.state_dict().items() if ".lora_" not in name}
+    state |= {f"{name}.weight": layer.merged_weight() for name, layer in adapted_layers(model)}
     architecture = architecture_of(trained.settings)[1]
     if getattr(architecture, "tied", False) and len(set(state.values())) == len(state):  # its head had an adapter
         architecture = architecture.model_copy(update={"tied": False})

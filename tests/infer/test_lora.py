@@ -122,6 +122,8 @@ def test_both_exports_give_our_logits_and_load_as_sources(tmp_path, family, valu
             assert (tmp_path / form / name).read_bytes() == (base / name).read_bytes()
     np.testing.assert_allclose(theirs(merged := load(tmp_path / "hf")), ours, atol=1e-4)
     np.testing.assert_allclose(theirs(peft.PeftModel.from_pretrained(load(base), tmp_path / "peft")), ours, atol=1e-4)
+    infer.export_hf(infer.load(tmp_path / "run", "cpu"), tmp_path / "unmerged")
+    assert (tmp_path / "unmerged/model.safetensors").read_bytes() == (tmp_path / "hf/model.safetensors").read_bytes()
     kept = merged.config
     assert (kept.max_position_embeddings, kept.bos_token_id, kept.eos_token_id, kept.pad_token_id) == (256, 0, 1, 2)
 
@@ -137,7 +139,7 @@ def test_an_adapter_that_peft_made_is_a_source(tuned, tmp_path):
         infer.load(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "target"), [("distilbert", "q_lin"), ("bert", "dense"), ("llama", "v_proj")])
+@pytest.mark.parametrize(("kind", "target"), [("distilbert", "q_lin"), ("roberta", "query"), ("bert", "dense"), ("llama", "v_proj")])
 def test_a_classifier_trains_its_head_too_and_exports(tmp_path, kind, target):
     save_original(kind, tmp_path / "base")
     (tmp_path / "a.csv").write_text("words,label\n" + "good day,yes\nbad,no\n" * 10)
