@@ -79,7 +79,7 @@ class Sampler:
         if self.sampling.temperature:
             draw = read_step_row(self._draws, self._clock, arrays.empty_like(draw))
             arrays.store(Destination(self._clock[1:], add=True), 1)
-        tokens = choose_tokens(logits, self.sampling, draw, Destination(self._seen))
+        tokens = choose_tokens(logits, self.sampling, draw, Destination(self._seen[:, : logits.shape[1]]))
         arrays.assign(self._tokens, tokens)
         arrays.pointwise(_AN_ID, tokens[:, None], out=self.decoder.ids)
 

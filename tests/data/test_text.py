@@ -154,6 +154,33 @@ def test_start_and_end_tokens_are_used_and_stored(tmp_path):
     assert (ids.tolist(), segments.tolist()) == ([0, 3, 4, 1, 5], [0, 0, 0, 0, 1])
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "GPT2Tokenizer"},
+        *({"tokenizer_class": "LlamaTokenizer", "legacy": each} for each in (True, False)),
+    ],
+    ids=str,
+)
+def test_ids_are_those_of_transformers_where_it_departs_from_the_file(tmp_path, settings):
+    library, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    vocabulary = {each: number for number, each in enumerate(["<unk>", "<s>", "</s>", *"a1Ġ▁", "ĠĠ"])}
+    inner = library.Tokenizer(library.models.BPE(vocabulary, [("Ġ", "Ġ")], byte_fallback="legacy" in settings))
+    inner.add_special_tokens(["</s>"])
+    if "legacy" in settings:
+        inner.normalizer = library.normalizers.Sequence(
+            [library.normalizers.Prepend("▁"), library.normalizers.Replace(" ", "▁")]
+        )
+    else:
+        steps = [library.pre_tokenizers.Digits(True), library.pre_tokenizers.ByteLevel(False)]
+        inner.pre_tokenizer = library.pre_tokenizers.Sequence(steps)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    content = " a  1</s>a"
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(content)
+    assert tokenizers.named(str(tmp_path)).encode(content) == theirs != inner.encode(content).ids
+
+
 def test_another_tokenizer_of_the_same_size_is_refused_unless_allowed(tmp_path):
     needs, other = with_start_token(tmp_path / "model"), with_start_token(tmp_path / "other", ("a", "dog", "big"))
     (tmp_path / "a.txt").write_text("a big dog " * 9)

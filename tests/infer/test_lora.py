@@ -139,7 +139,9 @@ def test_an_adapter_that_peft_made_is_a_source(tuned, tmp_path):
         infer.load(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "target"), [("distilbert", "q_lin"), ("roberta", "query"), ("bert", "dense"), ("llama", "v_proj")])
+@pytest.mark.parametrize(
+    ("kind", "target"), [("distilbert", "q_lin"), ("roberta", "query"), ("bert", "dense"), ("llama", "v_proj")]
+)
 def test_a_classifier_trains_its_head_too_and_exports(tmp_path, kind, target):
     save_original(kind, tmp_path / "base")
     (tmp_path / "a.csv").write_text("words,label\n" + "good day,yes\nbad,no\n" * 10)

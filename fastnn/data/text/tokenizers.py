@@ -14,6 +14,7 @@ from fastnn.data import hub, stored
 from fastnn.data.base import Preprocessor
 from fastnn.data.text import companions, pieces
 from fastnn.data.text.companions import Companions
+from fastnn.data.text.conventions import as_in_transformers
 from fastnn.errors import UserError
 from fastnn.optional import require
 
@@ -172,7 +173,9 @@ class SubwordTokenizer(Tokenizer):
     ) -> None:
         library = tokenizers_library("a `bpe` or published tokenizer")
         try:
-            self.inner = library.Tokenizer.from_buffer(definition)
+            self.inner = library.Tokenizer.from_buffer(
+                as_in_transformers(definition, companions) if companions else definition
+            )
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{origin} is not a tokenizer that the tokenizers library reads: {error}", _KEY) from error
         padding = self.inner.padding or {}
@@ -182,7 +185,8 @@ class SubwordTokenizer(Tokenizer):
         self.size = max(self.inner.get_vocab().values()) + 1
         if companions:
             pads = [companions.special_tokens.get("pad_token"), padding.get("pad_token"), "[PAD]", "<pad>"]
-            self.pad_id = self._first_known(pads)
+            known, in_config = self._first_known(pads), companions.model.get("pad_token_id")
+            self.pad_id = in_config if known is None and in_config in range(self.size) else known
 
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> SubwordTokenizer:
