@@ -5,7 +5,9 @@ fastnn is deterministic and never picks a kernel by timing, so only those for TF
 
 from types import SimpleNamespace
 
+from fastnn.core import dtypes
 from fastnn.core.modes import modes
+from fastnn.optional import require
 
 
 class _Matmul:
@@ -28,6 +30,15 @@ def set_float32_matmul_precision(precision: str) -> None:
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"precision must be highest, high or medium, not {precision!r}")
     modes.tf32 = precision != "highest"
+
+
+def get_default_dtype() -> dtypes.DType:
+    return dtypes.float32
+
+
+def set_num_threads(count: int) -> None:
+    """For matmuls on the CPU."""
+    require("threadpoolctl", "set_num_threads").threadpool_limits(count)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

@@ -6,7 +6,12 @@ from math import e, inf, nan, pi
 from numpy import broadcast_shapes, dtype, newaxis
 
 from fastnn import cuda, nn, optim
-from fastnn.backends import set_float32_matmul_precision, use_deterministic_algorithms
+from fastnn.backends import (
+    get_default_dtype,
+    set_float32_matmul_precision,
+    set_num_threads,
+    use_deterministic_algorithms,
+)
 from fastnn.core.device import Device as device
 from fastnn.core.device import MemoryFormat as memory_format
 from fastnn.core.dtypes import bfloat16, finfo, float16, float32, float64, iinfo, int8, int16, int32, int64, uint8
@@ -89,13 +94,14 @@ __all__ = [
     "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack",
     "concat", "concatenate", "contiguous_format", "cuda", "device", "double", "dstack", "dtype", "e", "einsum", "empty",
     "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16", "float32", "float64", "from_dlpack",
-    "from_numpy", "full", "full_like", "half", "hstack", "iinfo", "inf", "inference_mode", "int8", "int16", "int32",
-    "int64", "is_grad_enabled", "is_tensor", "kron", "linspace", "load", "logspace", "long", "manual_seed",
-    "memory_format", "meshgrid", "multinomial", "nan", "newaxis", "nn", "no_grad", "normal", "ones", "ones_like",
-    "optim", "outer", "pi", "pow", "preserve_format", "rand", "rand_like", "randint", "randint_like", "randn",
-    "randn_like", "randperm", "register_layer", "register_loss", "register_op", "save", "set_float32_matmul_precision",
-    "set_grad_enabled", "short", "stack", "std_mean", "tensor", "tensordot", "train", "tril_indices", "triu_indices",
-    "uint8", "use_deterministic_algorithms", "var_mean", "vstack", "where", "zeros", "zeros_like",
+    "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack", "iinfo", "inf", "inference_mode", "int8",
+    "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "kron", "linspace", "load", "logspace", "long",
+    "manual_seed", "memory_format", "meshgrid", "multinomial", "nan", "newaxis", "nn", "no_grad", "normal", "ones",
+    "ones_like", "optim", "outer", "pi", "pow", "preserve_format", "rand", "rand_like", "randint", "randint_like",
+    "randn", "randn_like", "randperm", "register_layer", "register_loss", "register_op", "save",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "short", "stack", "std_mean", "tensor",
+    "tensordot", "train", "tril_indices", "triu_indices", "uint8", "use_deterministic_algorithms", "var_mean", "vstack",
+    "where", "zeros", "zeros_like",
 ]
 # fmt: on
 

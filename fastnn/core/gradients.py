@@ -34,10 +34,10 @@ class GradientMethods(SamplingMethods):
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
-        in_buffer = self._grad is not None and self._grad is not gradient and self._grad.array is self.grad_buffer
-        dropped = weakref.ref(self._grad) if self._grad is not None and in_buffer else None
+        dropped = weakref.ref(self._grad) if self._grad is not None and self._grad._views is not None else None
         self._grad = gradient
-        if dropped and (kept := dropped()) is not None:  # the user holds it, and the buffer will be written again
+        kept = dropped and dropped()
+        if kept is not None and kept is not gradient:  # the user holds it, and the buffer will be written again
             kept._move_out()
 
     def _move_out(self) -> None:
@@ -47,6 +47,7 @@ class GradientMethods(SamplingMethods):
             if view.viewed and not modes.kernel_recorder and overlap.overlaps(view.array, shared):
                 base, op, _ = view.viewed
                 view.array = op.view(base.array) if op else base.array
+        self._views = None
 
     def _mark_as_view(self, base: Self, op: Op | None) -> None:
         self.viewed = Viewed(base, op)

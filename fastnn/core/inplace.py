@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from fastnn.core import dtypes
 from fastnn.core.autograd import Output
 from fastnn.core.backend import Array, inverse
+from fastnn.core.methods import ReturnsTensor
 from fastnn.core.modes import modes, using
 from fastnn.core.op import Spec
 from fastnn.core.ordering import OrderingMethods
@@ -30,20 +31,14 @@ class Viewed(NamedTuple):
     shared: bool | None = None  # True where PyTorch always shares memory and we may not; False for the reverse
 
 
-class _Method(Protocol):
-    """One that returns its own tensor."""
-
-    def __get__(self, tensor: T, owner: type, /) -> Callable[..., T]: ...
-
-
-def _in_place(name: str) -> _Method:
+def _in_place(name: str) -> ReturnsTensor:
     def method(self: T, *args: object, **kwargs: object) -> T:
         return self._change(lambda: getattr(self, name)(*args, **kwargs))
 
     return method
 
 
-def _reshaping(name: str) -> _Method:
+def _reshaping(name: str) -> ReturnsTensor:
     def reshape(self: T, *args: object, **kwargs: object) -> T:
         if modes.recorder:
             raise HostReadError(f"it changes a tensor's shape in place: use `x = x.{name}(...)`")

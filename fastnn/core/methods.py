@@ -2,7 +2,7 @@
 
 The methods have PyTorch's names and defaults, and each hands over to registered ops. They are spread over a chain of
 classes, one a file: this one, `arithmetic`, `statistics`, `indexing`, `ordering`, `inplace`, `sampling`, `gradients`,
-and then `Tensor`.
+`conversion`, and then `Tensor`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, Self, SupportsInt, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, Protocol, Self, SupportsInt, TypeVar, cast, overload
 
 import numpy as np
 
@@ -29,6 +29,12 @@ T = TypeVar("T")
 class Extremes(NamedTuple, Generic[T]):
     values: T
     indices: T
+
+
+class ReturnsTensor(Protocol):
+    """A method that is made by a function, and whose result is of its tensor's class."""
+
+    def __get__(self, tensor: T, owner: type, /) -> Callable[..., T]: ...
 
 
 def axis_of(dim: int, ndim: int) -> int:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,26 +13,23 @@ from numpy.typing import ArrayLike
 from fastnn.core import arrays, dtypes, overlap, random
 from fastnn.core.autograd import Context, Output
 from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
-from fastnn.core.device import Device, MemoryFormat, placement
+from fastnn.core.conversion import ConversionMethods
+from fastnn.core.device import Device, MemoryFormat
 from fastnn.core.dtypes import DType, DTypeLike
 from fastnn.core.generator import Generator, drawing_from
-from fastnn.core.gradients import GradientMethods
 from fastnn.core.methods import Sizes, sizes_of
 from fastnn.core.modes import modes
 from fastnn.core.op import OPS, Op, Spec
 from fastnn.errors import HostReadError, ShapeError
 
 
-def _conversion(dtype: DType) -> Callable[..., Tensor]:
-    return lambda self, memory_format=None: self.to(dtype)
-
-
-class Tensor(GradientMethods):
+class Tensor(ConversionMethods):
     """An array on a device that remembers how it was computed. Make one with `fastnn.tensor`."""
 
-    __array_ufunc__ = None  # so that `numpy_array * tensor` reaches our operators
+    __array_priority__ = 1000  # so that `numpy_number * tensor` reaches our operators
+    is_sparse = False
 
-    def __init__(self, array: Array = (), requires_grad: builtins.bool = False, *sizes: builtins.int) -> None:
+    def __init__(self, array: Array = (), requires_grad: bool = False, *sizes: int) -> None:
         """Wraps an array. As in PyTorch, `Tensor(2, 3)` and `Tensor([1, 2])` make float32 tensors."""
         if isinstance(array, Tensor):
             array = array.array
@@ -66,10 +62,10 @@ class Tensor(GradientMethods):
         return str.__new__(Device, self.backend.device)
 
     @property
-    def is_cuda(self) -> builtins.bool:
+    def is_cuda(self) -> bool:
         return self.device != "cpu"
 
-    def is_floating_point(self) -> builtins.bool:
+    def is_floating_point(self) -> bool:
         return dtypes.is_float(self.dtype)
 
     @property
@@ -115,11 +111,20 @@ class Tensor(GradientMethods):
     def view_as(self, other: Tensor) -> Tensor:
         return self.view(other.shape)
 
-    def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> builtins.bool:
+    def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> bool:
         x = self.permute(0, 2, 3, 1) if memory_format is MemoryFormat.channels_last and self.ndim == 4 else self
         return isinstance(x.array, Spec) or arrays.is_contiguous(x.array)
 
-    def element_size(self) -> builtins.int:
+    def stride(self, dim: int | None = None) -> Shape | int:
+        """In elements."""
+        strides = tuple(each // self.dtype.itemsize for each in self._values().strides)
+        return strides if dim is None else strides[dim]
+
+    def data_ptr(self) -> int:
+        array = self._values()
+        return array.ctypes.data if isinstance(array, np.ndarray) else array.pointer
+
+    def element_size(self) -> int:
         return self.dtype.itemsize
 
     def pin_memory(self) -> Self:
@@ -140,7 +145,7 @@ class Tensor(GradientMethods):
             return self
         return self if arrays.is_contiguous(self.array) else self._apply("copy")
 
-    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)
         in_memory = not isinstance(self.array, Spec)
         array = arrays.assign(arrays.empty_like(self.array), self.array) if in_memory else self.array
@@ -153,10 +158,10 @@ class Tensor(GradientMethods):
             raise BufferError("a tensor that requires a gradient cannot be shared: use tensor.detach()")
         return self._values().__dlpack__(**options)
 
-    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self._values().__dlpack_device__()
 
-    def numpy(self, *, force: builtins.bool = False) -> np.ndarray:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         """A copy of the values on the host."""
         return self.backend.download(self._values())
 
@@ -167,7 +172,7 @@ class Tensor(GradientMethods):
             raise HostReadError("it reads a stored tensor's value in Python, which may change between steps")
         return self.array
 
-    def __array__(self, dtype: DTypeLike = None, copy: builtins.bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def item(self) -> Any:
@@ -178,17 +183,20 @@ class Tensor(GradientMethods):
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def __bool__(self) -> builtins.bool:
+    def __bool__(self) -> bool:
         return bool(self.item())
 
-    def __float__(self) -> builtins.float:
-        return builtins.float(self.item())
+    def __float__(self) -> float:
+        return float(self.item())
 
-    def __int__(self) -> builtins.int:
+    def __int__(self) -> int:
         return int(self.item())
 
-    def __index__(self) -> builtins.int:
+    def __index__(self) -> int:
         return operator.index(self.item())
+
+    def __contains__(self, element: Tensor | float) -> bool:
+        return bool((self == element).any())
 
     def __format__(self, spec: str) -> str:
         return format(self.item() if spec or not self.shape else repr(self), spec)
@@ -197,51 +205,17 @@ class Tensor(GradientMethods):
         values = self.shape if isinstance(self.array, Spec) else np.array2string(self.numpy(), prefix=" " * 7)
         return f"tensor({values}, dtype={self.dtype}, device={self.device!r})"
 
-    def to(
-        self,
-        device: Tensor | builtins.int | DTypeLike = None,
-        dtype: DTypeLike = None,
-        non_blocking: builtins.bool = False,
-        copy: builtins.bool = False,
-        *,
-        memory_format: MemoryFormat | None = None,
-    ) -> Tensor:
-        """Convert to a device, a dtype or both, or to those of a tensor. A copy to a GPU is always queued."""
-        return (self.clone() if copy else self)._placed(*placement(device, dtype))
-
-    def _placed(self, device: str | None, dtype: DType | None) -> Tensor:
-        result = self
-        moves = device is not None and get_backend(device) is not self.backend
-        widens = dtype is not None and dtype not in dtypes.HALVES
-        if moves and not widens:  # the CPU has no 16-bit floats, so convert on the GPU's side
-            result, moves = result._apply("transfer", device=device), False
-        if dtype is not None and dtype != self.dtype:
-            result = result._apply("cast", dtype=dtype)
-        return result._apply("transfer", device=device) if moves else result
-
-    def cpu(self) -> Tensor:
-        return self.to("cpu")
-
-    def cuda(self, device: builtins.int | str | None = None, non_blocking: builtins.bool = False) -> Tensor:
-        return self.to("cuda" if device is None else device)
-
-    def type_as(self, other: Tensor) -> Tensor:
-        return self.to(other)
-
-    def type(self, dtype: DTypeLike) -> Tensor:
-        return self.to(dtype)
-
     def new_tensor(self, data: ArrayLike, *, dtype: DTypeLike = None, device: str | None = None) -> Tensor:
         return tensor(data, self.dtype if dtype is None else dtype, device or self.device)
 
     def new_full(
         self,
         size: Sizes,
-        fill_value: builtins.float,
+        fill_value: float,
         *,
         dtype: DTypeLike = None,
         device: str | None = None,
-        requires_grad: builtins.bool = False,
+        requires_grad: bool = False,
     ) -> Tensor:
         settings = {"shape": sizes_of([size]), "dtype": self.dtype if dtype is None else np.dtype(dtype)}
         made = anchor(device or self.device)._apply("full", **settings, value=np.asarray(fill_value).item())
@@ -259,12 +233,12 @@ class Tensor(GradientMethods):
         return apply(OPS[name](**settings), self, *others)
 
     def _apply_reversed(self, name: str, other: object) -> Tensor:
-        return apply(OPS[name](), other, self)
+        return apply(OPS[name](), self._constant(other) if isinstance(other, np.ndarray) else other, self)
 
     def _constant(self, values: np.ndarray) -> Tensor:
         return tensor(values, device=self.device)
 
-    def _arange(self, count: builtins.int) -> Tensor:
+    def _arange(self, count: int) -> Tensor:
         return anchor(self.device)._apply("arange", shape=(count,), dtype=dtypes.int64, start=0, step=1)
 
     def _noise(self, kind: str, generator: Generator | None = None, shape: Shape | None = None) -> Tensor:
@@ -277,23 +251,13 @@ class Tensor(GradientMethods):
     def _wrap(array: Array) -> Tensor:
         return Tensor(array)
 
-    def _as_operand(self, source: Any) -> Tensor | builtins.float:
+    def _as_operand(self, source: Any) -> Tensor | float:
         """A tensor on this one's device, or a number."""
         if isinstance(source, Tensor):
             return source if source.backend is self.backend else source.to(self.device, self.dtype)
         if isinstance(source, np.ndarray) and source.dtype == self.dtype and not self.is_cuda and not modes.recorder:
             return Tensor(source)
         return source if arrays.is_scalar(source) else tensor(source, self.dtype, self.device)
-
-    float = _conversion(dtypes.float32)
-    double = _conversion(dtypes.float64)
-    half = _conversion(dtypes.float16)
-    bfloat16 = _conversion(dtypes.bfloat16)
-    long = _conversion(dtypes.int64)
-    int = _conversion(dtypes.int32)
-    short = _conversion(dtypes.int16)
-    byte = _conversion(dtypes.uint8)
-    bool = _conversion(dtypes.boolean)
 
 
 def anchor(device: str) -> Tensor:

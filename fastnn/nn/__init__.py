@@ -1,6 +1,6 @@
 """Layers, with the names, argument order and defaults of `torch.nn`."""
 
-from fastnn.nn import functional, init, utils
+from fastnn.nn import functional, init, parameter, utils
 from fastnn.nn.attention import MultiheadAttention
 from fastnn.nn.cells import GRUCell, LSTMCell, RNNCell
 from fastnn.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Residual, Sequential
@@ -130,6 +130,6 @@ __all__ = [
     "Softplus", "Softshrink", "Softsign", "StochasticDepth", "SwiGLU", "Tanh", "Tanhshrink", "Threshold", "Transformer",
     "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
     "TripletMarginLoss", "Unflatten", "Unfold", "Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d", "ZeroPad1d",
-    "ZeroPad2d", "functional", "init", "utils",
+    "ZeroPad2d", "functional", "init", "parameter", "utils",
 ]
 # fmt: on

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -112,6 +113,11 @@ class Module(HookMethods):
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+
+    @property
+    def _modules(self) -> Mapping[str, Module]:
+        """Private in PyTorch too, but many models loop over it."""
+        return MappingProxyType(dict(self.named_children()))
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())

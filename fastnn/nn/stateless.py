@@ -29,9 +29,9 @@ def layer_of(function: Callable[..., object], name: str, inputs: int = 1) -> Any
             else:
                 setattr(self, setting, value)
 
-    def forward(self: Module, *tensors: Tensor) -> object:
+    def forward(self: Module, *tensors: Tensor, **given: object) -> object:
         settings = {setting: getattr(self, setting) for setting in passed}
-        return function(*tensors, **settings, **({"training": self.training} if follows_mode else {}))
+        return function(*tensors, **(settings | given), **({"training": self.training} if follows_mode else {}))
 
     members = {
         "__init__": __init__,

@@ -27,11 +27,12 @@ def save(obj: Nest, f: str | os.PathLike[str]) -> None:
 
 
 def load(f: str | os.PathLike[str], map_location: str | None = "cpu", *, weights_only: bool = True) -> Nest:
-    """What `save` wrote, or the tensors of any safetensors file by name. On the CPU, 16-bit floats are widened."""
+    """What `save` wrote, or the tensors of any safetensors file by name. On the CPU, 16-bit floats are widened.
+
+    It never runs a file's code, whatever `weights_only` says.
+    """
     from safetensors import SafetensorError, safe_open
 
-    if not weights_only:
-        raise NotImplementedError("load never runs a file's code: leave out `weights_only=False`")
     try:
         with safe_open(f, "numpy") as file:
             names, layout = file.keys(), (file.metadata() or {}).get(_LAYOUT_KEY)

@@ -14,6 +14,8 @@ Group = dict[str, Any]  # "params", and the settings for them
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 Closure = Callable[[], Tensor]
 
+required = object()  # the default of an argument that has none, in optimizers written for PyTorch
+
 
 def as_groups(params: Parameters) -> list[Group]:
     """Each group's `params` become a list, without any names."""

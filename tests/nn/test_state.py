@@ -84,8 +84,6 @@ def test_a_refused_save_keeps_the_old_file_and_pickles_are_not_read(tmp_path):
     with pytest.raises(TypeError, match="state_dict"):
         fastnn.save(nn.Linear(1, 1), path)
     assert fastnn.load(path) == fastnn.load(path, weights_only=True) == {3: (None, "text", [1.5])}
-    with pytest.raises(NotImplementedError, match="weights_only"):
-        fastnn.load(path, weights_only=False)
     torch.save({}, path)
     with pytest.raises(ValueError, match="pickles are never read"):
-        fastnn.load(path)
+        fastnn.load(path, weights_only=False)
