@@ -6,16 +6,13 @@
 #include "tiles.cuh"
 
 constexpr int STEP = 64;  // inner elements that a warp takes at a time: a 128-byte line of each weight row
-constexpr int PREFETCHED = 2048;  // inner elements of each weight row
 
 template <typename T, int INNER, int WARPS, int TILES>
 __global__ void __launch_bounds__(32 * WARPS) skinny_gemm(
     const T* x, const T* weight, const T* bias, T* out, int rows, int outputs) {
+    wait_for_inputs();
     int first = 16 * blockIdx.x, warp = threadIdx.y, thread = 32 * warp + lane();
     auto weight_row = [&](int row) { return weight + i64(min(first + row, outputs - 1)) * INNER; };
-    // The weights do not come from the kernel before, so memory stays busy while the small ones between GEMMs run.
-    for (int at = thread / 16 * STEP; at < min(INNER, PREFETCHED); at += 2 * WARPS * STEP) prefetch(weight_row(thread % 16) + at);
-    wait_for_inputs();
 
     // A sum over the inner axis may take it in any order, so each lane loads 8 neighbours from both operands.
     const T *upper = weight_row(lane() / 4), *lower = weight_row(lane() / 4 + 8);
