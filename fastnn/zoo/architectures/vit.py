@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from itertools import product
 from typing import Literal
 
@@ -154,19 +155,16 @@ class ViT(nn.Module):
             return self.head(cat([x[:, 0], x[:, self.tokens :].mean(1)], dim=1))
         return self.head(self.norm(x[:, 0] if self.pool == "token" else x[:, self.tokens :].mean(1)))
 
-
-def _positions(model: ViT, config: ConfigFile, table: np.ndarray) -> np.ndarray:
-    """A published position table, resampled to the model's grid of patches as its own library would do it."""
-    is_timm = config.get("architecture") is not None
-    size = config.pair("pretrained_cfg.input_size" if is_timm else "image_size", 224)
-    grid, tokens = (size[0] // model.patch, size[1] // model.patch), model.tokens * model.class_position
-    if grid == model.grid or table.shape[1] != tokens + math.prod(grid):
-        return table
-    logger.info("The positions of %d×%d patches are interpolated to %d×%d.", *grid, *model.grid)
-    down, across = (_bicubic(old, new, antialias=is_timm) for old, new in zip(grid, model.grid, strict=True))
-    first, patches = np.split(table[0].astype(np.float32), [tokens])
-    resampled = np.einsum("yh,xw,hwc->yxc", down, across, patches.reshape(*grid, -1), optimize=True)
-    return np.concatenate([first, resampled.reshape(-1, table.shape[2])])[None]
+    def fitted_positions(self, table: np.ndarray, image_size: Sequence[int], antialias: bool = True) -> np.ndarray:
+        """A position table that was learned on images of `image_size`, resampled to this model's grid of patches."""
+        grid, tokens = (image_size[0] // self.patch, image_size[1] // self.patch), self.tokens * self.class_position
+        if grid == self.grid or table.shape[1] != tokens + math.prod(grid):
+            return table
+        logger.info("The positions of %d×%d patches are interpolated to %d×%d.", *grid, *self.grid)
+        down, across = (_bicubic(old, new, antialias) for old, new in zip(grid, self.grid, strict=True))
+        first, patches = np.split(table[0].astype(np.float32), [tokens])
+        resampled = np.einsum("yh,xw,hwc->yxc", down, across, patches.reshape(*grid, -1), optimize=True)
+        return np.concatenate([first, resampled.reshape(-1, table.shape[2])])[None]
 
 
 def _bicubic(old: int, new: int, antialias: bool) -> np.ndarray:
@@ -177,6 +175,14 @@ def _bicubic(old: int, new: int, antialias: bool) -> np.ndarray:
     if antialias:
         return np.asarray(Image.fromarray(identity).resize((old, new), Image.Resampling.BICUBIC))
     return F.interpolate(tensor(identity)[None, None], (new, old), mode="bicubic").numpy()[0, 0]
+
+
+def _timm_positions(model: ViT, config: ConfigFile, table: np.ndarray) -> np.ndarray:
+    return model.fitted_positions(table, config.pair("pretrained_cfg.input_size", 224))
+
+
+def _transformers_positions(model: ViT, config: ConfigFile, table: np.ndarray) -> np.ndarray:
+    return model.fitted_positions(table, config.pair("image_size", 224), antialias=False)
 
 
 def _timm_models() -> dict[str, Values]:
@@ -219,7 +225,7 @@ TIMM = Timm(
     pools={"token": {}, "avg": {"pool": "mean"}},
     read=_read_mlp_ratio,
     names=lambda settings: {"^norm": "fc_norm"} if settings.pool == "mean" else {},
-    adapt={"pos_embed": _positions},
+    adapt={"pos_embed": _timm_positions},
     head=("head",),
 )
 TRANSFORMERS_KEYS = {
@@ -260,7 +266,7 @@ TRANSFORMERS = Transformers(
         "mlp.fc2": "output.dense",
     },
     ignored=("pooler.*", "*.mask_token"),
-    adapt={"pos_embed": _positions},
+    adapt={"pos_embed": _transformers_positions},
     head=("head",),
 )
 ViTSettings.families = (TIMM, TRANSFORMERS)
