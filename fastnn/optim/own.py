@@ -31,6 +31,7 @@ class OwnOptimizer(FusedOptimizer):
     def __init__(self, groups: Sequence[Group], make: Callable[[list[Group]], Optimizer], file: Path) -> None:
         super().__init__([{"params": group["params"]} for group in groups], {"lr": 0})
         self.optimizer, self.file = make(list(groups)), file  # after packing, since it may keep views of the parameters
+        self.flat.gather_gradients()  # takes the parameters back, if it is or holds one of our own optimizers
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._initial = [mapped(each, lambda tensor: tensor) for each in self._holders()]
         self.host_state()  # what cannot be saved fails before training, if it is there already

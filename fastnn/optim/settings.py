@@ -234,7 +234,7 @@ class OwnSettings(_Optimizer):
 
     model_config = ConfigDict(extra="allow")
     makes = OwnOptimizer
-    implied_by: ClassVar[str] = "class"
+    implied_by: ClassVar[str] = "file"
 
     type: Literal["python"] = "python"
     file: ConfigPath

@@ -20,6 +20,7 @@ from fastnn.nn import Module
 from fastnn.optim import EMA, FusedOptimizer
 from fastnn.optim.settings import build_optimizer, rate_function
 from fastnn.step.options import Compute, choose_precision
+from fastnn.step.trace import Program
 from fastnn.step.train import TrainStep
 from fastnn.tasks import TASKS, Task, build_task
 from fastnn.tasks.base import Criterion
@@ -35,6 +36,7 @@ from fastnn.trainer.world import World
 from fastnn.zoo import build_model, resolve_model
 from fastnn.zoo.base_model import own_state
 from fastnn.zoo.placement import MisfitError, Placement
+from fastnn.zoo.shapes import symbolically
 
 logger = logging.getLogger("fastnn")
 
@@ -113,7 +115,9 @@ def resolve(config: RunConfig, dataset: Dataset, earlier: EarlierRun | None = No
     }
     model = earlier.for_outputs(earlier.completed(config.model), dataset.info) if earlier else config.model
     model = resolve_model(model, dataset.info)
-    return config.model_copy(update={"model": model, "train": train.model_copy(update=filled)})
+    return config.model_copy(
+        update={"model": model, "optimizer": config.optimizer.resolved(), "train": train.model_copy(update=filled)}
+    )
 
 
 def assemble(
@@ -141,10 +145,7 @@ def assemble(
         model = make_model(config, dataset, supplies, weights, Placement(backend, compute.half))
     world.adopt_leaders([*(each for each in model.parameters() if not each.in_base), *model.buffers()])
 
-    optimizer = build_optimizer(config.optimizer, model.named_parameters())
     total_steps = total_steps or count_steps(config, dataset)
-    changing = {name: each for name, each in own_state(model).items() if each.dtype not in dtypes.HALVES}
-    ema = EMA(changing, config.train.ema_decay, optimizer) if config.train.ema_decay else None
     rate = rate_function(config.schedule, config.optimizer.lr, total_steps)
     if (warmup := config.schedule.warmup_steps or 0) > total_steps:
         logger.warning(
@@ -155,6 +156,11 @@ def assemble(
     try:
         task = fitted_task(task, config, model, batches.specs, supplies.task)
         loss = _StepLoss(_training_criterion(config, dataset, task, teacher), model, batches.specs)
+        optimizer = build_optimizer(
+            config.optimizer, model.named_parameters(), lambda: loss.dry_run(batches.specs, backend)
+        )
+        changing = {name: each for name, each in own_state(model).items() if each.dtype not in dtypes.HALVES}
+        ema = EMA(changing, config.train.ema_decay, optimizer) if config.train.ema_decay else None
         step = world.train_step(
             loss,
             optimizer,
@@ -255,6 +261,12 @@ class _StepLoss:
             )
         self.logged[:] = self.logged or losses.logged
         return [losses.loss, losses.weight, *(losses.logged[name] for name in self.logged)]
+
+    def dry_run(self, specs: Mapping[str, Spec], backend: Backend) -> Program:
+        batch = {name: Tensor(Spec(spec.shape, spec.dtype, backend)) for name, spec in specs.items()}
+        with symbolically(self.model) as recorder:
+            loss = self.criterion.losses(self.model, batch, summed=True).loss
+        return Program(list(batch.values()), recorder.nodes, [loss])
 
 
 def _check_division(config: RunConfig, world: World) -> None:

@@ -126,3 +126,25 @@ def test_refusals():
     model.double()
     with pytest.raises(RuntimeError, match=r"model.to\(...\) first"):
         optimizer.step()
+
+
+def test_state_is_live_and_takes_what_is_assigned_to_it():
+    def run(package):
+        first, second = (package.ones(2, requires_grad=True) for _ in range(2))
+        optimizer = package.optim.SGD([first], 0.1, momentum=0.5)
+        optimizer.add_param_group({"params": second, "lr": 0.3})
+        assert not optimizer.state
+        for step in range(3):
+            optimizer.step(lambda: (first * second).sum().backward())
+            optimizer.state[first]["momentum_buffer"] = optimizer.state[second]["momentum_buffer"] * step
+        return first.tolist() + second.tolist()
+
+    np.testing.assert_allclose(run(fastnn), run(torch), 1e-6)
+
+
+def test_a_model_may_be_converted_before_the_first_step():
+    model = fastnn.nn.Linear(1, 1, bias=False)
+    optimizer, before = optim.SGD(model.parameters(), 1), model.weight.item()
+    model.double().weight.sum().backward()
+    optimizer.step()
+    assert model.weight.item() == before - 1
