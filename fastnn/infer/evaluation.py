@@ -13,6 +13,7 @@ from fastnn.nn import Module
 from fastnn.tasks.base import Evaluation, Task
 from fastnn.trainer.assemble import choose_compute, choose_device, data_task, fitted_task
 from fastnn.trainer.evaluate import Evaluator
+from fastnn.trainer.overrides import check_eval
 from fastnn.trainer.settings import RunConfig
 from fastnn.trainer.source import open_source
 from fastnn.trainer.supplies import Supplies
@@ -68,6 +69,7 @@ def evaluation(
     loaded = configs.load(stored, RunConfig, overrides)
     config = loaded.settings
     with loaded.located():
+        check_eval(stored if is_run else None, config)
         file = config.code_files.get("data")
         if file and data is None and not (trust_code or any(each.startswith("data.file=") for each in overrides)):
             raise UserError(f"the data is Python code, in {file}. Read it, then pass --trust-code to run it")

@@ -29,6 +29,7 @@ from fastnn.tasks.fitting import check_outputs, with_own_loss
 from fastnn.tasks.own import MOST_LOGGED, build_own_task
 from fastnn.trainer.earlier import EarlierRun
 from fastnn.trainer.memory import refuse_if_too_large
+from fastnn.trainer.overrides import warn_of_idle_keys
 from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
 from fastnn.trainer.source import Trained
 from fastnn.trainer.supplies import Supplies
@@ -138,6 +139,7 @@ def assemble(
         dataset = dataset or supplies.open_data(config)
         config = resolve(config, dataset, supplies.earlier(config) if weights is None else None)
         task, source = data_task(config, dataset), supplies.teacher(config)
+        warn_of_idle_keys(config, task.writes_text)
         if supplies.model is None:
             refuse_if_too_large(config, dataset.info, backend)
         teacher = source and source.load(backend, compute, frozen=True, merged=True)

@@ -1,5 +1,6 @@
 """Writing so that a kill, a power cut or a full disk leaves the old contents or the new, and doing it in a thread."""
 
+import errno
 import json
 import queue
 import shutil
@@ -47,9 +48,11 @@ def writing(path: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None
     except (OSError, *also) as error:  # type: ignore[misc]
         run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
         started = (run / "config.yaml").exists() or (run / "checkpoints").exists()
-        mend = "go on with --resume. Earlier checkpoints are intact" if started else "run the same command again"
+        is_full = getattr(error, "errno", None) in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise RunError(
-            f"cannot write {path}: {getattr(error, 'strerror', None) or error}. Make room on the disk, then {mend}"
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}. "
+            f"{'Make room on the disk' if is_full else 'Mend that'}, then "
+            f"{'go on with --resume. Earlier checkpoints are intact' if started else 'run the same command again'}"
         ) from error
 
 

@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from fastnn import locks
 from fastnn.errors import UserError
 from fastnn.files import PARTIAL, atomic, sync
@@ -219,6 +221,6 @@ def read_summary(folder: Path) -> Result | None:
         values[kind] = {key.removeprefix(prefix): value for key, value in found.items()}
     try:
         paths = {key: folder / values[key] for key in ("last_checkpoint", "best_checkpoint") if values.get(key)}
-        return Result(folder, **{**values, **paths})
-    except TypeError:
+        return TypeAdapter(Result).validate_python({**values, **paths, "folder": folder})
+    except (TypeError, ValueError):
         return None

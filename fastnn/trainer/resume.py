@@ -3,20 +3,21 @@
 import glob
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fastnn.config import ConfigError, Loaded, Problem, dump, load, own_code, read_mapping, to_mapping
+from fastnn.config import Loaded, dump, load, own_code, read_mapping
 from fastnn.config.loader import Overrides
 from fastnn.data import load_preprocessor
 from fastnn.data.base import Dataset
-from fastnn.errors import Key, UserError
+from fastnn.errors import UserError
 from fastnn.trainer import disk, environment
 from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
 from fastnn.trainer.folder import CONFIG, ENV, METRICS, RunFolder
+from fastnn.trainer.overrides import Change, changes_since, check_resume, differences
 from fastnn.trainer.settings import RunConfig
 from fastnn.trainer.supplies import Supplies
 from fastnn.zoo.base_model import with_its_base
@@ -24,48 +25,6 @@ from fastnn.zoo.base_model import with_its_base
 logger = logging.getLogger("fastnn")
 
 AUTOMATIC = ("device", "precision")  # config.yaml names what `auto` chose, and a resumed run chooses again
-# The weights, the optimizer's state, the sample order and the best so far stand on these.
-_FIXED = [
-    *[("model",), ("seed",), ("optimizer", "type"), ("optimizer", "class"), ("data", "type")],
-    *[("train", "best_metric"), ("train", "best_mode")],
-    # A new split would evaluate the model on what it has trained on.
-    *[("data", key) for key in ("val_fraction", "split_seed", "folds", "fold", "group")],
-    # The checkpoint's preprocessor holds these, whatever the config says.
-    *[("data", key) for key in ("tokenizer", "vocab_size", "size", "crop_fraction", "mean", "std")],
-    *[("data", key) for key in ("standardize", "standardize_targets")],
-]
-# None of these shapes a weight.
-_FREE_IN_MODEL = {
-    "file",
-    "pretrained",
-    "pretrained_run",
-    "p",
-    "dropout",
-    "attention_dropout",
-    "head_dropout",
-    "drop_path",
-}
-
-
-class Change(NamedTuple):
-    key: Key
-    before: Any
-    after: Any
-
-    @property
-    def dotted(self) -> str:
-        return ".".join(map(str, self.key))
-
-
-def differences(before: Any, after: Any, key: Key = ()) -> Iterator[Change]:
-    if isinstance(before, dict) and isinstance(after, dict):
-        for name in before | after:
-            yield from differences(before.get(name), after.get(name), (*key, name))
-    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
-        for index, pair in enumerate(zip(before, after, strict=True)):
-            yield from differences(*pair, (*key, index))
-    elif before != after:
-        yield Change(key, before, after)
 
 
 def check_source(source: Path) -> None:
@@ -138,6 +97,14 @@ def _load_config(source: Path, checkpoint: Checkpoint | None, overrides: Overrid
     return replace(loaded, settings=loaded.settings.model_copy(update=dict.fromkeys(again, "auto")))
 
 
+def stored_environment(folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    stored, path = environment.read(folder.path), folder.path / ENV
+    if checkpoint and not stored:
+        fault = f"is damaged, and is kept as {folder.set_aside(path).name}" if path.exists() else "is missing"
+        logger.warning("%s %s. It is started afresh.", path, fault)
+    return stored
+
+
 def warn_of_lost_rows(folder: RunFolder, checkpoint: Checkpoint, first_step: int) -> None:
     every = checkpoint.config["train"]["log_every"]
     due = max(checkpoint.step // every * every, checkpoint.history.evaluated_step or 0)
@@ -167,28 +134,13 @@ class Resumption:
     @classmethod
     def open(cls, source: Path, checkpoint: Checkpoint | None, overrides: Overrides, trust_code: bool) -> "Resumption":
         given, loaded = _overridden(overrides), _load_config(source, checkpoint, overrides)
-        changes: list[Change] = []
-        if checkpoint:  # loaded, so that keys which are newer than the checkpoint have their defaults
-            before = to_mapping(load(checkpoint.config, RunConfig).settings)
-            changes = [*differences(before, to_mapping(loaded.settings))]
+        changes = changes_since(checkpoint.config, loaded.settings) if checkpoint else []
         trusted = [block for block in loaded.settings.code_files if trust_code or f"{block}.file" in given]
         resumption = cls(loaded, checkpoint, changes, trusted)
         with loaded.located():
-            resumption._refuse_what_cannot_apply()
+            check_resume(changes, loaded.settings)
             model = with_its_base(loaded.settings.model, checkpoint.folder) if checkpoint else loaded.settings.model
         return replace(resumption, loaded=replace(loaded, settings=loaded.settings.model_copy(update={"model": model})))
-
-    def _refuse_what_cannot_apply(self) -> None:
-        config = self.loaded.settings
-        fixed = [*_FIXED, ("train", "batch_size")] if config.train.epochs else _FIXED
-        problems = [
-            Problem(key, f"the checkpoint has {before!r}, and a resumed run cannot have {after!r}: start a new run")
-            for key, before, after in self.changes
-            if any(key[: len(start)] == start for start in fixed)
-            and not (key[0] == "model" and key[-1] in _FREE_IN_MODEL)
-        ]
-        if problems:
-            raise ConfigError(problems)
 
     def changes_the_measure(self) -> bool:
         return any(
@@ -203,7 +155,7 @@ class Resumption:
         if checkpoint is None or checkpoint.history.evaluated_step != checkpoint.step:
             return False
         length = [change for change in self.changes if change.key in (("train", "steps"), ("train", "epochs"))]
-        longer = any(None in (before, after) or after > before for _, before, after in length)
+        longer = any(not (isinstance(old, int) and isinstance(new, int)) or new > old for _, old, new in length)
         at_end = checkpoint.step == train.steps or (checkpoint.step >= checkpoint.total_steps and not longer)
         return at_end or checkpoint.history.is_stalled(train)
 

@@ -33,6 +33,7 @@ from fastnn.trainer.journal import Journal, RunJournal
 from fastnn.trainer.loggers import Logger, configured
 from fastnn.trainer.loop import Loop, evaluator_for
 from fastnn.trainer.memory import allocations_fail_early, memory_advice
+from fastnn.trainer.overrides import differences
 from fastnn.trainer.parallel.launch import join_world
 from fastnn.trainer.report import Reporter
 from fastnn.trainer.resume import Resumption
@@ -240,9 +241,7 @@ class _Run:
         changes = {c.dotted: {"from": c.before, "to": c.after} for c in resumption.changes} if resumption else {}
         env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
         if self.folder:
-            env |= (stored := environment.read(self.folder.path))
-            if checkpoint and not stored:
-                logger.warning("%s is missing or damaged, and is started afresh.", self.folder.path / ENV)
+            env |= resume.stored_environment(self.folder, checkpoint)
             self.folder.rewind(step, checkpoint.history.evaluated_step if checkpoint else None)
             if checkpoint:
                 resume.warn_of_lost_rows(self.folder, checkpoint, env.get("first_step", 0))
@@ -286,7 +285,7 @@ class _Run:
 
 def _warn_if_inexact(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     old, new = ({key: process.get(key) for key in environment.EXACTNESS} for process in (before, now))
-    if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in resume.differences(old, new) if c.before and c.after]:
+    if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in differences(old, new) if c.before and c.after]:
         logger.warning("The run goes on, but not bit for bit as it would have: %s.", ", ".join(changes))
 
 
