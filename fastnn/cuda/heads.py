@@ -12,6 +12,20 @@ class Heads(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), *((f"{axis}_stride", ctypes.c_int64) for axis in ("batch", "head", "row")))
 
 
+class MaskView(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("sizes", ctypes.c_int32 * 4), ("strides", ctypes.c_int64 * 4))
+
+
+def unexpanded(mask: DeviceArray) -> DeviceArray:
+    """With a size of 1 along each axis that only repeats."""
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.strides)]
+
+
+def as_mask_view(mask: DeviceArray) -> MaskView:
+    strides = (stride * (size > 1) for size, stride in zip(mask.shape, mask.element_strides, strict=True))
+    return MaskView(mask.pointer, mask.shape, tuple(strides))
+
+
 def as_heads(array: DeviceArray) -> Heads:
     return Heads(array.pointer, *array.element_strides[:3])
 

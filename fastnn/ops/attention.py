@@ -63,7 +63,7 @@ class Scoring(NamedTuple):
 
 class Attended(NamedTuple):
     result: Array
-    # (terms, B, H, T), left by the fused kernels for their backward pass. With a bias it is a sum of two terms,
+    # (terms, B, H, T), left by the fused kernels for their backward pass. With a mask it is a sum of two terms,
     # since a large bias would swallow the rest.
     logsumexp: Array
 
@@ -207,7 +207,7 @@ class Attention(Op):
             self.dropout.mask(q, (*q.shape[:3], keys)) if self.dropout else None,
             modes.explicit_attention,
         )
-        logsumexp = arrays.empty(q, (1 + scoring.has_bias, *q.shape[:3]), dtypes.float32)
+        logsumexp = arrays.empty(q, (1 if mask is None else 2, *q.shape[:3]), dtypes.float32)
         out = Attended(heads_inside(q, (*q.shape[:3], v.shape[3])), logsumexp)
         attend(q, k, v, scoring, out=out)
         ctx.save(q, k, v, scoring, out)

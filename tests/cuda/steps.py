@@ -109,8 +109,6 @@ def touch_the_other_kernels():
     _, step = make_step("gpt", "cuda", "bf16", attention_dropout=0.1)
     step.run(eagerly=True)
     step.backend.profile(step.work)
-    wide_heads = fastnn.tensor(np.zeros((1, 1, 16, 128)), fastnn.bfloat16, "cuda")
-    F.scaled_dot_product_attention(wide_heads, wide_heads, wide_heads, dropout_p=0.1)
     logits = F.linear(*(fastnn.tensor(np.zeros((2, 64)), fastnn.bfloat16, "cuda"),) * 2).array
     draw, seen = step.backend.upload(np.zeros(())), step.backend.upload(np.zeros((2, 2), bool))
     choose_tokens(logits, Sampling(), draw, Destination(seen))

@@ -48,14 +48,18 @@ CASES = {
     "learned_bias": case(Attention(dropout=DROPOUT), (3, 2, 130, 64), (2, 130, 130)),
     "window_bias": case(Attention(), (5, 3, 49, 32), (1, 3, 49, 49)),
     "whole_bias": case(Attention(), (2, 2, 49, 32), (2, 2, 49, 49)),
+    "long_whole_bias": case(Attention(), (2, 1, 90, 32), (2, 1, 90, 90)),
+    "short_padding": case(Attention(dropout=DROPOUT), (3, 2, 100, 64), padding(100, (0, 31), (70, 100), (0, 0))),
+    "short_mask": case(Attention(causal=True), (2, 2, 20, 16), Integers((2, 1, 20, 20), 2, bool)),
+    "short_bias_of_keys": case(Attention(causal=True, dropout=DROPOUT), (9, 2, 70, 48), (70,)),
     "bias_of_keys": case(Attention(causal=True), (2, 2, 130, 64), (2, 1, 1, 130), key_heads=1),
     "widest": case(Attention(causal=True), (1, 2, 130, 256), (2, 1, 130), key_heads=1),
 }
 CROWDED = {
-    "causal": case(Attention(causal=True), (4, 8, 1000, 64)),
-    "wide": case(Attention(causal=True), (4, 8, 700, 128), key_heads=2),
-    "bias": case(Attention(dropout=DROPOUT), (8, 6, 520, 64), (6, 520, 520)),
-    "many_tiles": case(Attention(window=2200), (1, 2, 4500, 32), None, packed([2500, 2000])),
+    "causal": case(Attention(causal=True), (4, 6, 700, 64)),
+    "wide": case(Attention(causal=True), (3, 8, 450, 128), key_heads=2),
+    "bias": case(Attention(dropout=DROPOUT), (8, 6, 260, 64), (6, 260, 260)),
+    "many_tiles": case(Attention(window=2100), (1, 1, 2400, 32), None, packed([2250, 150])),
     "windows": case(Attention(), (600, 3, 49, 32), (3, 49, 49)),
 }
 
@@ -82,9 +86,10 @@ def test_results_are_right_and_repeat_on_a_full_gpu(name):
 
 
 @pytest.mark.parametrize("hidden", [-(2.0**127), -(2.0**80)])
-def test_a_huge_bias_hides_keys_and_leaves_a_blind_query_its_gradient(hidden):
-    bias = np.where(padding(130, (70, 130), (0, 0)), 0, hidden)
-    assert_parity(case(Attention(), (2, 1, 130, 64), bias), "bfloat16")
+@pytest.mark.parametrize("length", [75, 130])
+def test_a_huge_bias_hides_keys_and_leaves_a_blind_query_its_gradient(hidden, length):
+    bias = np.where(padding(length, (70, length), (0, 0)), 0, hidden)
+    assert_parity(case(Attention(), (2, 1, length, 64), bias), "bfloat16")
 
 
 def test_a_bias_of_minus_infinity_is_a_mask():

@@ -8,7 +8,7 @@ import pytest
 import fastnn
 from fastnn.core import backend as backends
 from fastnn.core.op import OPS
-from fastnn.cuda import compiler
+from fastnn.cuda import compiler, generations
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
 from fastnn.cuda.launch import KernelProblem
@@ -29,6 +29,9 @@ def problems():
         for case in [*cases, *LARGER.values(), *test_attention.CASES.values(), *test_recurrent.CASES.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
         steps.touch_the_other_kernels()
+        patch.setattr(generations, "_chosen", "ampere")
+        for name in ("wide", "padding"):
+            evaluate(test_attention.CASES[name], "cuda", fastnn.bfloat16, fastnn.bfloat16)
     return runtime.problems
 
 
@@ -56,8 +59,14 @@ def test_a_kernel_compiles_for_a_card_without_bf16(problems):
     compile_together([each for each in problems if getattr(each, "name", "") == "normalize_rows"][:1], 75)
 
 
+def test_flash_attention_compiles_for_ampere(problems):
+    kernels = [each for each in problems if "<Ampere" in getattr(each, "instance", "")]
+    assert kernels
+    compile_together(kernels[:1], 80)
+
+
 def test_cudnn_accepts_every_graph(problems):
     graphs = [each for each in problems if isinstance(each, ConvolutionProblem | AttentionProblem)]
     assert len({each.label for each in graphs}) == 5
     for problem in graphs:
-        problem.describe(sm_version=90)
+        problem.describe(sm_version=80 if isinstance(problem, AttentionProblem) else 90)

@@ -4,18 +4,17 @@
 #include "random.cuh"
 
 // A block has GROUPS warpgroups and STAGES tiles of theirs, and RESIDENT blocks are to fit on a multiprocessor.
-// With OVERLAP, which takes more registers, a turn's last GEMMs run on into the next turn.
 template <template <int> typename Engine_, int WIDTH_, int VALUE_WIDTH_, MaskKind MASK_, bool DOCUMENTS_, bool DROPOUT_,
-          int GROUPS_, int STAGES_, int RESIDENT_, bool OVERLAP_>
+          int GROUPS_, int STAGES_, int RESIDENT_>
 struct FlashForm {
     static constexpr MaskKind MASK = MASK_;
-    static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_, OVERLAP = OVERLAP_;
+    static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_;
     static constexpr int WIDTH = WIDTH_, VALUE_WIDTH = VALUE_WIDTH_, GROUPS = GROUPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;
     static constexpr int THREADS = 128 * GROUPS;
     using Engine = Engine_<THREADS>;
 };
 
-struct Problem {
+struct Params {
     Operand q, k, v, result, g, grad_a, grad_b;
     Sight sight;
     Mask dropout;
@@ -37,36 +36,30 @@ template <typename T, typename Form> struct Pair {
 };
 
 // Calls load(place, stage) for each turn, and compute(turn, stage, refill) once that has arrived. `compute` starts its
-// first GEMMs, waits for those of the turn before, and calls refill(), which so costs no time on the tensor cores.
+// first GEMMs and then calls refill(), which so costs no time on the tensor cores.
 // The block's own tiles are on their way into the slot after the stages.
 template <typename Form, typename Turns, typename Load, typename Compute>
 inline void stream(const typename Form::Engine& engine, Turns turns, Load load, Compute compute) {
     constexpr int STAGES = Form::STAGES;
-    auto order = [&](Turn turn, int stage) {
-        if (turn.state) load(turn.at, stage);
-        return turn;
-    };
-    Turn turn = order(turns.next(), 0), next;
-    if constexpr (STAGES == 3) next = order(turns.next(), 1);
+    Turn turn = turns.next();
+    if (turn.state) load(turn.at, 0);
     engine.await(STAGES, 0);
-    for (int stage = 0, round = 0; turn.state;) {
-        Turn coming = turns.next();
-        engine.await(stage, round);
-        compute(turn, stage, [&] {
-            if constexpr (STAGES > 1) engine.release(), order(coming, stage ? stage - 1 : STAGES - 1);
+    for (u32 nth = 0; turn.state; nth++) {
+        Turn next = turns.next();
+        engine.await(nth % STAGES, nth / STAGES);
+        compute(turn, nth % STAGES, [&] {
+            if (STAGES == 2 && next.state) engine.release(), load(next.at, 1 - nth % 2);
         });
-        if constexpr (!Form::OVERLAP) Form::Engine::template wait<0>();
-        if constexpr (STAGES == 1) __syncthreads(), order(coming, 0);
-        turn = STAGES == 3 ? next : coming, next = coming;
-        if (++stage == STAGES) stage = 0, round++;
+        Form::Engine::template wait<0>();
+        if (STAGES == 1 && next.state) __syncthreads(), load(next.at, 0);
+        turn = next;
     }
-    Form::Engine::template wait<0>();
     __syncthreads();
 }
 
 // The warpgroup's own tile. Under a causal mask, the blocks with the most work start first.
-template <typename Form, bool KEYS> inline Place own_place(const Problem& problem) {
-    u32 blocks = (problem.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS, heads = problem.heads / (KEYS ? problem.group : 1);
+template <typename Form, bool KEYS> inline Place own_place(const Params& params) {
+    u32 blocks = (params.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS, heads = params.heads / (KEYS ? params.group : 1);
     u32 block = KEYS ? blockIdx.x % blocks : blocks - 1 - blockIdx.x % blocks, head = blockIdx.x / blocks;
     return {int(head / heads), int(head % heads), int(block) * Form::GROUPS + warpgroup<Form>()};
 }
@@ -76,9 +69,9 @@ template <bool KEYS> struct Draws {
     u64 stream;
     u32 low[2], high, step, threshold;
 
-    Draws(const Problem& problem, u64 stream, Place at) : stream(stream), threshold(problem.dropout.threshold << 8) {
-        const Sight& sight = problem.sight;
-        i64 first = problem.dropout.first + (i64(at.sample) * problem.heads + at.head) * sight.own_length * sight.their_length;
+    Draws(const Params& params, u64 stream, Place at) : stream(stream), threshold(params.dropout.threshold << 8) {
+        const Sight& sight = params.sight;
+        i64 first = params.dropout.first + (i64(at.sample) * params.heads + at.head) * sight.own_length * sight.their_length;
         high = first >> 32, step = KEYS ? sight.own_length : 1;
         UNROLL for (int row = 0; row < 2; row++) {
             u32 own = SIDE * at.own + row_in_square(2 * row), theirs = SIDE * at.theirs + column_of(0);

@@ -12,29 +12,29 @@
 
 // With a bias, `logsumexp` is two arrays: the largest scores, and the rest in base 2. A blind query gets +∞.
 template <typename T, typename Form>
-__global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(const __grid_constant__ Problem problem, float* logsumexp) {
+__global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(const __grid_constant__ Params params, float* logsumexp) {
     using Engine = typename Form::Engine;
     using Queries = Rows<T, Form::WIDTH>;
-    const Sight& sight = problem.sight;
-    const Place own = own_place<Form, false>(problem);
-    const int own_count = sight.own_length - SIDE * own.own, key_head = own.head / problem.group;
+    const Sight& sight = params.sight;
+    const Place own = own_place<Form, false>(params);
+    const int own_count = sight.own_length - SIDE * own.own, key_head = own.head / params.group;
     const u32 shared = aligned_shared();
     auto theirs_in = [&](int stage) { return Pair<T, Form>(shared + stage * Pair<T, Form>::BYTES); };
     auto queries_of = [&](int group) { return Queries{theirs_in(Form::STAGES).a.start + group * Queries::BYTES}; };
     const Engine engine(queries_of(Form::GROUPS).start, Form::STAGES + 1);
     const int group = own.own % Form::GROUPS;
     engine.load(Form::STAGES, Form::GROUPS * Queries::BYTES, [&](auto copier) {
-        UNROLL for (int each = 0; each < Form::GROUPS; each++) copier.rows(queries_of(each), problem.q, own.sample, own.head, own.own - group + each);
+        UNROLL for (int each = 0; each < Form::GROUPS; each++) copier.rows(queries_of(each), params.q, own.sample, own.head, own.own - group + each);
     });
 
-    const u64 noise = stream_for<Form>(problem.dropout);
-    const float to_offset = Form::MASK == BIAS ? 1 : problem.scale * LOG2_E;
+    const u64 noise = stream_for<Form>(params.dropout);
+    const float to_offset = Form::MASK == BIAS ? 1 : params.scale * LOG2_E;
     RowSums<Form::VALUE_WIDTH> result;
     result.pin_all();
     Vec<float, 2> largest = filled<2>(-infinity<float>()), total = {};
     auto load = [&](Place at, int stage) {
         engine.load(stage, Pair<T, Form>::BYTES, [&](auto copier) {
-            theirs_in(stage).fill(copier, problem.k, problem.v, own.sample, key_head, at.theirs);
+            theirs_in(stage).fill(copier, params.k, params.v, own.sample, key_head, at.theirs);
         });
     };
     stream<Form>(engine, Walk<Form>(sight, own, 1), load, [&](Turn turn, int stage, auto refill) {
@@ -42,10 +42,9 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
         Cover<T, Form> cover(sight, at, turn.state);
         Square scores;
         Engine::start_dots(scores, queries_of(group), theirs_in(stage).a);
-        if constexpr (Form::OVERLAP) Engine::template wait<0>();  // ptxas serialises the GEMMs if this waits for less
         refill();
         Engine::template wait<0>(), pin(scores), result.pin_all();
-        cover.apply(scores, problem.scale);
+        cover.apply(scores, params.scale);
 
         Vec<float, 2> raised = largest, offset, fade;
         UNROLL for (int i = 0; i < 32; i++) raised[which_row(i)] = fmax(raised[which_row(i)], scores[i]);
@@ -57,9 +56,9 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
             largest[row] = raised[row], total[row] *= fade[row];
         }
         result.scale_rows(fade);
-        Draws<false> draws(problem, noise, at);
+        Draws<false> draws(params, noise, at);
         UNROLL for (int i = 0; i < 32; i++) {
-            float weight = weight_of<Form>(scores[i], problem.scale, offset[which_row(i)], 0);
+            float weight = weight_of<Form>(scores[i], params.scale, offset[which_row(i)], 0);
             total[which_row(i)] += weight;
             scores[i] = !Form::DROPOUT || draws.keeps(i) ? weight : 0;
         }
@@ -72,18 +71,18 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
     UNROLL for (int row = 0; row < 2; row++) {
         total[row] = row_sum(total[row]);
         bool blind = total[row] == 0;
-        share[row] = blind ? 0 : scale_for<Form>(problem.dropout) / total[row];
+        share[row] = blind ? 0 : scale_for<Form>(params.dropout) / total[row];
         if (lane() % 4 || row_in_square(2 * row) >= own_count) continue;
-        float* to = logsumexp + (i64(own.sample) * problem.heads + own.head) * sight.own_length + SIDE * own.own + row_in_square(2 * row);
+        float* to = logsumexp + (i64(own.sample) * params.heads + own.head) * sight.own_length + SIDE * own.own + row_in_square(2 * row);
         if constexpr (Form::MASK == BIAS) {
             to[0] = blind ? infinity<float>() : largest[row];
-            to[i64(problem.samples) * problem.heads * sight.own_length] = blind ? 0 : log2(total[row]);
+            to[i64(params.samples) * params.heads * sight.own_length] = blind ? 0 : log2(total[row]);
         } else {
-            to[0] = blind ? infinity<float>() : largest[row] * problem.scale + log(total[row]);
+            to[0] = blind ? infinity<float>() : largest[row] * params.scale + log(total[row]);
         }
     }
     result.scale_rows(share);
-    Engine::store(result, theirs_in(group).b, problem.result, own.sample, own.head, own.own), Engine::finish();
+    Engine::store(result, theirs_in(group).b, params.result, own.sample, own.head, own.own), Engine::finish();
     static_assert(Form::GROUPS <= Form::STAGES);
 }
 
@@ -110,21 +109,21 @@ struct RowNotes {
         }
     }
 
-    template <typename T, typename Form> static RowNotes work_out(const Problem& problem, const float* logsumexp, Place own) {
+    template <typename T, typename Form> static RowNotes work_out(const Params& params, const float* logsumexp, Place own) {
         RowNotes found = {};
-        int length = problem.sight.own_length;
+        int length = params.sight.own_length;
         UNROLL for (int row = 0; row < 2; row++) {
             int wanted = SIDE * own.own + row_in_square(2 * row), query = min(wanted, length - 1);
-            const T *g = problem.g.heads.row<T>(own.sample, own.head, query), *result = problem.result.heads.row<T>(own.sample, own.head, query);
+            const T *g = params.g.heads.row<T>(own.sample, own.head, query), *result = params.result.heads.row<T>(own.sample, own.head, query);
             UNROLL for (int first = 0; first < Form::VALUE_WIDTH; first += 32) {
                 int column = first + lane() % 4 * 8;
                 if (column >= Form::VALUE_WIDTH) continue;
                 Packed<T, 8> x = fetch<8>(g + column), y = fetch<8>(result + column);
                 UNROLL for (int i = 0; i < 8; i++) found.dots[row] += x[i] * y[i];
             }
-            const float* from = logsumexp + (i64(own.sample) * problem.heads + own.head) * length + query;
+            const float* from = logsumexp + (i64(own.sample) * params.heads + own.head) * length + query;
             found.offsets[row] = wanted >= length ? infinity<float>() : *from * (Form::MASK == BIAS ? 1 : LOG2_E);
-            if constexpr (Form::MASK == BIAS) found.remainders[row] = from[i64(problem.samples) * problem.heads * length];
+            if constexpr (Form::MASK == BIAS) found.remainders[row] = from[i64(params.samples) * params.heads * length];
         }
         found.dots = {row_sum(found.dots[0]), row_sum(found.dots[1])};
         return found;
@@ -143,21 +142,21 @@ struct ColumnNotes {
 
 // One tile's weights, after dropout but for its scale, and the gradient of its scores.
 template <typename T, typename Form, bool KEYS, typename Noted, typename Refill>
-inline void recompute(Square& weights, Square& slopes, const Problem& problem, u64 noise, Turn turn, Pair<T, Form> own,
+inline void recompute(Square& weights, Square& slopes, const Params& params, u64 noise, Turn turn, Pair<T, Form> own,
                       Pair<T, Form> theirs, const Noted& noted, Refill refill) {
     using Engine = typename Form::Engine;
-    Cover<T, Form> cover(problem.sight, turn.at, turn.state);
+    Cover<T, Form> cover(params.sight, turn.at, turn.state);
     Engine::start_dots(weights, own.a, theirs.a);
     Engine::start_dots(slopes, own.b, theirs.b);
-    Engine::template wait<2>(), refill();
+    refill();
     Engine::template wait<1>(), pin(weights);
-    cover.apply(weights, problem.scale);
-    UNROLL for (int i = 0; i < 32; i++) weights[i] = weight_of<Form>(weights[i], problem.scale, noted.offset(i), noted.remainder(i));
+    cover.apply(weights, params.scale);
+    UNROLL for (int i = 0; i < 32; i++) weights[i] = weight_of<Form>(weights[i], params.scale, noted.offset(i), noted.remainder(i));
     Engine::template wait<0>(), pin(slopes);
-    Draws<KEYS> draws(problem, noise, turn.at);
+    Draws<KEYS> draws(params, noise, turn.at);
     UNROLL for (int i = 0; i < 32; i++) {
         bool kept = !Form::DROPOUT || draws.keeps(i);
-        slopes[i] = weights[i] * fma(kept ? slopes[i] : 0, scale_for<Form>(problem.dropout), -noted.g_dot_result(i));
+        slopes[i] = weights[i] * fma(kept ? slopes[i] : 0, scale_for<Form>(params.dropout), -noted.g_dot_result(i));
         weights[i] = kept ? weights[i] : 0;
     }
 }
@@ -166,16 +165,16 @@ inline void recompute(Square& weights, Square& slopes, const Problem& problem, u
 // have registers for only one at a time.
 template <typename T, typename Form, bool KEYS, bool A, bool B>
 __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
-    const __grid_constant__ Problem problem, const float* logsumexp, void* notes) {
+    const __grid_constant__ Params params, const float* logsumexp, void* notes) {
     using Engine = typename Form::Engine;
-    const Sight& sight = problem.sight;
-    const Place place = own_place<Form, KEYS>(problem);
-    const int key_head = place.head / problem.group, query_tiles = KEYS ? (sight.their_length + SIDE - 1) / SIDE : sight.own_tiles();
+    const Sight& sight = params.sight;
+    const Place place = own_place<Form, KEYS>(params);
+    const int key_head = place.head / params.group, query_tiles = KEYS ? (sight.their_length + SIDE - 1) / SIDE : sight.own_tiles();
     const u32 shared = aligned_shared();
     auto pair = [&](int nth) { return Pair<T, Form>(shared + nth * Pair<T, Form>::BYTES); };
     auto notes_in = [&](int stage) { return pair(Form::STAGES + Form::GROUPS).a.start + stage * u32(sizeof(Notes)); };
     auto notes_for = [&](int head, int tile) {
-        return static_cast<Notes*>(notes) + (i64(place.sample) * problem.heads + head) * query_tiles + tile;
+        return static_cast<Notes*>(notes) + (i64(place.sample) * params.heads + head) * query_tiles + tile;
     };
     const Engine engine(notes_in(Form::STAGES), Form::STAGES + 1);
     const int group = place.own % Form::GROUPS;
@@ -183,46 +182,46 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     engine.load(Form::STAGES, Form::GROUPS * own.BYTES, [&](auto copier) {
         UNROLL for (int each = 0; each < Form::GROUPS; each++) {
             int tile = place.own - group + each;
-            pair(Form::STAGES + each).fill(copier, KEYS ? problem.k : problem.q, KEYS ? problem.v : problem.g, place.sample, place.head, tile);
+            pair(Form::STAGES + each).fill(copier, KEYS ? params.k : params.q, KEYS ? params.v : params.g, place.sample, place.head, tile);
         }
     });
 
     RowNotes own_notes;
     if constexpr (!KEYS) {
-        own_notes = RowNotes::work_out<T, Form>(problem, logsumexp, place);
+        own_notes = RowNotes::work_out<T, Form>(params, logsumexp, place);
         if (lane() % 4 == 0 && place.own < query_tiles) own_notes.write(*notes_for(place.head, place.own));
     }
-    const u64 noise = stream_for<Form>(problem.dropout);
+    const u64 noise = stream_for<Form>(params.dropout);
     RowSums<Form::WIDTH> sums_a;
     RowSums<Form::VALUE_WIDTH> sums_b;
     if constexpr (A) sums_a.pin_all();
     if constexpr (B) sums_b.pin_all();
     auto load = [&](Place at, int stage) {
         engine.load(stage, own.BYTES + KEYS * sizeof(Notes), [&](auto copier) {
-            pair(stage).fill(copier, KEYS ? problem.q : problem.k, KEYS ? problem.g : problem.v, place.sample, KEYS ? at.head : key_head, at.theirs);
+            pair(stage).fill(copier, KEYS ? params.q : params.k, KEYS ? params.g : params.v, place.sample, KEYS ? at.head : key_head, at.theirs);
             if constexpr (KEYS) copier.bytes(notes_in(stage), notes_for(at.head, at.theirs), sizeof(Notes));
         });
     };
-    int heads = KEYS ? problem.group : 1;
+    int heads = KEYS ? params.group : 1;
     stream<Form>(engine, Walk<Form>(sight, {place.sample, place.head * heads, place.own}, heads), load, [&](Turn turn, int stage, auto refill) {
         turn.at = {place.sample, KEYS ? turn.at.head : place.head, place.own, turn.at.theirs};  // frees the turn's registers
         Square weights, slopes;
         if constexpr (KEYS) {
-            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), ColumnNotes{shared_at<Notes>(notes_in(stage))}, refill);
+            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), ColumnNotes{shared_at<Notes>(notes_in(stage))}, refill);
         } else {
-            recompute<T, Form, KEYS>(weights, slopes, problem, noise, turn, own, pair(stage), own_notes, refill);
+            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), own_notes, refill);
         }
         if constexpr (B) Engine::start_adding(sums_b, sliced<T>(weights), pair(stage).b);
         if constexpr (A) Engine::start_adding(sums_a, sliced<T>(slopes), pair(stage).a);
     });
 
     if constexpr (A) {
-        sums_a.pin_all(), sums_a.scale_rows(filled<2>(problem.scale));
-        Engine::store(sums_a, own.a, problem.grad_a, place.sample, place.head, place.own);
+        sums_a.pin_all(), sums_a.scale_rows(filled<2>(params.scale));
+        Engine::store(sums_a, own.a, params.grad_a, place.sample, place.head, place.own);
     }
     if constexpr (B) {
-        sums_b.pin_all(), sums_b.scale_rows(filled<2>(scale_for<Form>(problem.dropout)));
-        Engine::store(sums_b, own.b, problem.grad_b, place.sample, place.head, place.own);
+        sums_b.pin_all(), sums_b.scale_rows(filled<2>(scale_for<Form>(params.dropout)));
+        Engine::store(sums_b, own.b, params.grad_b, place.sample, place.head, place.own);
     }
     Engine::finish();
 }
@@ -247,8 +246,8 @@ template <typename Form> struct Sharers {
 // `samples` or `heads` is 1, or `rows` is one tile's.
 template <typename T, typename Form>
 __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
-    const __grid_constant__ Problem problem, const void* notes, float* parts, int samples, int heads, int rows) {
-    const Sight& sight = problem.sight;
+    const __grid_constant__ Params params, const void* notes, float* parts, int samples, int heads, int rows) {
+    const Sight& sight = params.sight;
     const int keys = sight.their_length;
     const u32 across = (keys + SIDE - 1) / SIDE, down = (rows + SIDE - 1) / SIDE, matrix = blockIdx.x / (across * down);
     const Place first{int(matrix / heads), int(matrix % heads), int(blockIdx.x / across % down), int(blockIdx.x % across)};
@@ -258,21 +257,21 @@ __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
     const typename Form::Engine engine(notes_in(Form::STAGES), Form::STAGES + 1);
     engine.load(Form::STAGES, 0, [](auto) {});  // nothing stays from turn to turn
 
-    const u64 noise = stream_for<Form>(problem.dropout);
+    const u64 noise = stream_for<Form>(params.dropout);
     Square sums = {};
     auto load = [&](Place at, int stage) {
         engine.load(stage, 2 * Pair<T, Form>::BYTES + sizeof(Notes), [&](auto copier) {
-            pair(2 * stage).fill(copier, problem.q, problem.g, at.sample, at.head, at.own);
-            pair(2 * stage + 1).fill(copier, problem.k, problem.v, at.sample, at.head / problem.group, at.theirs);
-            i64 tile = (i64(at.sample) * problem.heads + at.head) * sight.own_tiles() + at.own;
+            pair(2 * stage).fill(copier, params.q, params.g, at.sample, at.head, at.own);
+            pair(2 * stage + 1).fill(copier, params.k, params.v, at.sample, at.head / params.group, at.theirs);
+            i64 tile = (i64(at.sample) * params.heads + at.head) * sight.own_tiles() + at.own;
             copier.bytes(notes_in(stage), static_cast<const Notes*>(notes) + tile, sizeof(Notes));
         });
     };
-    Sharers<Form> sharers{sight, first, problem.samples / samples, problem.heads / heads, sight.own_tiles() / int(down)};
+    Sharers<Form> sharers{sight, first, params.samples / samples, params.heads / heads, sight.own_tiles() / int(down)};
     stream<Form>(engine, sharers, load, [&](Turn turn, int stage, auto refill) {
         Square weights, slopes;
         RowNotes noted = RowNotes::read(shared_at<Notes>(notes_in(stage)));
-        recompute<T, Form, false>(weights, slopes, problem, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted, refill);
+        recompute<T, Form, false>(weights, slopes, params, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted, refill);
         UNROLL for (int i = 0; i < 32; i++) sums[i] += slopes[i];
     });
 

@@ -1,18 +1,11 @@
 // Masks and document numbers, put into the tiles that flash attention reads: see flash_masks.cuh.
 #include "flash_masks.cuh"
 
-// As (samples, heads, own positions, their positions). An axis that broadcasts has a size of 1.
-struct MaskView {
-    const void* data;
-    int sizes[4];
-    i64 strides[4];
-};
-
-// A block for each tile. Past an edge the last value repeats, which also spreads an axis of size 1.
+// Rows are own positions, and a block has one tile. Past an edge the last value repeats, which also spreads an axis of size 1.
 template <typename T> __global__ void __launch_bounds__(128) pack_mask(MaskView view, void* tiles, u8* states) {
     u32 across = (view.sizes[3] + SIDE - 1) / SIDE, down = (view.sizes[2] + SIDE - 1) / SIDE, matrix = blockIdx.x / (across * down);
     int first_row = blockIdx.x / across % down * SIDE, first_column = blockIdx.x % across * SIDE;
-    const T* mask = static_cast<const T*>(view.data) + matrix / view.sizes[1] * view.strides[0] + matrix % view.sizes[1] * view.strides[1];
+    const T* mask = view.matrix<T>(matrix / view.sizes[1], matrix % view.sizes[1]);
     Square values;
     UNROLL for (int i = 0; i < 32; i++) {
         int row = min(first_row + row_in_square(i), view.sizes[2] - 1), column = min(first_column + column_of(i), view.sizes[3] - 1);

@@ -1,7 +1,8 @@
-// A (batch, heads, length, width) array whose rows are contiguous, and start on 16-byte boundaries.
+// Attention's arrays.
 #pragma once
 #include "common.cuh"
 
+// (batch, heads, length, width). Rows are contiguous, and start on 16-byte boundaries.
 struct Heads {
     void* data;
     i64 batch_stride, head_stride, row_stride;
@@ -9,9 +10,15 @@ struct Heads {
     template <typename T> T* row(int sample, int head, int position) const {
         return static_cast<T*>(data) + sample * batch_stride + head * head_stride + position * row_stride;
     }
+};
 
-    // Where each block has one head.
-    template <typename T> T* of_block(int heads, u32 later = 0) const {
-        return row<T>((blockIdx.x + later) / heads, (blockIdx.x + later) % heads, 0);
+// A mask or bias of (samples, heads, rows, columns). An axis that broadcasts has a size of 1 and a stride of 0.
+struct MaskView {
+    const void* data;
+    int sizes[4];
+    i64 strides[4];
+
+    template <typename T> const T* matrix(int sample, int head) const {
+        return static_cast<const T*>(data) + sample * strides[0] + head * strides[1];
     }
 };

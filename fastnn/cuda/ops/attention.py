@@ -9,17 +9,12 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import AttentionProblem, Layout
 from fastnn.cuda.heads import has_vector_rows, with_vector_rows
-from fastnn.cuda.launch import blocks_for, launch
 from fastnn.cuda.ops import flash_attention, short_attention
-from fastnn.cuda.tensor_map import SPARE_BYTES, is_hopper, tensor_map
 from fastnn.ops import attention
 from fastnn.ops.attention import Attended, Gradients, Scoring, heads_inside
 
 _SHORTEST_FUSED = 16  # under this, the scores are smaller than the heads
 _MOST_SCORES = 1 << 27  # that the explicit form holds at once, unless one sample has more
-_LONG_TILE = 64  # positions
-_LONG_BYTES = 9 * _LONG_TILE * 128 + SPARE_BYTES  # `Layout` in `kernels/long_attention.cu`
-_MOST_BLOCKS = 65535  # along a grid's second or third axis
 
 
 class _Form(NamedTuple):
@@ -54,30 +49,9 @@ def _cudnn_backward(
     _in_cudnn(True, scoring, q, k, v, kept.result, g, kept.logsumexp[0, ..., None], *out[:3])
 
 
-def _long_backward(
-    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
-) -> None:
-    (batch, heads, length, width), tiles = q.shape, blocks_for(q.shape[2], _LONG_TILE)
-    notes = arrays.empty(kept.logsumexp, (batch, heads, tiles, 2, _LONG_TILE))
-    product_flops = 2 * q.size * length // (2 if scoring.causal else 1)
-    for keys, operands in [(False, (q, g, k, v, out.q, kept.result)), (True, (k, v, q, g, out.k, out.v))]:
-        launch(
-            "long_attention.attend_long_backward",
-            [q.dtype, scoring.causal, keys],
-            (tiles, operands[0].shape[1], batch),
-            128,
-            *(tensor_map(each, (1, 1, _LONG_TILE, width)) for each in operands),
-            *(kept.logsumexp, notes, length, heads // k.shape[1], scoring.scale),
-            touched=operands,
-            shared_bytes=_LONG_BYTES,
-            flops=(3 if keys else 2) * product_flops,  # the two products that both passes compute count once
-        )
-
-
 _SHORT = _Form(short_attention.forward, short_attention.backward)
 _FLASH = _Form(flash_attention.forward, flash_attention.backward)
 _CUDNN = _Form(_cudnn_forward, _cudnn_backward)
-_LONG = _Form(_cudnn_forward, _long_backward)
 
 
 def _fused_form(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Form | None:
@@ -101,11 +75,10 @@ def _fused_form(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring
         and min(q.shape[2], k.shape[2]) >= _SHORTEST_FUSED
         and (q.shape[2] == k.shape[2] or not scoring.causal)
     )
-    if suits_cudnn and is_hopper(q) and q.shape[2:] == k.shape[2:] and q.shape[3] == 64:
-        return _LONG if max(q.shape[:2]) <= _MOST_BLOCKS else _FLASH
-    if suits_cudnn and capability < 100:  # on Blackwell, few of its releases have a deterministic backward pass
+    # On Hopper ours is faster. On Blackwell, cuDNN's deterministic backward pass depends on the card and the release.
+    if suits_cudnn and capability < 90:
         return _CUDNN
-    return _FLASH if flash_attention.fits(q, v) else None
+    return _FLASH if flash_attention.fits(q, v, scoring) else None
 
 
 @attention.attend.cuda

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.heads import Heads, as_heads
+from fastnn.cuda.heads import Heads, as_heads, as_mask_view, unexpanded
 from fastnn.cuda.launch import blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import Mask, in_kernel
 from fastnn.cuda.tensor_map import SPARE_BYTES, TensorMap, is_hopper, tensor_map
@@ -16,10 +16,6 @@ from fastnn.ops.attention import Attended, Gradients, Scoring
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
 _NO_LIMIT = 1 << 30
-
-
-class MaskView(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("sizes", ctypes.c_int32 * 4), ("strides", ctypes.c_int64 * 4))
 
 
 class Sight(ctypes.Structure):
@@ -37,7 +33,7 @@ class Operand(ctypes.Structure):
     _fields_ = (("map", TensorMap), ("heads", Heads), ("length", ctypes.c_int32), ("padding", ctypes.c_uint8 * 28))
 
 
-class Problem(ctypes.Structure):
+class Params(ctypes.Structure):
     _fields_ = (
         *((name, Operand) for name in ("q", "k", "v", "result", "g", "grad_a", "grad_b")),
         ("sight", Sight),
@@ -54,7 +50,6 @@ class _Block(NamedTuple):
     warpgroups: int
     stages: int
     resident: int  # blocks on a multiprocessor, which caps the registers
-    overlap: bool
     shared_bytes: int
 
 
@@ -78,23 +73,30 @@ def _tile_bytes(array: DeviceArray) -> int:
 TUNING: dict = {}
 
 
-def _block(kind: str, q: DeviceArray, v: DeviceArray, own_length: int) -> _Block | None:
-    """None if the heads are too wide for the card's shared memory."""
-    pair, boxes = _tile_bytes(q) + _tile_bytes(v), _tiles(max(q.shape[3], v.shape[3]))
-    warpgroups = 2 if kind == "forward" and own_length > _SIDE else 1
-    # Warpgroups that fit in a multiprocessor's registers.
-    room = {"forward": (4, 2), "queries": (3, 2), "keys": (3, 2), "bias": (2, 2)}[kind][boxes > 1]
-    warpgroups, room, most_stages, overlap = TUNING.get(kind, (warpgroups, room, 2, False))
-    for groups, stages in [(warpgroups, most_stages), (1, 2), (1, 1)]:
+def _block(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Block | None:
+    """None if the heads are too wide for the card's shared memory.
+
+    Blocks hide each other's waits better than anything within one does, so as many are to run as the registers allow.
+    """
+    pair, narrow = _tile_bytes(q) + _tile_bytes(v), max(q.shape[3], v.shape[3]) <= 64
+    lean = _on_hopper(q) and scoring.mask is None and scoring.documents is None and scoring.dropout is None
+    if kind == "forward" and not narrow:  # two warpgroups share the loads, which would otherwise saturate the L2 cache
+        warpgroups, resident = 2, 2 if _on_hopper(q) and max(q.shape[3], v.shape[3]) <= 128 else 1
+    elif narrow:
+        warpgroups, resident = 1, {"forward": 4 + lean, "queries": 3 + _on_hopper(q), "keys": 3, "bias": 3}[kind]
+    else:
+        warpgroups, resident = 1, 2
+    warpgroups, resident, most = TUNING.get(kind, (warpgroups, resident, 2))
+    for groups, stages in [(warpgroups, most), (1, 2), (1, 1)]:
         own = {"forward": groups * _tile_bytes(q), "bias": stages * pair}.get(kind, groups * pair)
-        size = SPARE_BYTES + own + stages * (pair + _NOTES_BYTES)
+        size = SPARE_BYTES + own + stages * (pair + _NOTES_BYTES * (kind != "forward"))
         if size <= q.backend.runtime.generation.shared_bytes:
-            return _Block(groups, stages, room // groups, overlap and stages > 1, size)
+            return _Block(groups, stages, resident, size)
     return None
 
 
-def fits(q: DeviceArray, v: DeviceArray) -> bool:
-    return max(q.shape[3], v.shape[3]) <= 256 and _block("keys", q, v, 1) is not None
+def fits(q: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
+    return max(q.shape[3], v.shape[3]) <= 256 and _block("keys", q, v, scoring) is not None
 
 
 class _Pass:
@@ -112,18 +114,18 @@ class _Pass:
             self._pack_documents(sight, arrays.contiguous(arrays.cast(scoring.documents, dtypes.int64)))
         views = [*map(_operand, operands), *[Operand()] * (7 - len(operands))]
         sizes = (*q.shape[:2], q.shape[1] // k.shape[1])
-        self.problem = Problem(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale)
+        self.params = Params(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale)
         self.scores = (
             math.prod(q.shape[:2]) * min(band[0] + band[1] + 1, lengths[1] // (1 + scoring.causal)) * lengths[0]
         )
 
     def _pack_mask(self, sight: Sight, mask: DeviceArray) -> None:
-        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.strides)]  # undoes an `expand`
+        mask = unexpanded(mask)
         shape = (*mask.shape[:2], *map(_tiles, mask.shape[2:]))
         bits = 1 if mask.dtype == dtypes.boolean else 16
         states = arrays.empty(mask, shape, dtypes.uint8)
         tiles = arrays.empty(mask, (*shape, _SIDE * _SIDE * bits // 8), dtypes.uint8)
-        view = MaskView(mask.pointer, mask.shape, mask.element_strides)
+        view = as_mask_view(mask)
         launch("flash_masks.pack_mask", [mask.dtype], states.size, 128, view, tiles, states, touched=[mask])
         sight.states, sight.mask = states.pointer, tiles.pointer
         sight.mask_strides = tuple(stride * (size > 1) for size, stride in zip(shape, states.strides, strict=True))
@@ -137,7 +139,7 @@ class _Pass:
         self.touched.append(tiles)
 
     def block(self, kind: str) -> _Block:
-        block = _block(kind, self.q, self.v, self.problem.sight.own_length)
+        block = _block(kind, self.q, self.v, self.scoring)
         assert block is not None
         return block
 
@@ -152,14 +154,14 @@ class _Pass:
             "Hopper" if _on_hopper(q) else "Ampere",
             *(q.shape[3], self.v.shape[3]),
             "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
-            *(scoring.documents is not None, scoring.dropout is not None, *block[:4]),
+            *(scoring.documents is not None, scoring.dropout is not None, *block[:3]),
         ]
         launch(
             f"flash_attention.{name}",
             [q.dtype, f"FlashForm<{', '.join(map(c_name, form))}>", *flags],
             grid,
             128 * block.warpgroups,
-            *(Problem.from_buffer_copy(self.problem), *arguments),
+            *(Params.from_buffer_copy(self.params), *arguments),
             touched=self.touched,
             shared_bytes=block.shared_bytes,
             flops=gemms * 2 * self.scores * q.shape[3],
@@ -179,7 +181,7 @@ def backward(
 
     def run(side: _Pass, kind: str, a: DeviceArray, b: DeviceArray, wanted: tuple[bool, bool], gemms: int) -> None:
         block, flags = side.block(kind), [kind == "keys", *wanted]
-        side.problem.grad_a, side.problem.grad_b = _operand(a), _operand(b)
+        side.params.grad_a, side.params.grad_b = _operand(a), _operand(b)
         side.launch("flash_backward", flags, block, (side.grid(block, a), 1), kept.logsumexp, notes, gemms=gemms)
 
     operands = [q, k, v, kept.result, g]

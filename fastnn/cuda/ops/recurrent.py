@@ -100,8 +100,9 @@ def _persistent_split(trace: Trace, gates: int, backward: bool) -> _Split | None
     sides = (1, gates) if backward else (gates, 1)
     most_blocks = runtime.multiprocessors if runtime.launches_cooperatively else 1
     splits = _splits(*sides, batch, width, most_blocks, runtime.generation.shared_bytes)
-    # Two launches, and cuBLASLt's time for the weight's bytes and the FLOPs.
-    stepwise_cycles = 8000 + gates * width * width * (0.1 + batch / 1500) / runtime.multiprocessors
+    # Two launches, and cuBLASLt's time for the weight's bytes and the FLOPs, which unaligned rows triple.
+    gemm_cycles = gates * width * width * (0.1 + batch / 1500) / runtime.multiprocessors
+    stepwise_cycles = 8000 + gemm_cycles * (3 if width % 8 else 1)
     return splits[0] if splits and splits[0].cycles < stepwise_cycles else None
 
 

@@ -1,46 +1,93 @@
-"""Attention with a whole head in one block's shared memory: see `kernels/attention.cu`."""
+"""Attention with a whole head in one block's shared memory: see `kernels/short_attention.cu`."""
 
+import ctypes
+
+from fastnn.core import arrays
+from fastnn.core.arrays import Destination
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.heads import as_heads
-from fastnn.cuda.launch import blocks_for, launch
+from fastnn.cuda.heads import Heads, MaskView, as_heads, as_mask_view, unexpanded
+from fastnn.cuda.launch import blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import in_kernel
 from fastnn.ops.attention import Attended, Gradients, Scoring
+
+_LONGEST_WITH_BIAS = 80  # whose gradient must fit in registers
+_LONGEST_WITH_MASK = 128  # from here on, flash attention is as fast, and skips what is masked
+
+
+class BackwardArrays(ctypes.Structure):
+    _fields_ = (("each", Heads * 8),)
+
+
+def _mask_rows(q: DeviceArray, scoring: Scoring) -> int:
+    return 0 if scoring.mask is None else q.shape[2] if unexpanded(scoring.mask).shape[2] > 1 else 1
 
 
 def _shared_bytes(q: DeviceArray, scoring: Scoring, backward: bool) -> int:
     """The size of `Shared` in the kernels."""
-    down = blocks_for(q.shape[2], 16)
-    matrix = 16 * down * (q.shape[3] + 8) * 2
+    down, rows = blocks_for(q.shape[2], 16), _mask_rows(q, scoring)
+    matrix, columns = 16 * down * (q.shape[3] + 8) * 2, 16 * down if rows else 0
+    bias = (columns if rows > 1 else 1) * (columns + 8) * 2
     tiles = down * (down + 1) // 2 if scoring.causal else down * down
-    return 4 * matrix + 512 * tiles + 128 * down if backward else 3 * matrix
+    return bias + (4 * matrix + 512 * tiles + 128 * down + 4 * columns + 16 if backward else 3 * matrix)
 
 
 def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
     return (
-        scoring.is_plain
-        and q.shape == k.shape == v.shape
+        q.shape == k.shape == v.shape
         and q.shape[3] in (16, 32, 48, 64)
+        and scoring.window is None
+        and scoring.documents is None
+        and (scoring.mask is None or q.shape[2] <= (_LONGEST_WITH_BIAS if scoring.has_bias else _LONGEST_WITH_MASK))
         and _shared_bytes(q, scoring, True) <= q.backend.runtime.generation.shared_bytes
     )
 
 
-def _launch(name: str, operands: list[DeviceArray], logsumexp: DeviceArray, scoring: Scoring, *more: int) -> None:
-    q = operands[0]
-    batch, heads, length, width = q.shape
+def _launch(
+    name: str, flags: list[bool], blocks: int, operands: list[DeviceArray], scoring: Scoring, *arguments: object
+) -> None:
+    q, mask = operands[0], scoring.mask
+    length, width = q.shape[2:]
     warps = min(blocks_for(length, 16), 8)
-    template = [q.dtype, f"Head<{length}, {width}, {warps}, {int(scoring.causal)}>", scoring.dropout is not None]
-    arguments = (*map(as_heads, operands), logsumexp, in_kernel(scoring.dropout), heads, scoring.scale, *more)
-    shared = _shared_bytes(q, scoring, name.endswith("backward"))
-    launch(f"attention.{name}", template, batch * heads, (32, warps), *arguments, touched=operands, shared_bytes=shared)
+    head = [length, width, warps, scoring.causal, _mask_rows(q, scoring), (q if mask is None else mask).dtype]
+    launch(
+        f"short_attention.{name}",
+        [q.dtype, f"Head<{', '.join(map(c_name, head))}>", scoring.dropout is not None, *flags],
+        blocks,
+        (32, warps),
+        *arguments,
+        touched=operands if mask is None else [*operands, mask],
+        shared_bytes=_shared_bytes(q, scoring, name.endswith("backward")),
+    )
+
+
+def _view(scoring: Scoring) -> MaskView:
+    return MaskView() if scoring.mask is None else as_mask_view(scoring.mask)
 
 
 def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
-    _launch("attend", [q, k, v, out.result], out.logsumexp, scoring)
+    operands, (samples, heads) = [q, k, v, out.result], q.shape[:2]
+    settings = (_view(scoring), out.logsumexp, in_kernel(scoring.dropout), heads, scoring.scale)
+    _launch("attend", [], samples * heads, operands, scoring, *map(as_heads, operands), *settings)
 
 
 def backward(
     g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
 ) -> None:
-    runtime = g.backend.runtime
-    resident = runtime.multiprocessors * min(runtime.shared_bytes // _shared_bytes(g, scoring, True), 3)
-    _launch("attend_backward", [q, k, v, kept.result, g, *out[:3]], kept.logsumexp, scoring, resident)
+    runtime, (samples, heads, length, width) = g.backend.runtime, q.shape
+    most = 4 if length <= 64 and width <= 32 else 3 - (out.mask is not None)  # for the registers
+    resident = runtime.multiprocessors * min(runtime.shared_bytes // _shared_bytes(g, scoring, True), most)
+    rows, parts = samples, None  # of blocks
+    if out.mask is not None:
+        if out.mask.shape[0] == 1:
+            rows = min(samples, max(resident // heads, 1))
+            resident = rows * heads
+        shape = (rows, heads, length, length)
+        parts = (
+            out.mask if out.mask.shape == shape and arrays.is_contiguous(out.mask) else arrays.empty(out.mask, shape)
+        )
+    operands = [q, k, v, kept.result, g, *out[:3]]
+    arguments = (BackwardArrays(tuple(map(as_heads, operands))), _view(scoring), kept.logsumexp, parts)
+    settings = (in_kernel(scoring.dropout), heads, samples * heads, scoring.scale, resident)
+    _launch("attend_backward", [parts is not None], rows * heads, operands, scoring, *arguments, *settings)
+    if parts is not out.mask:
+        arrays.sum_to_shape(parts, out.mask.shape, Destination(out.mask))
