@@ -55,7 +55,7 @@ def preflight(config: RunConfig, show: int = 0, trust_code: bool = False) -> Ite
     steps, fewer = setup.total_steps, "" if trial is config else f", on {trial.train.batch_size} samples to save time,"
     yield (
         f"Run: {steps:,} steps of {size:,} samples ({steps / epoch:,.1f} epochs) with "
-        f"{config.optimizer.type} at {config.optimizer.lr:g}, on {backend.device} in {precision}\n"
+        f"{config.optimizer.title} at {config.optimizer.resolved().lr:g}, on {backend.device} in {precision}\n"
         f"The first step{fewer} has a loss of {loss:.4g}"
     )
 

@@ -31,7 +31,7 @@ def register_layer(name: str, *, infer: Mapping[str, int] | None = None) -> Call
 
 def inferred_arguments(name: str, shape: Sequence[int]) -> dict[str, Any]:
     """The arguments of the layer `name` that follow from its input's `shape`, batch axis included."""
-    if (window := re.fullmatch(r"(?:conv|.*_pool)\D*([12])d", name)) and len(shape) == int(window[1]) + 1:
+    if (window := re.fullmatch(r"(?:conv|instance|.*_pool)\D*([12])d", name)) and len(shape) == int(window[1]) + 1:
         # The layer itself would take the batch for one sample's channels.
         raise ShapeError(
             f"{name} needs {len(shape) + 1} dimensions, the batch's included, and got shape {tuple(shape)}"
@@ -50,6 +50,7 @@ _add({"in_features": -1}, linear=nn.Linear, swiglu=nn.SwiGLU)
 _add({"in_channels": 1}, conv1d=nn.Conv1d, conv2d=nn.Conv2d, patch_embedding=nn.PatchEmbedding)
 _add({"in_channels": 1}, conv_transpose1d=nn.ConvTranspose1d, conv_transpose2d=nn.ConvTranspose2d)
 _add({"num_features": 1}, batch_norm1d=nn.BatchNorm1d, batch_norm2d=nn.BatchNorm2d)
+_add({"num_features": 1}, instance_norm1d=nn.InstanceNorm1d, instance_norm2d=nn.InstanceNorm2d)
 _add({"num_channels": 1}, group_norm=nn.GroupNorm)
 _add({"normalized_shape": -1}, layer_norm=nn.LayerNorm, rms_norm=nn.RMSNorm)
 _add({"input_size": -1}, lstm=adapters.LSTMOutputs, gru=adapters.GRUOutputs, rnn=adapters.RNNOutputs)
@@ -63,6 +64,8 @@ _add({}, flatten=nn.Flatten, unflatten=nn.Unflatten, identity=nn.Identity, unfol
 _add({}, permute=adapters.Permute, transpose=adapters.Transpose, mean=adapters.Mean, select=adapters.Select)
 _add({}, max_pool1d=nn.MaxPool1d, avg_pool1d=nn.AvgPool1d, adaptive_avg_pool1d=nn.AdaptiveAvgPool1d)
 _add({}, max_pool2d=nn.MaxPool2d, avg_pool2d=nn.AvgPool2d, adaptive_avg_pool2d=nn.AdaptiveAvgPool2d)
+_add({}, adaptive_max_pool1d=nn.AdaptiveMaxPool1d, adaptive_max_pool2d=nn.AdaptiveMaxPool2d)
+_add({}, pixel_shuffle=nn.PixelShuffle, pixel_unshuffle=nn.PixelUnshuffle)
 _add({}, upsample=nn.Upsample, dropout=nn.Dropout, dropout2d=nn.Dropout2d, stochastic_depth=nn.StochasticDepth)
 _add({}, relu=nn.ReLU, leaky_relu=nn.LeakyReLU, gelu=nn.GELU, silu=nn.SiLU, sigmoid=nn.Sigmoid, tanh=nn.Tanh)
 _add({}, relu6=nn.ReLU6, prelu=nn.PReLU, elu=nn.ELU, softplus=nn.Softplus, mish=nn.Mish, glu=nn.GLU)

@@ -86,6 +86,11 @@ class _Optimizer(Settings):
             exclude={"type", "decay_all", "groups", "layer_decay", "clip_value", "lookahead", "adamw"}
         )
 
+    @property
+    def title(self) -> str:
+        keys = self.model_dump(by_alias=True)
+        return keys.get("class", keys["type"])
+
     def resolved(self) -> Self:
         """With what only the optimizer's class can tell filled in."""
         return self
