@@ -7,9 +7,12 @@ import fastnn
 from fastnn import nn
 from fastnn.config.arguments import typed_arguments
 from fastnn.core.op import OPS
+from fastnn.data.base import DataInfo
+from fastnn.errors import UserError
 from fastnn.nn.registry import INFERRED, LAYERS, inferred_arguments
 from fastnn.step.compile import Compiled
 from tests.ops.reference import assert_like_torch
+from tests.zoo.helpers import build as build_model
 
 FILTERS, BLOCK = {"out_channels": 2, "kernel_size": 3}, {"nhead": 2, "dim_feedforward": 8}
 ARGUMENTS = {
@@ -38,7 +41,9 @@ ARGUMENTS = {
     "stochastic_depth": {"p": 0.1},
     **{name: {"dim": -1} for name in ("softmax", "log_softmax")},
     **{f"{kind}_pool{n}d": {"kernel_size": 2} for kind in ("max", "avg") for n in (1, 2)},
-    **{f"adaptive_avg_pool{n}d": {"output_size": 1} for n in (1, 2)},
+    **{f"adaptive_{kind}_pool{n}d": {"output_size": 1} for kind in ("max", "avg") for n in (1, 2)},
+    "pixel_shuffle": {"upscale_factor": 2},
+    "pixel_unshuffle": {"downscale_factor": 2},
 }
 
 
@@ -48,7 +53,7 @@ def build(name, shape, **arguments):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_it_builds_records_and_trains_every_parameter(name):
-    on_images = name.endswith("2d") or name in ("patch_embedding", "unfold", "upsample")
+    on_images = name.endswith(("2d", "shuffle")) or name in ("patch_embedding", "unfold", "upsample")
     x = fastnn.randn(3, 4, 6, 8) if on_images else fastnn.randn(3, 4, 8)
     x = fastnn.randint(5, (3, 4)) if name == "embedding" else x.requires_grad_()
     layer = build(name, x.shape, **ARGUMENTS.get(name, {})).eval()
@@ -101,3 +106,15 @@ def test_a_users_own_op(device):
             fastnn.register_op("relu", value, slope, None)
     finally:
         del OPS["snake"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"max_pool2d": {"kernel_size": 2}}, "needs 4 dimensions"),
+        ({"max_pool1d": {"kernel_size": 2, "return_indices": True}}, "one tensor"),
+    ],
+)
+def test_a_list_neither_takes_its_batch_for_channels_nor_passes_indices_on(layer, words):
+    with pytest.raises(UserError, match=words):
+        build_model(DataInfo("classification", "features", (4, 6), 3), layers=[layer, "flatten", "linear"])
