@@ -20,6 +20,7 @@ struct Params {
     Mask dropout;
     int samples, heads, group;  // `group` query heads share a key head
     float scale;
+    u32 swath;
 };
 
 // A tile of q or k, and one of g or v, in shared memory.
@@ -57,10 +58,12 @@ inline void stream(const typename Form::Engine& engine, Turns turns, Load load, 
     __syncthreads();
 }
 
-// The warpgroup's own tile. Under a causal mask, the blocks with the most work start first.
+// The warpgroup's own tile. Under a causal mask the blocks with the most work start first, so that none is left to run
+// alone at the end. That order holds within each swath of heads, which is as many as the L2 cache can serve.
 template <typename Form, bool KEYS> inline Place own_place(const Params& params) {
     u32 blocks = (params.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS, heads = params.heads / (KEYS ? params.group : 1);
-    u32 block = KEYS ? blockIdx.x % blocks : blocks - 1 - blockIdx.x % blocks, head = blockIdx.x / blocks;
+    u32 first = blockIdx.x / (blocks * params.swath) * params.swath, swath = min(params.swath, params.samples * heads - first);
+    u32 nth = blockIdx.x - first * blocks, head = first + nth % swath, block = KEYS ? nth / swath : blocks - 1 - nth / swath;
     return {int(head / heads), int(head % heads), int(block) * Form::GROUPS + warpgroup<Form>()};
 }
 

@@ -15,6 +15,7 @@ from fastnn.ops.attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
+_CACHED_BYTES = 16 << 20
 _NO_LIMIT = 1 << 30
 
 
@@ -40,7 +41,8 @@ class Params(ctypes.Structure):
         ("dropout", Mask),
         *((name, ctypes.c_int32) for name in ("samples", "heads", "group")),
         ("scale", ctypes.c_float),
-        ("padding", ctypes.c_uint8 * 8),  # to a tensor map's alignment
+        ("swath", ctypes.c_uint32),
+        ("padding", ctypes.c_uint8 * 4),  # to a tensor map's alignment
     )
 
 
@@ -99,6 +101,12 @@ def fits(q: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
     return max(q.shape[3], v.shape[3]) <= 256 and _block("keys", q, v, scoring) is not None
 
 
+def _swath(own: DeviceArray, theirs: DeviceArray) -> int:
+    """How many heads' blocks run side by side. A block streams two arrays the size of `theirs`."""
+    swaths = blocks_for(2 * theirs.nbytes, TUNING.get("l2", _CACHED_BYTES))
+    return blocks_for(own.shape[0] * own.shape[1], swaths)
+
+
 class _Pass:
     """What the kernels share that own queries, or else keys."""
 
@@ -114,7 +122,8 @@ class _Pass:
             self._pack_documents(sight, arrays.contiguous(arrays.cast(scoring.documents, dtypes.int64)))
         views = [*map(_operand, operands), *[Operand()] * (7 - len(operands))]
         sizes = (*q.shape[:2], q.shape[1] // k.shape[1])
-        self.params = Params(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale)
+        swath = _swath(*((k, q) if keys else (q, k))) if scoring.causal else 1
+        self.params = Params(*views, sight, in_kernel(scoring.dropout), *sizes, scoring.scale, swath)
         self.scores = (
             math.prod(q.shape[:2]) * min(band[0] + band[1] + 1, lengths[1] // (1 + scoring.causal)) * lengths[0]
         )
