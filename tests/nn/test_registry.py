@@ -111,7 +111,7 @@ def test_a_users_own_op(device):
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        ({"max_pool2d": {"kernel_size": 2}}, "needs 4 dimensions"),
+        ({"max_pool2d": {"kernel_size": 2}}, "needs more dimensions"),
         ({"max_pool1d": {"kernel_size": 2, "return_indices": True}}, "one tensor"),
     ],
 )
