@@ -1,7 +1,6 @@
 """What a field's type annotation accepts."""
 
 import ast
-import functools
 import inspect
 import itertools
 import textwrap
@@ -21,14 +20,14 @@ class Accepts:
     """An annotation with its unions flattened."""
 
     anything: bool = False
-    scalars: set[Any] = field(default_factory=set)
-    choices: list[Any] = field(default_factory=list)
+    scalars: set[object] = field(default_factory=set)
+    choices: list[object] = field(default_factory=list)
     blocks: list[type[BaseModel]] = field(default_factory=list)
-    lists: list[Any] = field(default_factory=list)
-    mappings: list[Any] = field(default_factory=list)
+    lists: list[object] = field(default_factory=list)
+    mappings: list[object] = field(default_factory=list)
     path: bool = False
 
-    def add(self, annotation: Any) -> None:
+    def add(self, annotation: object) -> None:
         origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
         if isinstance(annotation, FieldInfo):
             self._add_marked(annotation.annotation, annotation.metadata)
@@ -50,7 +49,7 @@ class Accepts:
         else:
             self.scalars.add(origin)
 
-    def _add_marked(self, annotation: Any, marks: Sequence[Any]) -> None:
+    def _add_marked(self, annotation: object, marks: Sequence[object]) -> None:
         self.path |= any(isinstance(mark, RelativeToFile) for mark in marks)
         self.add(annotation)
 
@@ -65,9 +64,9 @@ class Accepts:
         names = {name for block in self.blocks for name in fields(block)}
         return next((name for name in ("type", "name") if name in names), None)
 
-    def item(self, index: int) -> Any:
+    def item(self, index: int) -> object:
         """The annotation of a list's item."""
-        options: list[Any] = []
+        options: list[object] = []
         for annotation in self.lists:
             arguments = get_args(annotation)
             if get_origin(annotation) is tuple and ... not in arguments:
@@ -77,7 +76,7 @@ class Accepts:
         return Union[tuple(options)] if options else Any  # noqa: UP007 - built from a list
 
 
-def accepts(annotation: Any) -> Accepts:
+def accepts(annotation: object) -> Accepts:
     result = Accepts()
     result.add(annotation)
     return result
@@ -90,7 +89,6 @@ def fields(block: type[BaseModel]) -> dict[str, FieldInfo]:
     return {info.alias or name: info for name, info in block.model_fields.items()}
 
 
-@functools.cache
 def help_texts(block: type[BaseModel]) -> dict[str, str]:
     """The fields' docstrings, by the name that a config uses.
 
@@ -109,12 +107,12 @@ def help_texts(block: type[BaseModel]) -> dict[str, str]:
     return texts
 
 
-def type_names(block: type[BaseModel]) -> list[Any]:
+def type_names(block: type[BaseModel]) -> list[object]:
     """The values of `type` that choose this block."""
     return accepts(block.model_fields["type"]).choices if "type" in block.model_fields else []
 
 
-def all_keys(annotation: Any, within: tuple[type, ...] = ()) -> Iterator[tuple[str, ...]]:
+def all_keys(annotation: object, within: tuple[type, ...] = ()) -> Iterator[tuple[str, ...]]:
     for block in accepts(annotation).blocks:
         if block not in within:
             for name, info in fields(block).items():

@@ -22,7 +22,7 @@ class Converter:
         self.blocks: dict[Key, type[BaseModel]] = {}
         self.accepted: dict[Key, Accepts] = {}
 
-    def convert(self, node: Node, annotation: Any, key: Key = ()) -> Any:
+    def convert(self, node: Node, annotation: object, key: Key = ()) -> object:
         wanted = self.accepted[key] = accepts(annotation)
         if isinstance(node, Items):
             return [self.convert(item, wanted.item(index), (*key, index)) for index, item in enumerate(node.items)]
@@ -42,12 +42,13 @@ class Converter:
                 return [self.convert(node, wanted.item(0), (*key, 0))]
         return _scalar(node, wanted)
 
-    def _block(self, node: Block, annotation: Any, wanted: Accepts, key: Key) -> dict[str, Any]:
+    def _block(self, node: Block, annotation: object, wanted: Accepts, key: Key) -> dict[str, object]:
         entries = dict(node.entries)
         if node.shorthand and (kind := wanted.kind_key):
             entries.setdefault(kind, node.shorthand)
         for candidate in wanted.blocks:
             _drop_replaced(entries, candidate)
+            _drop_older_type(entries, candidate, key)
         block = _choose(wanted.blocks, entries, _default_type(annotation), node.place)
         if block is None:
             inner = wanted.mappings[0] if wanted.mappings else Any
@@ -88,14 +89,26 @@ def _drop_replaced(entries: dict[str, Node], block: type[BaseModel]) -> None:
             del entries[name]
 
 
-def _default_type(annotation: Any) -> Any:
+def _drop_older_type(entries: dict[str, Node], block: type[BaseModel], key: Key) -> None:
+    """A key that implies a type, as `file` does, replaces a block of another type that was written before it."""
+    implier, tag = entries.get(getattr(block, "implied_by", "")), entries.get("type")
+    if not (implier and isinstance(tag, Text)) or _is_null(implier) or _choice(tag.text, type_names(block)):
+        return
+    if tag.place.rank < implier.place.rank:
+        older = [name for name, node in entries.items() if node.place.rank <= tag.place.rank]
+        logging.getLogger("fastnn").info("%s is your own class; left out: %s", dotted(key), ", ".join(older))
+        for name in older:
+            del entries[name]
+
+
+def _default_type(annotation: object) -> object:
     if isinstance(annotation, FieldInfo) and not annotation.is_required():
         return getattr(annotation.get_default(call_default_factory=True), "type", None)
     return None
 
 
 def _choose(
-    blocks: list[type[BaseModel]], entries: dict[str, Node], default_type: Any, place: Place
+    blocks: list[type[BaseModel]], entries: dict[str, Node], default_type: object, place: Place
 ) -> type[BaseModel] | None:
     """The block that `entries` is meant to be. A missing `type` is one that a key implies, or the default."""
     if len(blocks) <= 1:
@@ -113,14 +126,14 @@ def _choose(
     return next((block for block in blocks if _choice(tag.text, type_names(block)) is not None), None)
 
 
-def _choice(text: str, choices: list[Any]) -> str | None:
+def _choice(text: str, choices: list[object]) -> str | None:
     if text in choices:
         return text
     spelled = scalars.spelling(text)
     return next((name for name in choices if isinstance(name, str) and scalars.spelling(name) == spelled), None)
 
 
-def _python_value(node: Value, wanted: Accepts) -> Any:
+def _python_value(node: Value, wanted: Accepts) -> object:
     if isinstance(node.value, PurePath):
         return _scalar(Text(str(node.value), True, node.place), wanted)
     if isinstance(node.value, bool) and wanted.scalars & {int, float} and bool not in wanted.scalars:
@@ -128,7 +141,7 @@ def _python_value(node: Value, wanted: Accepts) -> Any:
     return node.value
 
 
-def _scalar(node: Text, wanted: Accepts) -> Any:
+def _scalar(node: Text, wanted: Accepts) -> object:
     text = node.text
     if (choice := _choice(text, wanted.choices)) is not None:
         return choice

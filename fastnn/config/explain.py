@@ -48,10 +48,10 @@ _SYNONYMS = {
 }
 
 
-def explain(error: ValidationError, data: Any, schema: Any, converter: Converter) -> list[Problem]:
+def explain(error: ValidationError, data: object, schema: object, converter: Converter) -> list[Problem]:
     problems: list[Problem] = []
     expected: dict[Key, list[str]] = {}  # each member of a union has its own complaint
-    inputs: dict[Key, Any] = {}
+    inputs: dict[Key, object] = {}
     missing: list[Key] = []
     misspelled: set[Key] = set()
     for detail in error.errors(include_url=False):
@@ -88,7 +88,7 @@ def explain(error: ValidationError, data: Any, schema: Any, converter: Converter
     return list(dict.fromkeys(problems))
 
 
-def _key(location: Key, data: Any) -> Key:
+def _key(location: Key, data: object) -> Key:
     """Pydantic's location, without the names that it gives to the members of unions."""
     if not location:
         return ()
@@ -108,7 +108,7 @@ def _join(block: Key, key: Key) -> Key:
     return key if key[: len(block)] == block else (*block, *key)
 
 
-def _types(key: Key, converter: Converter) -> list[Any]:
+def _types(key: Key, converter: Converter) -> list[object]:
     wanted = converter.accepted.get(key)
     return [name for block in wanted.blocks for name in type_names(block)] if wanted else []
 
@@ -125,7 +125,7 @@ def _missing(key: Key, converter: Converter) -> Problem:
     return Problem(key, f"is missing ({about[:1].lower()}{about[1:]})" if about else "is missing")
 
 
-def _unknown_key(key: Key, value: Any, schema: Any, converter: Converter) -> tuple[Key, str]:
+def _unknown_key(key: Key, value: object, schema: object, converter: Converter) -> tuple[Key, str]:
     """The key that was probably meant, and the message."""
     parent, word = key[:-1], str(key[-1])
     block = converter.blocks.get(parent)
@@ -169,20 +169,20 @@ def _expectation(kind: str, message: str, context: Mapping[str, Any]) -> str | N
     return None
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, Mapping):
         return "a block"
     text = "empty" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _not_a_choice(value: Any, choices: list[Any]) -> str:
+def _not_a_choice(value: object, choices: list[object]) -> str:
     names = list(map(str, choices))
     guess = likely(str(value), names)
     return f"must be one of {', '.join(names)}, but is {_shown(value)}" + (f"; did you mean {guess}?" if guess else "")
 
 
-def _wrong_value(key: Key, value: Any, wordings: list[str], converter: Converter) -> str:
+def _wrong_value(key: Key, value: object, wordings: list[str], converter: Converter) -> str:
     wanted = converter.accepted.get(key)
     if wanted and wanted.choices and len(wordings) == 1:
         return _not_a_choice(value, wanted.choices)

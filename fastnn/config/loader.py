@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -22,8 +22,8 @@ from fastnn.errors import Key, UserError
 MAX_FILES = 32
 
 S = TypeVar("S", bound=BaseModel)
-Source = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
-Overrides = Iterable[str] | Mapping[str, Any] | None
+Source = str | os.PathLike[str] | Mapping[str, object] | BaseModel
+Overrides = Iterable[str] | Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ def load(source: Source, schema: type[S], overrides: Overrides = ()) -> Loaded[S
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A config as it is written, checked against no settings."""
-    return Converter().convert(_Tree().file(path, ()), Any)
+    return cast(dict[str, Any], Converter().convert(_Tree().file(path, ()), Any))
 
 
 @overload
-def validate(schema: type[S], mapping: Any, key: Key = ()) -> S: ...
+def validate(schema: type[S], mapping: object, key: Key = ()) -> S: ...
 @overload
-def validate(schema: Any, mapping: Any, key: Key = ()) -> Any: ...
-def validate(schema: Any, mapping: Any, key: Key = ()) -> Any:
+def validate(schema: Any, mapping: object, key: Key = ()) -> Any: ...
+def validate(schema: Any, mapping: object, key: Key = ()) -> Any:
     """Check values that lie at `key` in a config against a class of settings, or any other annotation."""
     settings, problems = _check(from_python(mapping, Place()), schema)
     if problems:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -37,7 +36,7 @@ class Text:
 class Value:
     """Anything from Python but a string, a list or a mapping."""
 
-    value: Any
+    value: object
     place: Place
 
 
@@ -62,10 +61,10 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def from_python(value: Any, place: Place) -> Node:
+def from_python(value: object, place: Place) -> Node:
     count = 0
 
-    def convert(value: Any, depth: int) -> Node:
+    def convert(value: object, depth: int) -> Node:
         nonlocal count
         count += 1
         if depth > MAX_DEPTH:
@@ -82,7 +81,7 @@ def from_python(value: Any, place: Place) -> Node:
             return Items(tuple(convert(item, depth + 1) for item in value), place)
         if isinstance(value, str):
             return Text(value, True, place)
-        if type(value).__module__ == "numpy":
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return convert(value.tolist(), depth + 1)
         return Value(value, place)
 

@@ -1,6 +1,6 @@
 """A JSON Schema of configs as they are written, which is looser than the settings that they become."""
 
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -12,16 +12,18 @@ _TEXT = {"type": "string"}
 
 
 class _AsWritten(GenerateJsonSchema):
-    def field_is_required(self, field: Any, total: bool) -> bool:
+    def field_is_required(self, field: object, total: bool) -> bool:
         return False  # the file that this one extends may have it
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        described = super().model_schema(schema)
-        for name, text in help_texts(schema["cls"]).items():
+        described, block = super().model_schema(schema), cast(type[BaseModel], schema["cls"])
+        for name, text in help_texts(block).items():
             described["properties"].get(name, {}).setdefault("description", text)
+        if implier := getattr(block, "implied_by", None):  # it takes any key, so it must not pass for a misspelt block
+            described["anyOf"] = [{"required": [implier]}, {"required": ["type"]}]
         return described
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:

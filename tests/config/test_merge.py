@@ -134,3 +134,8 @@ def test_a_missing_config_suggests_one(write):
     write("run/config.yaml", BASE)
     with pytest.raises(UserError, match=r"did you mean run.config.yaml\?"):
         load("run", RunConfig)
+
+
+def test_a_file_replaces_a_block_of_another_type(settings):
+    own = settings("optimizer: {type: sgd, momentum: 0.5}", "optimizer.class=Mine", "optimizer.file=mine.py").optimizer
+    assert (own.type, own.class_name, own.model_extra) == ("python", "Mine", {})
