@@ -122,7 +122,7 @@ def test_a_long_text_in_short_pieces_has_the_tokens_of_the_whole(monkeypatch, co
 
 def test_bpe_learns_from_a_bounded_sample_of_text_without_spaces():
     sample = list(pieces.to_learn_from([UNSPACED * 100, "x" * 100_000], 300))
-    assert sum(map(len, sample)) <= 300 * 64 and {"x"} in map(set, sample) and max(map(len, sample)) == 32
+    assert sum(map(len, sample)) <= 2048 * 32 and {"x"} in map(set, sample) and max(map(len, sample)) == 32
     assert "".join(pieces.to_learn_from([PROSE * 100], 300)) == PROSE * 100
 
 

@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 PROMPTS = ["a", "to be", "or not, ", "zq", "the end.", "x y", "kk", "what"]
 
 
-@pytest.fixture(scope="module", params=["gpt2-untied", "llama3"])
+@pytest.fixture(scope="module", params=["gpt2-untied", "llama3", "mistral"])
 def pair(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     return save_original(request.param, folder), infer.load(folder, "cpu")

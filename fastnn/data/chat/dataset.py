@@ -65,7 +65,7 @@ class ChatDataset(SampleDataset):
         return packing.as_samples(self.parts[split], rows, self.context, self.pack)
 
     def steps_per_epoch(self, batch_size: int) -> int:
-        return whole_batches_in(len(packing.spread(self.rows["train"], batch_size)), batch_size)
+        return whole_batches_in(min(round_up(self.sizes["train"], batch_size), len(self.parts["train"])), batch_size)
 
     def train_batches(self, backend: Backend, batch_size: int, seed: int, shard: Shard) -> Batches:
         rows = packing.spread(self.rows["train"], batch_size)

@@ -10,14 +10,16 @@ import numpy as np
 Encode = Callable[[Sequence[str]], list[np.ndarray]]
 
 _PIECE = 1 << 13  # characters
-_AT_ONCE = 1 << 17  # characters given to the library, which spreads them over all cores
+_AT_ONCE = 1 << 16  # characters given to the library, which spreads them over all cores
 _OVERLAP = 64  # characters on each side of a cut that may bear on the tokens at it
 _TRIES = 32
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")  # no subword spans such a space
 _AFTER_A_WORD = re.compile(r"(?<=\w)\W")
 _LONGEST_MEAN_WORD = 24  # bytes
 _UNSPACED_CHUNK = 32  # characters, and so the longest token learned there
-_UNSPACED_PER_TOKEN = 64  # characters of text without spaces that BPE learns from, for each token of its vocabulary
+# Of text without spaces, BPE learns from one part in so many, and at most so many characters for each token it learns.
+_UNSPACED_SHARE, _UNSPACED_PER_TOKEN = 24, 256
+_FEWEST_CHUNKS = 2048
 
 
 class _Cut(NamedTuple):
@@ -85,7 +87,7 @@ def to_learn_from(texts: Iterable[str], vocabulary: int) -> Iterator[str]:
                 sample.append(chunk)
             elif (place := chooser.randrange(seen)) < room:
                 sample[place] = chunk
-    yield from sample
+    yield from chooser.sample(sample, min(len(sample), max(_FEWEST_CHUNKS, seen // _UNSPACED_SHARE)))
 
 
 def _cut_between_words(text: str) -> Iterator[str]:
