@@ -15,6 +15,7 @@ from fastnn.nn import functional as F
 from fastnn.nn.functional.loss import widened
 from fastnn.tasks.base import Batch, Criterion, Losses, Task
 from fastnn.tasks.settings import DistillSettings
+from fastnn.zoo.shapes import as_held
 
 _KEY = ("distill", "teacher")
 
@@ -104,7 +105,8 @@ class Distillation:
             inputs = inputs * self._pixels[0] + self._pixels[1]
         if resized := info.input_kind == "image" and inputs.shape[2:] != info.input_shape[1:]:
             inputs = F.interpolate(inputs, info.input_shape[1:], mode="bilinear")
-        taught = self.teachers_task.criterion.outputs(self.teacher, {**batch, "input": inputs})
+        with as_held(self.teacher):
+            taught = self.teachers_task.criterion.outputs(self.teacher, {**batch, "input": inputs})
         if self._order is not None:
             taught = taught.index_select(1, self._order)
         if self._units:

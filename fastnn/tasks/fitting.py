@@ -16,7 +16,7 @@ from fastnn.tasks.own import OwnCriterion
 from fastnn.tasks.supervised import Supervised
 from fastnn.zoo import ModelSettings
 from fastnn.zoo.loss_check import check_loss_fits_model
-from fastnn.zoo.shapes import SAMPLES, evaluating, symbolically
+from fastnn.zoo.shapes import SAMPLES, as_held, evaluating, symbolically
 
 
 def _symbolic_batch(model: nn.Module, specs: Mapping[str, Spec], samples: int | None = None) -> Batch:
@@ -71,7 +71,7 @@ def check_outputs(task: Task, model: nn.Module, settings: ModelSettings, specs: 
 def _require_log_probabilities(task: Task, model: nn.Module, specs: Mapping[str, Spec], device: str) -> None:
     """On anything else, nll falls without end."""
     batch = {name: zeros((1, *spec.shape[1:]), dtype=spec.dtype, device=device) for name, spec in specs.items()}
-    with evaluating(model), no_grad():
+    with evaluating(model), as_held(model), no_grad():
         totals = task.outputs(model, batch).exp().sum(1 if task.predicts_masks else -1)
     if ((totals - 1).abs() > 0.01).any().item():
         raise UserError(

@@ -1,7 +1,7 @@
 """Run a model on shapes alone: no memory is taken and nothing is computed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from fastnn import nn
@@ -41,9 +41,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def as_held(model: nn.Module) -> AbstractContextManager[None]:
+    """A model whose frozen weights are held in 16 bits runs only under autocast."""
+    held = next((each.dtype for each in model.parameters() if each.dtype in dtypes.HALVES), None)
+    return nullcontext() if held is None else using(half=held)
+
+
 @contextmanager
 def symbolically(model: nn.Module) -> Iterator[Recorder]:
-    with attributes_restored(model), evaluating(model), using(recorder=(recorder := Recorder()), grad_enabled=False):
+    recorder = Recorder()
+    with attributes_restored(model), evaluating(model), as_held(model), using(recorder=recorder, grad_enabled=False):
         yield recorder
 
 
