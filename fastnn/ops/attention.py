@@ -2,28 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, as_rows, gemm, pointwise
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.modes import modes
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
-from fastnn.ops.dropout import Dropout, Mask
+from fastnn.ops import explicit_attention
+from fastnn.ops.dropout import Dropout
+from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 from fastnn.ops.matmul import require_same_floats
-from fastnn.ops.reduce import positions
 from fastnn.ops.shape import broadcasts_to
-from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
 
-_HIDE = Formula(lambda score, seen: np.where(seen, score, -np.inf))
-_SAME = Formula(lambda a, b: a == b)
-_NEAR = Formula(lambda a, b, window: abs(a - b) < window)
 _SCORES_IN_CACHE = 1 << 18
 
 
@@ -32,126 +28,15 @@ def heads_inside(like: Array, shape: Sequence[int]) -> Array:
     return arrays.empty_in_order(like, shape, (0, 2, 1, 3))
 
 
-class Scoring(NamedTuple):
-    """How queries and keys become weights."""
-
-    scale: float
-    causal: bool
-    window: int | None
-    mask: Array  # None, or four axes that broadcast to the scores
-    documents: Array  # None, or (B, T)
-    dropout: Mask | None
-    explicit: bool  # rules out the fused kernels
-
-    @property
-    def has_bias(self) -> bool:
-        return self.mask is not None and self.mask.dtype != dtypes.boolean
-
-    @property
-    def is_plain(self) -> bool:
-        """Nothing but `causal` hides or changes a score."""
-        return self.mask is None and self.documents is None and self.window is None
-
-    def of_samples(self, samples: slice) -> "Scoring":
-        dropout = self.dropout
-        if dropout:
-            noise, sample = dropout.noise, dropout.noise.shape[1:]
-            first, shape = noise.first + samples.start * math.prod(sample), (samples.stop - samples.start, *sample)
-            dropout = dropout._replace(noise=replace(noise, first=first, shape=shape))
-        return self._replace(mask=_part(self.mask, samples), documents=_part(self.documents, samples), dropout=dropout)
-
-
-class Attended(NamedTuple):
-    result: Array
-    # (terms, B, H, T), left by the fused kernels for their backward pass. With a mask it is a sum of two terms,
-    # since a large bias would swallow the rest.
-    logsumexp: Array
-
-
-class Gradients(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    mask: Array  # None if it is not wanted
-
-
 @Kernel
 def attend(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended) -> None:
     """Arrays are (B, H, T, D), with any strides. Keys and values may have fewer heads than queries."""
-    attend_explicitly(q, k, v, scoring, out, _SCORES_IN_CACHE)
+    explicit_attention.forward(q, k, v, scoring, out, _SCORES_IN_CACHE)
 
 
 @Kernel
 def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, kept: Attended, out: Gradients) -> None:
-    attend_explicitly_backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
-
-
-def attend_explicitly(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended, most_scores: int) -> None:
-    """GEMMs around a softmax, for as many samples at a time as have `most_scores`."""
-    for samples in _runs_of_samples(q, k, most_scores):
-        part = scoring.of_samples(samples)
-        weights = _weights(q[samples], k[samples], part)
-        dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
-        _gemm_by_head(dropped, v[samples], 1.0, out.result[samples])
-    arrays.assign(out.logsumexp, 0)
-
-
-def attend_explicitly_backward(
-    g: Array, q: Array, k: Array, v: Array, scoring: Scoring, out: Gradients, most_scores: int
-) -> None:
-    if out.mask is not None:
-        arrays.assign(out.mask, 0)
-    for samples in _runs_of_samples(q, k, most_scores):
-        part, grad_result = scoring.of_samples(samples), _grouped(g[samples], k)
-        weights = _weights(q[samples], k[samples], part)
-        dropped = _grouped(part.dropout.apply(weights) if part.dropout else weights, k)
-        gemm(dropped.swapaxes(2, 3), grad_result, out=Destination(out.v[samples]))
-        grad_weights = gemm(grad_result, v[samples].swapaxes(2, 3)).reshape(weights.shape)
-        grad_weights = part.dropout.apply(grad_weights) if part.dropout else grad_weights
-        grad_scores = softmax_rows_backward(as_rows(grad_weights), as_rows(weights)).reshape(weights.shape)
-        if out.mask is not None:
-            arrays.sum_to_shape(grad_scores, part.mask.shape, Destination(_part(out.mask, samples), add=True))
-        grad_scores = _grouped(grad_scores, k)
-        _gemm_by_head(grad_scores, k[samples], part.scale, out.q[samples])
-        gemm(grad_scores.swapaxes(2, 3), _grouped(q[samples], k), scale=part.scale, out=Destination(out.k[samples]))
-
-
-def _runs_of_samples(q: Array, k: Array, most_scores: int) -> list[slice]:
-    count = max(most_scores // max(q.shape[1] * q.shape[2] * k.shape[2], 1), 1)
-    return [slice(first, min(first + count, q.shape[0])) for first in range(0, q.shape[0], count)]
-
-
-def _part(array: Array, samples: slice) -> Array:
-    return array if array is None or array.shape[0] == 1 else array[samples]
-
-
-def _grouped(q: Array, k: Array) -> Array:
-    """Query heads that share a key head, as one long run of queries."""
-    return arrays.reshape(q, (q.shape[0], k.shape[1], q.shape[1] // k.shape[1] * q.shape[2], q.shape[3]))
-
-
-def _gemm_by_head(grouped: Array, b: Array, scale: float, out: Array) -> None:
-    if grouped.shape[1] == out.shape[1]:
-        gemm(grouped, b, scale=scale, out=Destination(out))
-    else:
-        arrays.assign(out, gemm(grouped, b, scale=scale).reshape(out.shape))
-
-
-def _weights(q: Array, k: Array, scoring: Scoring) -> Array:
-    queries, keys, documents = q.shape[2], k.shape[2], scoring.documents
-    scores = gemm(_grouped(q, k), k.swapaxes(2, 3), scale=scoring.scale).reshape((*q.shape[:3], keys))
-    if scoring.mask is not None:
-        pointwise(arrays.SUM if scoring.has_bias else _HIDE, scores, scoring.mask, out=scores)
-    if scoring.window:
-        near = pointwise(
-            _NEAR, positions(q, queries)[:, None], positions(q, keys), scoring.window, dtype=dtypes.boolean
-        )
-        pointwise(_HIDE, scores, near, out=scores)
-    if documents is not None:
-        same = pointwise(_SAME, documents[:, None, :, None], documents[:, None, None, :], dtype=dtypes.boolean)
-        pointwise(_HIDE, scores, same, out=scores)
-    weights = softmax_rows(as_rows(scores), causal_rows=queries if scoring.causal else 0, masked_to_zero=True)
-    return weights.reshape(scores.shape)
+    explicit_attention.backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
 
 
 def _room_for_mask_gradient(ctx: Context, position: int, g: Array) -> Array:

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -89,17 +91,27 @@ def test_leading_axes_broadcast(query, key, mask):
     assert_like_torch(lambda F, *each: F.scaled_dot_product_attention(*each), query, key, key, mask)
 
 
-@pytest.mark.parametrize("mask", [(3, 1, 1, 5), (2, 5, 5)])
-def test_taking_a_few_samples_at_a_time_changes_nothing(mask, monkeypatch):
+@pytest.mark.parametrize("most_scores", [12, 36, 70, 300])
+@pytest.mark.parametrize(
+    ("mask", "options"),
+    [
+        ((3, 1, 1, 5), {"dropout_p": 0.3, "is_causal": True}),
+        ((4, 7, 5), {"window": 2}),
+        ((7, 1), {"window": 2, "is_causal": True}),
+        ((5,), {"is_causal": True, "documents": fastnn.tensor([[0, 0, 0, 1, 1], [0, 1, 1, 1, 2], [0, 0, 0, 0, 0]])}),
+    ],
+)
+def test_taking_a_block_of_scores_at_a_time_changes_nothing(mask, options, most_scores, monkeypatch):
     def results():
         fastnn.manual_seed(0)
-        inputs = [fastnn.tensor(normal(*shape), requires_grad=True) for shape in [*[(3, 2, 5, 4)] * 3, mask]]
-        result = F.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+        shapes = (3, 4, 5 if "documents" in options else 7, 4), (3, 2, 5, 4), (3, 2, 5, 3), mask
+        inputs = [fastnn.tensor(normal(*shape), requires_grad=True) for shape in shapes]
+        result = F.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
         result.square().sum().backward()
         return [each.numpy() for each in (result, *(each.grad for each in inputs))]
 
     whole = results()
-    monkeypatch.setattr(attention, "_SCORES_IN_CACHE", 100)
+    monkeypatch.setattr(attention, "_SCORES_IN_CACHE", most_scores)
     for found, expected in zip(results(), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
 
@@ -117,3 +129,13 @@ def test_a_bad_window_or_documents_are_refused(options, complaint):
     x = fastnn.zeros(2, 1, 5, 4)
     with pytest.raises((ValueError, ShapeError), match=complaint):
         F.scaled_dot_product_attention(x, x, x, **options)
+
+
+def test_the_cpu_never_holds_all_of_a_long_sequences_scores():
+    length = 3000
+    x, documents = fastnn.randn(1, 1, length, 8).requires_grad_(), fastnn.arange(length)[None] // 700
+    tracemalloc.start()
+    F.scaled_dot_product_attention(x, x, x, is_causal=True, documents=documents).sum().backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < length * length

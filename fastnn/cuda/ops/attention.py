@@ -10,11 +10,12 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import AttentionProblem, Layout
 from fastnn.cuda.heads import has_vector_rows, with_vector_rows
 from fastnn.cuda.ops import flash_attention, short_attention
-from fastnn.ops import attention
-from fastnn.ops.attention import Attended, Gradients, Scoring, heads_inside
+from fastnn.ops import attention, explicit_attention
+from fastnn.ops.attention import heads_inside
+from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SHORTEST_FUSED = 16  # under this, the scores are smaller than the heads
-_MOST_SCORES = 1 << 27  # that the explicit form holds at once, unless one sample has more
+_MOST_SCORES = 1 << 27  # that the explicit form holds at once
 
 
 class _Form(NamedTuple):
@@ -86,7 +87,7 @@ def attend(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out
     if form := _fused_form(q, k, v, scoring):
         form.forward(*map(with_vector_rows, (q, k, v)), scoring, out)
     else:
-        attention.attend_explicitly(q, k, v, scoring, out, _MOST_SCORES)
+        explicit_attention.forward(q, k, v, scoring, out, _MOST_SCORES)
 
 
 @attention.attend_backward.cuda
@@ -94,7 +95,7 @@ def attend_backward(
     g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
 ) -> None:
     if not (form := _fused_form(q, k, v, scoring)):
-        attention.attend_explicitly_backward(g, q, k, v, scoring, out, _MOST_SCORES)
+        explicit_attention.backward(g, q, k, v, scoring, out, _MOST_SCORES)
         return
     written = [each if has_vector_rows(each) else heads_inside(g, each.shape) for each in out[:3]]
     form.backward(*map(with_vector_rows, (g, q, k, v)), scoring, kept, Gradients(*written, out.mask))  # type: ignore[call-arg]

@@ -11,12 +11,11 @@ from fastnn.cuda.heads import Heads, as_heads, as_mask_view, unexpanded
 from fastnn.cuda.launch import blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import Mask, in_kernel
 from fastnn.cuda.tensor_map import SPARE_BYTES, TensorMap, is_hopper, tensor_map
-from fastnn.ops.attention import Attended, Gradients, Scoring
+from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
 _CACHED_BYTES = 16 << 20
-_NO_LIMIT = 1 << 30
 
 
 class Sight(ctypes.Structure):
@@ -113,8 +112,7 @@ class _Pass:
     def __init__(self, operands: list[DeviceArray], scoring: Scoring, keys: bool = False) -> None:
         q, k, v = operands[:3]
         self.q, self.v, self.scoring, self.touched = q, v, scoring, list(operands)
-        reach = scoring.window - 1 if scoring.window else _NO_LIMIT
-        lengths, band = (q.shape[2], k.shape[2]), (reach, 0 if scoring.causal else reach)
+        lengths, band = (q.shape[2], k.shape[2]), scoring.band
         sight = Sight(*lengths[::-1], *band[::-1]) if keys else Sight(*lengths, *band)
         if scoring.mask is not None:
             self._pack_mask(sight, scoring.mask.swapaxes(2, 3) if keys else scoring.mask)

@@ -8,7 +8,7 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.heads import Heads, MaskView, as_heads, as_mask_view, unexpanded
 from fastnn.cuda.launch import blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import in_kernel
-from fastnn.ops.attention import Attended, Gradients, Scoring
+from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _LONGEST_WITH_BIAS = 80  # whose gradient must fit in registers
 _LONGEST_WITH_MASK = 128  # from here on, flash attention is as fast, and skips what is masked
