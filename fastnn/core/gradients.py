@@ -36,7 +36,7 @@ class GradientMethods(SamplingMethods):
     def grad(self, gradient: Self | None) -> None:
         dropped = weakref.ref(self._grad) if self._grad is not None and self._grad._views is not None else None
         self._grad = gradient
-        kept = dropped and dropped()
+        kept = dropped() if dropped else None
         if kept is not None and kept is not gradient:  # the user holds it, and the buffer will be written again
             kept._move_out()
 

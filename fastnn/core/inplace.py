@@ -26,7 +26,7 @@ T = TypeVar("T", bound="InPlaceMethods")
 class Viewed(NamedTuple):
     """Where a view came from."""
 
-    base: Any
+    base: InPlaceMethods
     op: Any  # None for `detach`
     shared: bool | None = None  # True where PyTorch always shares memory and we may not; False for the reverse
 
@@ -120,7 +120,7 @@ class InPlaceMethods(OrderingMethods):
             self._write(result)
         return self
 
-    def _bases(self) -> list[Self]:
+    def _bases(self) -> list[InPlaceMethods]:
         """This tensor, the one that it is a view of, and so on."""
         return [self, *(self.viewed.base._bases() if self.viewed else ())]
 
@@ -141,7 +141,7 @@ class InPlaceMethods(OrderingMethods):
                 ):
                     base._apply("assign", tensor.reshape(base.shape))
 
-    def _become(self, result: Self) -> None:
+    def _become(self, result: InPlaceMethods) -> None:
         if self.requires_grad and self.origin is None and not isinstance(self.array, Spec):
             raise RuntimeError("a leaf tensor that requires a gradient can change in place only in fastnn.no_grad()")
         if self.viewed and self.viewed.op and self.viewed.shared is not False:
@@ -152,7 +152,7 @@ class InPlaceMethods(OrderingMethods):
         self.half_copy = None
 
 
-def _in_base(viewed: Viewed, values: T) -> T:
+def _in_base(viewed: Viewed, values: InPlaceMethods) -> InPlaceMethods:
     """What the base of a view holds once the view holds `values`."""
     base, op, _ = viewed
     if op.name == "slice":
@@ -162,7 +162,7 @@ def _in_base(viewed: Viewed, values: T) -> T:
     return values.permute(inverse(op.order)) if op.name == "permute" else values.reshape(base.shape)
 
 
-def _is_recorded_and_unshared(tensor: Any) -> bool:
+def _is_recorded_and_unshared(tensor: InPlaceMethods) -> bool:
     """Then nothing can tell a write from a new value, and a new value does not stand in the way of fusion."""
     if not modes.recorder or tensor.requires_grad or tensor.viewed:
         return False
@@ -171,11 +171,11 @@ def _is_recorded_and_unshared(tensor: Any) -> bool:
     return _is_made_by(nodes, tensor) and not any(tensor is each for each in shared)
 
 
-def _is_made_by(nodes: Any, tensor: Any) -> bool:
+def _is_made_by(nodes: Any, tensor: InPlaceMethods) -> bool:
     return any(tensor is output for node in nodes for output in node.outputs)
 
 
-def _rename(tensor: Any, result: Any) -> None:
+def _rename(tensor: InPlaceMethods, result: InPlaceMethods) -> None:
     """In the recorded ops, let a stand-in be what `tensor` has been so far, and `tensor` be `result`."""
     nodes = modes.recorder.nodes
     if not _is_made_by(nodes, tensor):

@@ -1,14 +1,18 @@
-"""Switches that hold for a block of code: gradients, precision, kernel forms and recording."""
+"""Switches that hold for a block of code, in one thread: gradients, precision, kernel forms and recording.
 
+Each must reach an op through a user's `forward`, which passes nothing on. Whatever can be an argument is one.
+"""
+
+import functools
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from fastnn.core import dtypes
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Modes(threading.local):
@@ -29,26 +33,54 @@ class Modes(threading.local):
 modes = Modes()
 
 
-@contextmanager
-def using(**switches: Any) -> Iterator[None]:
-    before = {name: getattr(modes, name) for name in switches}
-    vars(modes).update(switches)
-    try:
-        yield
-    finally:
-        vars(modes).update(before)
+class using:
+    """Sets modes for a `with` block, or for each call of the function that it decorates. It may be used again."""
+
+    def __init__(self, **switches: object) -> None:
+        self.switches = switches
+        self._before: list[dict[str, object]] = []
+
+    def __enter__(self) -> None:
+        self._before.append({name: getattr(modes, name) for name in self.switches})
+        vars(modes).update(self.switches)
+
+    def __exit__(self, *exception: object) -> None:
+        vars(modes).update(self._before.pop())
+
+    def __call__(self, function: Function) -> Function:
+        def call(*args: object, **kwargs: object) -> object:
+            with using(**self.switches):  # one of its own, since any thread may call
+                return function(*args, **kwargs)
+
+        def generate(*args: object, **kwargs: object) -> Iterator[object]:
+            """The modes hold while the generator runs, and not while its caller does."""
+            items, end = function(*args, **kwargs), object()
+            while (item := self(next)(cast(Iterator[object], items), end)) is not end:
+                yield item
+
+        return cast(Function, functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call))
 
 
-def no_grad(function: Callable[..., Any] | None = None) -> Any:
-    """Context manager and decorator: ops inside keep nothing for a backward pass."""
-    return using(grad_enabled=False)(function) if function else using(grad_enabled=False)
+class _GradMode(Protocol):
+    """A context manager and decorator, with or without its parentheses."""
+
+    @overload
+    def __call__(self) -> using: ...
+    @overload
+    def __call__(self, function: Function) -> Function: ...
 
 
-def enable_grad(function: Callable[..., Any] | None = None) -> Any:
-    return using(grad_enabled=True)(function) if function else using(grad_enabled=True)
+def _grad_mode(enabled: bool) -> _GradMode:
+    def switch(function: Function | None = None) -> using | Function:
+        return using(grad_enabled=enabled)(function) if function else using(grad_enabled=enabled)
+
+    return cast(_GradMode, switch)
 
 
-def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
+no_grad, enable_grad = _grad_mode(False), _grad_mode(True)
+
+
+def inference_mode(mode: bool | Function = True) -> using | Function:
     """`no_grad`, which costs no more here."""
     return no_grad(mode) if callable(mode) else using(grad_enabled=not mode)
 
@@ -57,25 +89,23 @@ def is_grad_enabled() -> bool:
     return modes.grad_enabled
 
 
-class set_grad_enabled:
+class set_grad_enabled(using):
     """As a plain call it holds until the next; as a context manager or decorator, for the block."""
 
     def __init__(self, mode: bool) -> None:
-        self.mode, self.before = bool(mode), modes.grad_enabled
-        modes.grad_enabled = self.mode
+        super().__init__(grad_enabled=bool(mode))
+        super().__enter__()
 
     def __enter__(self) -> None:
-        modes.grad_enabled = self.mode
-
-    def __exit__(self, *exception: object) -> None:
-        modes.grad_enabled = self.before
+        if not self._before:
+            super().__enter__()
 
     def __call__(self, function: Function) -> Function:
         self.__exit__()
-        return using(grad_enabled=self.mode)(function)
+        return using(**self.switches)(function)
 
 
-def autocast(device_type: str = "cuda", dtype: dtypes.DType | None = dtypes.bfloat16, enabled: bool = True) -> Any:
+def autocast(device_type: str = "cuda", dtype: dtypes.DType | None = dtypes.bfloat16, enabled: bool = True) -> using:
     """Run matmuls, convolutions, attention and what follows from them in a 16-bit type."""
     dtype = dtypes.bfloat16 if dtype is None else dtype
     if enabled and dtype != dtypes.float32 and device_type == "cpu":

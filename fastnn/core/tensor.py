@@ -145,7 +145,7 @@ class Tensor(ConversionMethods):
             return self
         return self if arrays.is_contiguous(self.array) else self._apply("copy")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = copy.copy(self)
         in_memory = not isinstance(self.array, Spec)
         array = arrays.assign(arrays.empty_like(self.array), self.array) if in_memory else self.array
@@ -153,7 +153,7 @@ class Tensor(ConversionMethods):
         twin.viewed = twin._gate = twin._views = None
         return twin
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         if self.requires_grad:
             raise BufferError("a tensor that requires a gradient cannot be shared: use tensor.detach()")
         return self._values().__dlpack__(**options)

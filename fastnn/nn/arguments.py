@@ -8,7 +8,6 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 
 Size = int | Sequence[int]
-T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -40,7 +39,7 @@ def optional_batch(ndim: int) -> Callable[[Function], Function]:
     return decorate
 
 
-def spread(value: Any, count: int) -> tuple[Any, ...]:
+def spread(value: object, count: int) -> tuple[Any, ...]:
     """One value for each of `count` dimensions."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, count):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.tensor import Tensor
 from fastnn.nn import functional as F
 from fastnn.nn import init
@@ -103,7 +104,7 @@ class _Stack(Module):
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.num_layers, self.norm = num_layers, norm
 
-    def _through(self, x: Tensor, *rest: Any, **named: Any) -> Tensor:
+    def _through(self, x: Tensor, *rest: object, **named: object) -> Tensor:
         for layer in self.layers:
             x = layer(x, *rest, **named)
         return x if self.norm is None else self.norm(x)
@@ -126,7 +127,7 @@ class TransformerDecoder(_Stack):
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
-    def forward(self, tgt: Tensor, memory: Tensor, *masks: Any, **named_masks: Any) -> Tensor:
+    def forward(self, tgt: Tensor, memory: Tensor, *masks: object, **named_masks: object) -> Tensor:
         """It takes the masks of `TransformerDecoderLayer`."""
         return self._through(tgt, memory, *masks, **named_masks)
 
@@ -180,5 +181,5 @@ class Transformer(Module):
         return self.decoder(tgt, memory, tgt_mask, memory_mask, *padding, tgt_is_causal, memory_is_causal)
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: str = "cpu", dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(sz: int, device: str = "cpu", dtype: DTypeLike = None) -> Tensor:
         return full((sz, sz), -math.inf, dtype=dtype, device=device).triu(1)

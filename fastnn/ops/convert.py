@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
@@ -87,12 +86,12 @@ class Assign(Op):
     float32_inputs = (0, 1)
     differentiable_outputs = 0
 
-    def infer(self, x: Spec, values: Any) -> Spec:
+    def infer(self, x: Spec, values: Spec | float) -> Spec:
         shape = getattr(values, "shape", ())
         self.require(broadcasts_to(shape, x.shape), f"{shape} cannot be copied into {x.shape}")
         return Spec(x.shape, x.dtype)
 
-    def forward(self, ctx: Context, x: Array, values: Any) -> Array:
+    def forward(self, ctx: Context, x: Array, values: Array | float) -> Array:
         return arrays.assign(x, values)
 
     @classmethod

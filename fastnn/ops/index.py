@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from fastnn.core import arrays
 from fastnn.core.arrays import Destination, Formula, Scalar
@@ -146,14 +145,14 @@ class Overwrite(Op):
 
     name = "overwrite"
     float32_inputs = (0, 1)
-    index: tuple[Any, ...]
+    index: tuple[object, ...]
 
-    def infer(self, x: Spec, values: Any) -> Spec:
+    def infer(self, x: Spec, values: Spec | Scalar) -> Spec:
         shape, part = getattr(values, "shape", ()), Slice(self.index).infer(x).shape
         self.require(broadcasts_to(shape, part), f"{shape} cannot be copied into {part}")
         return Spec(x.shape, x.dtype)
 
-    def forward(self, ctx: Context, x: Array, values: Any) -> Array:
+    def forward(self, ctx: Context, x: Array, values: Array | Scalar) -> Array:
         result = arrays.assign(arrays.empty_like(x), x)
         arrays.assign(Slice(self.index).view(result), values)
         return result

@@ -48,7 +48,7 @@ class FusedOptimizer(Optimizer):
         self._shown: dict[Tensor, dict[str, Tensor]] = {}  # the views that `state` has handed out
 
     @property
-    def state(self) -> defaultdict[Tensor, dict[str, Any]]:  # type: ignore[override]
+    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
         """Live views of the flat buffers. As in PyTorch it is empty before the first step."""
         for index, parameter in enumerate(self.flat.parameters if self._has_stepped and not self._shown else ()):
             views = {kind: self.flat.view(self.flat.states[row], index) for row, kind in enumerate(self.rule.states)}

@@ -1,5 +1,8 @@
 """Custom functions, hooks, `autograd.grad` and the switches for gradients."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -140,3 +143,26 @@ def test_autocast_on_the_cpu_says_that_it_stays_in_float32():
 def test_a_device_equals_its_name(device):
     found = fastnn.ones(1, device=fastnn.device(device)).device
     assert (found, found.type, found.index) == {"cpu": ("cpu", "cpu", None), "cuda": ("cuda:0", "cuda", 0)}[device]
+
+
+def test_a_decorated_generator_switches_only_while_it_runs():
+    @fastnn.no_grad()
+    def steps():
+        yield fastnn.is_grad_enabled()
+        yield fastnn.is_grad_enabled()
+
+    assert [(inside, fastnn.is_grad_enabled()) for inside in steps()] == [(False, True)] * 2
+
+
+def test_each_thread_has_its_own_modes():
+    meeting = threading.Barrier(2, timeout=10)
+
+    def tracks(enabled):
+        with fastnn.set_grad_enabled(enabled):
+            meeting.wait()
+            result = fastnn.ones(1, requires_grad=True) * 2
+            meeting.wait()
+        return result.requires_grad
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(tracks, [True, False])) == [True, False]
