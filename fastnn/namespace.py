@@ -17,9 +17,18 @@ from fastnn.core.device import MemoryFormat as memory_format
 from fastnn.core.dtypes import bfloat16, finfo, float16, float32, float64, iinfo, int8, int16, int32, int64, uint8
 from fastnn.core.dtypes import boolean as bool
 from fastnn.core.generator import Generator
-from fastnn.core.modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from fastnn.core.modes import (
+    autocast,
+    enable_grad,
+    inference_mode,
+    is_autocast_enabled,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
 from fastnn.core.random import manual_seed
 from fastnn.core.tensor import Tensor, tensor
+from fastnn.nn.functional import cosine_similarity
 from fastnn.nn.loss_registry import register_loss
 from fastnn.nn.registry import register_layer
 from fastnn.nn.storage import load, save
@@ -92,16 +101,16 @@ __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "IntTensor", "LongTensor", "Size", "Tensor",
     "allclose", "arange", "as_tensor", "atleast_1d", "atleast_2d", "autocast", "bfloat16", "block_diag", "bool",
     "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack",
-    "concat", "concatenate", "contiguous_format", "cuda", "device", "double", "dstack", "dtype", "e", "einsum", "empty",
-    "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16", "float32", "float64", "from_dlpack",
-    "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack", "iinfo", "inf", "inference_mode", "int8",
-    "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "kron", "linspace", "load", "logspace", "long",
-    "manual_seed", "memory_format", "meshgrid", "multinomial", "nan", "newaxis", "nn", "no_grad", "normal", "ones",
-    "ones_like", "optim", "outer", "pi", "pow", "preserve_format", "rand", "rand_like", "randint", "randint_like",
-    "randn", "randn_like", "randperm", "register_layer", "register_loss", "register_op", "save",
-    "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "short", "stack", "std_mean", "tensor",
-    "tensordot", "train", "tril_indices", "triu_indices", "uint8", "use_deterministic_algorithms", "var_mean", "vstack",
-    "where", "zeros", "zeros_like",
+    "concat", "concatenate", "contiguous_format", "cosine_similarity", "cuda", "device", "double", "dstack", "dtype",
+    "e", "einsum", "empty", "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16", "float32",
+    "float64", "from_dlpack", "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack", "iinfo", "inf",
+    "inference_mode", "int8", "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_tensor", "kron",
+    "linspace", "load", "logspace", "long", "manual_seed", "memory_format", "meshgrid", "multinomial", "nan", "newaxis",
+    "nn", "no_grad", "normal", "ones", "ones_like", "optim", "outer", "pi", "pow", "preserve_format", "rand",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "register_layer", "register_loss",
+    "register_op", "save", "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "short", "stack",
+    "std_mean", "tensor", "tensordot", "train", "tril_indices", "triu_indices", "uint8", "use_deterministic_algorithms",
+    "var_mean", "vstack", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -114,6 +123,8 @@ def __getattr__(name: str) -> _typing.Any:
         return Task
     if name in _functions.METHODS:
         return _functions.as_function(name)
+    if name.startswith("_foreach_"):
+        return _functions.for_each(name.removeprefix("_foreach_"))
     raise AttributeError(f"fastnn has no attribute {name!r}")
 
 

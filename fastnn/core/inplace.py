@@ -80,6 +80,7 @@ class InPlaceMethods(OrderingMethods):
     relu_, sigmoid_, tanh_, sin_, cos_ = map(_in_place, ("relu", "sigmoid", "tanh", "sin", "cos"))
     floor_, ceil_, round_, trunc_, nan_to_num_ = map(_in_place, ("floor", "ceil", "round", "trunc", "nan_to_num"))
     clamp_, clip_, clamp_min_, clamp_max_ = map(_in_place, ("clamp", "clip", "clamp_min", "clamp_max"))
+    maximum_, minimum_ = map(_in_place, ("maximum", "minimum"))
     addcmul_, addcdiv_, lerp_, addmm_ = map(_in_place, ("addcmul", "addcdiv", "lerp", "addmm"))
     eq_, ne_, lt_, le_, gt_, ge_ = map(_in_place, ("eq", "ne", "lt", "le", "gt", "ge"))
     logical_not_, logical_and_, logical_or_ = map(_in_place, ("logical_not", "logical_and", "logical_or"))

@@ -89,6 +89,10 @@ def is_grad_enabled() -> bool:
     return modes.grad_enabled
 
 
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return modes.half is not None and device_type != "cpu"
+
+
 class set_grad_enabled(using):
     """As a plain call it holds until the next; as a context manager or decorator, for the block."""
 

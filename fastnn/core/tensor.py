@@ -65,6 +65,9 @@ class Tensor(ConversionMethods):
     def is_cuda(self) -> bool:
         return self.device != "cpu"
 
+    def is_complex(self) -> bool:
+        return False
+
     def is_floating_point(self) -> bool:
         return dtypes.is_float(self.dtype)
 

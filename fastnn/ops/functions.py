@@ -20,7 +20,7 @@ from fastnn.ops.shape import cat
 _ONLY_METHODS = {"T", "dim", "expand", "expand_as", "index_put_", "mT", "ndim", "ndimension", "nelement", "repeat"}
 _ONLY_METHODS |= {"reshape_as", "size", "unfold"}
 METHODS = {name for name in dir(OrderingMethods) if name[0] != "_"} - _ONLY_METHODS
-METHODS |= {"bernoulli", "clone", "detach", "is_floating_point"}
+METHODS |= {"bernoulli", "clone", "detach", "is_complex", "is_floating_point"}
 
 
 @functools.cache
@@ -32,6 +32,17 @@ def as_function(name: str) -> Callable[..., object]:
     def function(*args: object, out: Tensor | None = None, **kwargs: object) -> object:
         result = method(*([kwargs.pop("input")] if "input" in kwargs else []), *args, **kwargs)
         return result if out is None else out.copy_(result)
+
+    return function
+
+
+def for_each(name: str) -> Callable[..., list[Tensor]]:
+    """`_foreach_NAME`, which optimizers written for PyTorch use: a list among the arguments has one for each tensor."""
+    method = getattr(Tensor, name)
+
+    def function(tensors: Sequence[Tensor], *args: object, **kwargs: object) -> list[Tensor]:
+        columns = [each if isinstance(each, Sequence) else [each] * len(tensors) for each in args]
+        return [method(*row, **kwargs) for row in zip(tensors, *columns, strict=True)]
 
     return function
 

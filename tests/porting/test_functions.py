@@ -93,6 +93,7 @@ FUNCTIONS = {
         F.tensordot(x[0], x[1].T, 1),
     ),
     "einsum": lambda F, x: (F.einsum("...ij,...kj", x, x[:1]), F.einsum("aii->i", x[0, ..., :5])),
+    "foreach": lambda F, x: tuple(F._foreach_addcmul(F._foreach_mul([*x], [2, 3]), [*x], [*x], value=0.5)),
     "cosine": lambda F, x: F.cosine_similarity(x[:1], x[:, :1]),
     "losses": lambda F, x: (
         F.hinge_embedding_loss(x[0], x[1].detach().sign()),
