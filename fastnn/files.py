@@ -1,6 +1,7 @@
 """Bytes to text, and writing a file whole or not at all."""
 
 import errno
+import glob
 import os
 import shutil
 import tempfile
@@ -41,7 +42,7 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     scratch = None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(path), dir=path.parent))
         (probe := scratch / "mode").touch()
         usual_mode = probe.stat().st_mode
         probe.unlink()
@@ -66,6 +67,16 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_prefix(path: Path) -> str:
+    return f"{PARTIAL}{path.name[:48]}-"
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writes to `path` that were killed. No other process may be writing it."""
+    for scratch in path.parent.glob(glob.escape(_scratch_prefix(path)) + "?" * 8):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

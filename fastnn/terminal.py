@@ -4,8 +4,9 @@ import re
 from collections.abc import Container, Sequence
 from typing import TextIO
 
-# Control characters but for tabs and line endings, and the marks that reverse the text around them.
-_OBEYED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+# Control characters but for tabs and line endings, the marks that reverse the text around them, and the
+# surrogates that stand for stray bytes in a file name.
+_OBEYED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)")
 _BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 

@@ -9,7 +9,7 @@ TITLE = "\x1b]0;title\x07\x1b[2J\x9b"
 
 
 def test_only_what_a_terminal_obeys_is_escaped():
-    assert escaped(f"{TITLE}a\rb\u202e") == r"\x1b]0;title\x07\x1b[2J\x9ba\rb\u202e"
+    assert escaped(f"{TITLE}a\rb\u202e\udce9") == r"\x1b]0;title\x07\x1b[2J\x9ba\rb\u202e\udce9"
     assert escaped(plain := "猫\té 👩‍🔬\r\nC:\\data\n") == plain
 
 

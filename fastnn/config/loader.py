@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from fastnn import shipped
 from fastnn.config.convert import Converter
 from fastnn.config.explain import explain
-from fastnn.config.merge import merge, override, parse_override
+from fastnn.config.merge import merge, override, parse_override, undone
 from fastnn.config.nodes import Block, Items, Node, Place, Text, Value, from_python, place_of
 from fastnn.config.parse import parse, read_text
 from fastnn.config.problems import ConfigError, Problem, describe, likely
@@ -55,7 +55,10 @@ def load(source: Source, schema: type[S], overrides: Overrides = ()) -> Loaded[S
     else:
         path = find(os.fspath(source))
         root = tree.file(path, ())
+    earlier: dict[str, Place] = {}
     for place, key, value in tree.overrides(overrides):
+        tree.problems += undone(earlier, key, value)
+        earlier[key] = place
         try:
             root = override(root, key, value, place)
         except ConfigError as error:

@@ -1,6 +1,7 @@
 """One tree laid over another: `extends` and overrides."""
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fastnn.config import scalars
@@ -48,6 +49,14 @@ def parse_override(text: str, place: Place, problems: list[Problem]) -> tuple[st
     if value[0] in "[{'\"":
         return key, parse(value, place, problems, numbered=False)
     return key, Text(value, False, place)  # not YAML, so that # and * and ": " need no second layer of quotes
+
+
+def undone(earlier: Mapping[str, Place], key: str, value: Node | None) -> Iterator[Problem]:
+    """Overrides that a later one would wipe out by the way, as `optimizer=sgd` would `optimizer.lr=1`."""
+    if isinstance(value, Items) or (isinstance(value, Text) and not _is_null(value)):
+        for other, place in earlier.items():
+            if other.startswith((f"{key}.", f"{key}[")):
+                yield Problem((), f"would be undone, since all of {key} is replaced after it: put it last", place)
 
 
 def override(root: Node, key: str, value: Node | None, place: Place) -> Node:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
-from fastnn.files import atomic
+from fastnn.files import atomic, remove_leftovers
 
 
 def entry(name: str, write: Callable[[Path], object]) -> Path:
@@ -22,6 +22,7 @@ def entry(name: str, write: Callable[[Path], object]) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with locks.wait_for(Path(f"{path}.lock"), path):
             if not path.exists():
+                remove_leftovers(path)
                 with atomic(path) as partial:
                     write(partial)
     except OSError as error:

@@ -11,6 +11,7 @@ from fastnn.files import decode
 
 logger = logging.getLogger("fastnn")
 _PATH, _ENCODING = ("data", "path"), ("data", "encoding")
+MAX_BYTES = 2 << 30  # of any text that is read whole
 _MOST_INFLATION = 1032  # of any deflate stream
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save it as CSV",
@@ -40,13 +41,14 @@ def read_text(path: Path, encoding: str | None = None, limit: int | None = None)
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     """The contents of a file, gzipped or not. `limit` is on what it unpacks to."""
-    if limit is not None and path.stat().st_size > limit:
+    limit = MAX_BYTES if limit is None else limit
+    if path.stat().st_size > limit:
         raise _too_large(f"{path} has", limit)
     data = path.read_bytes()
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
-        if limit is not None and len(data) * _MOST_INFLATION > limit:  # count first, so that a refusal takes no memory
+        if len(data) * _MOST_INFLATION > limit:  # count first, so that a refusal takes no memory
             with gzip.open(io.BytesIO(data)) as stream:
                 while stream.read(1 << 20):
                     if stream.tell() > limit:

@@ -60,6 +60,11 @@ def _axes(grids: Sequence[str], overrides: Sequence[str]) -> dict[str, list[str]
     return axes
 
 
+def _depth(override: str) -> int:
+    """A block is set before the keys inside it, or a grid over `optimizer` would wipe out `optimizer.lr`."""
+    return len(re.findall(r"[.\[]", override.partition("=")[0]))
+
+
 def plan(source: str, grids: Sequence[str], overrides: Sequence[str]) -> list[Point]:
     """The last --grid changes fastest, but for the folds."""
     axes = _axes(grids, overrides)
@@ -68,7 +73,7 @@ def plan(source: str, grids: Sequence[str], overrides: Sequence[str]) -> list[Po
     for values in itertools.product(*axes.values()):
         chosen = tuple(f"{key}={value}" for key, value in zip(axes, values, strict=True))
         try:
-            loaded = load(source, RunConfig, [*overrides, *chosen])
+            loaded = load(source, RunConfig, sorted([*overrides, *chosen], key=_depth))
         except ConfigError as error:
             problems |= {str(problem): problem for problem in error.problems}
             continue

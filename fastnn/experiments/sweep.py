@@ -20,6 +20,7 @@ from fastnn.experiments.compare import differences, show_metric, show_setting
 from fastnn.experiments.grid import Point
 from fastnn.experiments.runs import Run, is_run
 from fastnn.files import atomic
+from fastnn.trainer.checkpoint import list_checkpoints
 from fastnn.trainer.settings import RunConfig
 
 log = logging.getLogger("fastnn")
@@ -111,7 +112,7 @@ class _Trainer:
     def train(self, name: str, own_code: bool) -> int:
         run, config = self.folder / name, self.folder / "configs" / f"{name}.yaml"
         what = [f"--config={config}", f"--out={run}"]
-        if (run / "config.yaml").exists():
+        if (run / "config.yaml").exists() or list_checkpoints(run):
             what = [f"--resume={run}", *["--trust-code"] * own_code]  # the user's own config has just named that code
         command = python_module("fastnn.experiments.child", self.lock, "train", *what, *self.flags)
         if self.signal:

@@ -71,7 +71,9 @@ class Supplies:
     def open_data(self, config: RunConfig, fitted: Preprocessor | None = None) -> Dataset:
         """Inputs are prepared as `fitted` did, or else as for the earlier run, or else as for the teacher."""
         config = config if fitted else self.completed(config)
-        needs = replace(model_needs(config.model), any_targets=config.task is not None)
+        # `fitted` holds all that a published model would ask for, so a resume needs neither its files nor the network.
+        model = config.model.model_copy(update={"pretrained": None}) if fitted else config.model
+        needs = replace(model_needs(model), any_targets=config.task is not None)
         if fitted is None and (earlier := self.earlier(config)):
             needs = replace(needs, earlier=earlier.preprocessor)
         elif fitted is None and not needs.tokenizer and (teacher := self.teacher(config)):

@@ -139,3 +139,9 @@ def test_a_missing_config_suggests_one(write):
 def test_a_file_replaces_a_block_of_another_type(settings):
     own = settings("optimizer: {type: sgd, momentum: 0.5}", "optimizer.class=Mine", "optimizer.file=mine.py").optimizer
     assert (own.type, own.class_name, own.model_extra) == ("python", "Mine", {})
+
+
+def test_an_override_that_a_later_one_would_wipe_out_is_refused(settings, refusal):
+    assert "override 'optimizer.lr=0.5': would be undone" in refusal("", "optimizer.lr=0.5", "optimizer=sgd")
+    assert settings("", "optimizer=sgd", "optimizer.lr=0.5").optimizer.lr == 0.5
+    assert settings("", "optimizer.lr=0.5", "optimizer={type: sgd}").optimizer.lr == 0.5

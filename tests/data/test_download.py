@@ -11,6 +11,7 @@ from fastnn.data import cache
 from fastnn.data.download import Download, fetch
 from fastnn.data.text import corpus
 from fastnn.errors import RunError, UserError
+from fastnn.files import atomic
 from tests.data.helpers import opened
 
 BODY = b"To be, or not to be. " * 500
@@ -95,3 +96,10 @@ def test_a_full_disk_leaves_no_entry(cache_folder):
     with pytest.raises(RunError, match="FASTNN_CACHE"):
         cache.entry("thing", write)
     assert [file for file in (cache_folder / "data").iterdir() if file.suffix != ".lock"] == []
+
+
+def test_what_a_killed_writer_left_is_removed_and_another_entrys_is_not(cache_folder):
+    killed, other = atomic(cache_folder / "data/thing"), atomic(cache_folder / "data/thing-2")
+    left, busy = killed.__enter__(), other.__enter__()
+    cache.entry("thing", lambda partial: partial.write_text("whole"))
+    assert not left.parent.exists() and busy.parent.exists()

@@ -13,6 +13,7 @@ from filelock import FileLock
 import fastnn
 from fastnn.cli import cli
 from fastnn.errors import UserError
+from fastnn.experiments import grid
 from fastnn.experiments.grid import plan, split_values
 
 CONFIG = """\
@@ -150,3 +151,8 @@ def test_two_sweeps_cannot_share_a_folder():
         result = sweep("--grid", "seed=0")
     assert result.exit_code == 2
     assert "is in use by another process" in result.stderr
+
+
+def test_a_grid_over_a_block_keeps_the_overrides_inside_it():
+    points = grid.plan("digits-cnn", ["optimizer=sgd,adam"], ["optimizer.lr=0.5"])
+    assert [(each.config.optimizer.type, each.config.optimizer.lr) for each in points] == [("sgd", 0.5), ("adam", 0.5)]

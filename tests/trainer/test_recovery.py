@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import fastnn
+from fastnn import infer
 from fastnn.errors import RunError, UserError
 from fastnn.trainer.folder import RunFolder
-from tests.trainer.support import every_file, resume, rows, same_training, table_config, tensors, train
+from tests.trainer.support import every_file, resume, rows, same_training, table_config, tensors, text_config, train
 
 
 def with_samples(folder, count):
@@ -82,6 +83,17 @@ def test_a_damaged_file_is_kept_and_a_branch_leaves_it_alone(tmp_path, run, stop
     assert resume(run, out=tmp_path / "branch").step == 12 and every_file(run) == before
     resume(run)
     assert (run / "damaged-1-config.yaml").read_text() == "notes: [" and same_training(run, stopped)
+
+
+def test_a_resume_needs_no_published_model(tmp_path, run):
+    config = text_config(tmp_path)
+    infer.export_hf(infer.load(train(tmp_path / "base", None, config).folder, "cpu"), tmp_path / "published")
+    config |= {"model": {"pretrained": str(tmp_path / "published")}, "data": config["data"] | {"tokenizer": None}}
+    unbroken = train(tmp_path / "unbroken", None, config).folder
+    train(run, None, config, stop_after=3)
+    shutil.rmtree(tmp_path / "published")
+    resume(run)
+    assert same_training(run, unbroken)
 
 
 def test_a_wrong_edit_of_the_config_is_refused(run, stopped):

@@ -56,7 +56,7 @@ def export_onnx(trained: Trained, out: Path | str) -> None:
             graph.onnx.external_data_helper.set_external_data(tensor, f"{out.resolve().name}.data")
     with atomic(out.resolve()) as path:
         graph.onnx.save_model(model, path, "protobuf")
-        graph.onnx.checker.check_model(path)
+        graph.onnx.checker.check_model(path if large else model)  # by path, it takes only names in UTF-8
     if large:
         logger.info("The weights are too large for one file, and are in %s.data: keep the two together.", out)
 
