@@ -42,7 +42,7 @@ class ModelNeeds:
 
     context: int | None = None
     tokenizer: str | None = None  # a published model's: `hf:OWNER/NAME` or a folder
-    # A published model's size, crop_fraction, interpolation, mean and std.
+    # A published model's size, crop_fraction, interpolation, mean, std and rounds_down.
     image: dict[str, Any] = field(default_factory=dict)
     earlier: "Preprocessor | None" = None  # of the run that the model starts from: inputs are prepared as there
     any_targets: bool = False  # a task of the user's own reads them

@@ -75,7 +75,7 @@ def test_an_image_classifier(kind, size):
     generator, photos = np.random.default_rng(0), [f"photos/{'ab'[number % 2]}/{number}.png" for number in range(6)]
     for photo in map(Path, photos):
         photo.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(generator.integers(0, 256, (3, 3, 3), np.uint8)).resize((45, 30)).save(photo)
+        Image.fromarray(generator.integers(0, 256, (3, 3, 3), np.uint8)).resize((44, 30)).save(photo)
     fine_tuned_and_exported(kind, {"type": "image_folder", "path": "photos", "size": size, "val_fraction": 0.4})
     model = transformers.AutoModelForImageClassification.from_pretrained("out")
     pixels = transformers.BitImageProcessorPil.from_pretrained("out")(

@@ -9,7 +9,7 @@ from PIL import Image
 
 import fastnn
 from fastnn import infer
-from tests.zoo.originals import save_original
+from tests.zoo.originals import save_original, save_timm
 
 pytest.importorskip("onnxruntime")
 _BLOCKS = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/inference.md").read_text("utf-8"), re.S)
@@ -44,8 +44,12 @@ def answer(tmp_path, monkeypatch, capsys):
     [{"size": 16, "crop_fraction": 0.85}, {"size": [16, 24], "fit": "pad"}, {"size": [24, 16], "fit": "stretch"}],
     ids=["crop", "pad", "stretch"],
 )
-def test_the_script_for_photos(keys, answer, tmp_path):
-    save_original("convnext", tmp_path / "convnext")
+@pytest.mark.parametrize("library", ["transformers", "timm"])
+def test_the_script_for_photos(keys, library, answer, tmp_path):
+    if library == "timm":
+        save_timm("vit_small_patch8_224", tmp_path / library, embed_dim=12, depth=1, num_heads=3, img_size=16)
+    else:
+        save_original("convnext", tmp_path / library)
     generator, photos = np.random.default_rng(0), []
     for number, size in enumerate([(61, 40), (33, 50), (48, 48), (90, 31), (20, 27), (41, 43)]):
         photos.append(Path("photos", ["cat", "dog", "eel"][number % 3], f"{number}.jpg"))
@@ -54,7 +58,7 @@ def test_the_script_for_photos(keys, answer, tmp_path):
         exif[0x112] = 1 + number  # the orientation
         Image.fromarray(generator.integers(0, 256, (3, 3, 3), np.uint8)).resize(size).save(photos[-1], exif=exif)
     data = {"type": "image_folder", "path": "photos", "val_fraction": 0.5, **keys}
-    run, trained = answer(PHOTO_SCRIPT, {"pretrained": "convnext"}, data)
+    run, trained = answer(PHOTO_SCRIPT, {"pretrained": library}, data)
     for photo, expected in zip(photos, infer.predict(trained, list(map(str, photos))), strict=True):
         assert run(str(photo)) == (expected["label"], pytest.approx(expected["probability"], abs=1e-3))
 

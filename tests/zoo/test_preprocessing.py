@@ -18,6 +18,8 @@ PROCESSORS = [
     ("vit", "ViT", {"size": {"height": 16, "width": 32}}),
     ("vit", "ViT", {"size": SQUARE, "do_normalize": False, "rescale_factor": 1 / 128}),
     ("dinov2", "Bit", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}),
+    ("dinov2", "Bit", {"size": {"shortest_edge": 31}, "crop_size": SQUARE}),
+    ("dinov2", "Bit", {"size": {"shortest_edge": 34}, "crop_size": SQUARE}),
     ("resnet", "ConvNext", {"size": {"shortest_edge": 28}}),
     ("convnext", "ConvNext", {"size": {"shortest_edge": 384}}),
     ("efficientnet", "EfficientNet", {"size": SQUARE, "resample": 0, "image_std": [0.48, 0.47, 0.46]}),

@@ -41,6 +41,7 @@ class Framing:
     fit: Fit = "crop"
     value_range: tuple[float, float] | None = None  # the deep values that become 0 and 255; None for 8-bit frames
     draft: bool = False  # a JPEG is decoded at reduced size, which gives other pixels than decoding it whole
+    rounds_down: bool = False  # an odd margin around the middle, as transformers does; torchvision rounds to even
 
     @property
     def dtype(self) -> np.dtype:
@@ -79,9 +80,12 @@ class Framing:
             if scaled < kept:
                 spans.append(Span(0, side, (kept - scaled) // 2, scaled))
             else:
-                start = min(max(round((scaled - seen) / 2) - margin(kept, seen), 0), scaled - kept)
+                start = min(max(self._margin(scaled, seen) - self._margin(kept, seen), 0), scaled - kept)
                 spans.append(Span(start * side / scaled, (start + kept) * side / scaled, 0, kept))
         return spans
+
+    def _margin(self, outer: int, inner: int) -> int:
+        return (outer - inner) // 2 if self.rounds_down else round((outer - inner) / 2)
 
     def fitted(self, planes: Planes) -> np.ndarray:
         """(*kept, channels), padded with black."""
@@ -137,7 +141,7 @@ class Framing:
         for span, side, kept, seen, size in zip(
             self.spans(photo), photo, self.kept, self.seen, scores.shape[1:], strict=True
         ):
-            scale, origin = span.length / (span.end - span.start), margin(kept, seen) - span.first
+            scale, origin = span.length / (span.end - span.start), self._margin(kept, seen) - span.first
             ends = np.clip(np.rint(span.start + (origin + np.array([0, seen])) / scale), 0, side).astype(int)
             covered.append(slice(ends[0], max(ends[1], ends[0] + 1)))
             box.append(np.clip(((ends - span.start) * scale - origin) * (size / seen), 0, size).tolist())
@@ -150,10 +154,6 @@ class Framing:
             window[resized > best] = number
             np.maximum(best, resized, out=best)
         return classes
-
-
-def margin(kept: int, seen: int) -> int:
-    return round((kept - seen) / 2)
 
 
 def _planes_of(pixels: np.ndarray) -> Planes:

@@ -92,6 +92,7 @@ class Photos:
             fit=fit,
             value_range=settings.value_range or inherited.get("value_range") or self.survey.value_range(),
             legend=legend,
+            rounds_down=inherited.get("rounds_down", False),
         )
 
     def frames(self, split: Split, count: int | None = None) -> Frames:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -46,6 +47,7 @@ class ImagePreprocessor(Preprocessor):
     legend: Legend | None = None  # of mask files
     # As fastnn 0.1 did: JPEGs are decoded at reduced size, and random crops come from within `kept`.
     legacy: bool = False
+    rounds_down: bool = False  # where the middle lies between two pixels, as transformers' processors do
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> ImagePreprocessor:
@@ -63,7 +65,8 @@ class ImagePreprocessor(Preprocessor):
         size, fraction = as_size(image.get("size")) or (224, 224), image.get("crop_fraction")
         mean, std, interpolation = tuple(image["mean"]), tuple(image["std"]), image.get("interpolation") or "bicubic"
         kept = kept_size(size, fraction or 1.0)
-        return cls(kept, size, size, mean, std, class_names, interpolation, fit="crop" if fraction else "stretch")
+        prepared = cls(kept, size, size, mean, std, class_names, interpolation, fit="crop" if fraction else "stretch")
+        return replace(prepared, rounds_down=image.get("rounds_down", False))
 
     def overridden(self, settings: ImageSettings) -> ImagePreprocessor:
         """With whatever `settings` give in place of its own."""
@@ -105,7 +108,16 @@ class ImagePreprocessor(Preprocessor):
     def framing(self) -> Framing:
         from fastnn.data.images.framing import Framing
 
-        return Framing(self.kept, self.seen, self.channels, self.interpolation, self.fit, self.value_range, self.legacy)
+        return Framing(
+            self.kept,
+            self.seen,
+            self.channels,
+            self.interpolation,
+            self.fit,
+            self.value_range,
+            self.legacy,
+            self.rounds_down,
+        )
 
     def info(self) -> DataInfo:
         task = "regression" if self.target_mean else self.task
@@ -116,7 +128,8 @@ class ImagePreprocessor(Preprocessor):
         return np.stack([1 / (self.full_scale * std), -mean / std]).astype(np.float32)
 
     def rendering(self) -> Rendering:
-        top, left = (round((kept - seen) / 2) for kept, seen in zip(self.kept, self.seen, strict=True))
+        rounded = math.floor if self.rounds_down else round
+        top, left = (rounded((kept - seen) / 2) for kept, seen in zip(self.kept, self.seen, strict=True))
         grey = float(np.mean(self.mean)) * self.full_scale
         return Rendering(self.size, (top, left, *self.seen), len(self.class_names or ()), grey)
 
@@ -154,7 +167,8 @@ def inherited_from(needs: ModelNeeds, full_scale: float = 255.0) -> Published:
     earlier = needs.earlier
     if not isinstance(earlier, ImagePreprocessor) or earlier.full_scale != full_scale:
         return needs.image
-    same = {name: getattr(earlier, name) for name in ("size", "mean", "std", "interpolation", "fit", "value_range")}
+    names = ("size", "mean", "std", "interpolation", "fit", "value_range", "rounds_down")
+    same = {name: getattr(earlier, name) for name in names}
     return same | {"crop_fraction": min(seen / kept for seen, kept in zip(earlier.seen, earlier.kept, strict=True))}
 
 

@@ -52,7 +52,8 @@ def of_transformers(model: ConfigFile, processor: str) -> Values:
     file = replace(file, values=_PROCESSORS[processor] | given)
     file.require("do_resize", True)
     filter_name = file.choose("resample", FILTERS)
-    return _image(*_geometry(file, processor), filter_name, *_statistics(file, model.get("num_channels", 3)))
+    image = _image(*_geometry(file, processor), filter_name, *_statistics(file, model.get("num_channels", 3)))
+    return image | {"rounds_down": True}
 
 
 def _geometry(file: ConfigFile, processor: str) -> tuple[tuple[int, int], float | None]:
