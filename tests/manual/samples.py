@@ -5,6 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+import fastnn
+
 WORDS = ["the", "film", "was", "long", "good", "dull", "and", "funny"]
 
 
@@ -46,6 +48,17 @@ def conversations(path):
     path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
 
 
+def trained(model, source, **data):
+    def make(path):
+        path.parent.mkdir(exist_ok=True)
+        SAMPLES[source](own := path.with_name(f"{path.name}-{source}"))
+        config = {"model": model, "data": {"path": own, **data}, "device": "cpu"}
+        fastnn.train(config, out=path)
+
+    return make
+
+
+TINY = {"depth": 1, "heads": 2, "width": 16, "context": 16}
 SAMPLES = {
     "photo.jpg": photo,
     "photos": photo_folders,
@@ -56,4 +69,19 @@ SAMPLES = {
     "new-sales.csv": sales,
     "reviews.csv": reviews,
     "chats.jsonl": conversations,
+    "other-photos": photo_folders,
+}
+# For the pages that use these runs and do not train them.
+RUNS = {
+    "runs/pets": trained("mlp", "photos", type="image_folder", size=8),
+    "runs/sales": trained("mlp", "sales.csv", type="table", target="price", ignore=["id"]),
+    "runs/reviews": trained(
+        {"name": "text-classifier", **TINY},
+        "reviews.csv",
+        type="table",
+        text="review",
+        target="stars",
+        tokenizer="byte",
+    ),
+    "runs/bard": trained({"name": "gpt", **TINY}, "book.txt", type="text", tokenizer="byte"),
 }

@@ -13,12 +13,13 @@ import click
 import pytest
 from click.testing import CliRunner
 
+import fastnn
 from fastnn import shipped
 from fastnn.cli import cli
 from fastnn.config import load
 from fastnn.trainer import run
 from fastnn.trainer.settings import RunConfig
-from tests.manual.samples import SAMPLES
+from tests.manual.samples import RUNS, SAMPLES, TINY
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -52,7 +53,12 @@ def configs(text):
         if (key := entry.partition(":")[0]) in examples[-1]:
             examples.append({})
         examples[-1][key] = entry
-    rest = {"model": "model: {name: mlp}\n", "data": "data: digits\n"}
+    small = {
+        "text": {"name": "gpt", **TINY},
+        "image": "{layers: [adaptive_avg_pool2d: {output_size: 1}, flatten, linear]}",
+    }
+    model = next((model for kind, model in small.items() if f"type: {kind}" in text), "mlp")
+    rest = {"model": f"model: {model}\n", "data": "data: digits\n"}
     return ["".join((each if "extends" in each else rest | each).values()) for each in examples]
 
 
@@ -91,8 +97,9 @@ def test_links_lead_somewhere(page):
 
 
 def runnable(page):
+    """A page that saves a config with a published model is slow as a whole. Elsewhere, only such examples are."""
     marked = [block for block in blocks(page) if block.mark]
-    downloads = any("hf:" in block.text for block in marked)
+    downloads = any("hf:" in block.text for block in marked if block.mark != "run")
     return [pytest.param(marked, id=page_name(page), marks=[pytest.mark.slow] * downloads)] if marked else []
 
 
@@ -108,22 +115,29 @@ def short_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("marked", [case for page in PAGES for case in runnable(page)])
-def test_marked_examples_run_in_order(marked, tmp_path, monkeypatch, short_runs):
+def test_marked_examples_run_in_order(marked, tmp_path, monkeypatch, short_runs, pytestconfig):
+    def wanted(example):
+        return "hf:" not in str(example) or pytestconfig.getoption("--slow")
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FASTNN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     shutil.copytree(ROOT / "examples", "examples")
-    for name, make in SAMPLES.items():
-        if any(name in block.text for block in marked):
+    text = "".join(block.text for block in marked)
+    for name, make in (SAMPLES | RUNS).items():
+        if name in text and f"--out {name}" not in text:
             make(Path(name))
     names = {"__name__": "manual"}
     for block in marked:
         if block.mark.startswith("save "):
             Path(block.mark.removeprefix("save ")).write_text(block.text, "utf-8")
             continue
-        assert block.mark == "run" and (block.language == "python" or block.commands()), block
-        if block.language == "python":
+        assert block.mark == "run" and (block.language in ("python", "yaml") or block.commands()), block
+        if block.language == "python" and wanted(block.text):
             exec(block.text, names)
-        for arguments in block.commands():
+        for config in filter(wanted, configs(block.text)) if block.language == "yaml" else []:
+            Path("example.yaml").write_text(config, "utf-8")
+            assert fastnn.train("example.yaml").status == "finished"
+        for arguments in filter(wanted, block.commands()):
             result = CliRunner().invoke(cli, arguments)
             assert result.exit_code == 0, f"fastnn {shlex.join(arguments)}\n{result.output}"
