@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import numpy as np
 
+from fastnn.config.own_code import blamed_on
 from fastnn.core.modes import using
 from fastnn.data.base import Dataset
 from fastnn.errors import DeviceUnavailableError
@@ -77,7 +78,8 @@ def _quicker(config: RunConfig, model: Module, dataset: Dataset) -> RunConfig:
 def _first_step(setup: TrainSetup) -> float:
     """Forward, backward, the update, and one batch of validation."""
     with closing(evaluator_for(setup)) as evaluator:
-        with np.errstate(all="ignore"):
+        file = next(iter(setup.config.code_files.values()), None)
+        with np.errstate(all="ignore"), blamed_on(file, ("model",), "in the first step") if file else nullcontext():
             setup.step.run()
         (record,) = setup.step.collect()()
         if not record.applied:

@@ -28,8 +28,10 @@ def command(folders: tuple[Path, ...], out: Path | None, follow: bool) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out}: a report is an HTML file, so end its name with .html")
     if follow:
-        while os.read(sys.stdin.fileno(), 1 << 16):  # requests that piled up are served at once
+        while requests := os.read(sys.stdin.fileno(), 1 << 16):  # those that piled up are served at once
             write_report(find_runs(folders), out)
+            if b"." in requests:  # the last; a process that the trainer forked may keep the pipe open
+                break
         return
     runs = find_runs(folders)
     if len(runs) > 1 and out.name == "report.html" and is_run(out.parent):

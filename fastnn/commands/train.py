@@ -59,7 +59,7 @@ def _refuse_bare_name(arguments: tuple[str, ...]) -> None:
 
 
 def _closing_lines(result: "Result") -> Iterator[str]:
-    from fastnn.tasks import TASKS
+    from fastnn.tasks import TASKS, Task
     from fastnn.trainer.progress import duration, metrics_text
 
     ended = "Stopped early" if result.stopped_early else "Finished" if result.status == "finished" else "Stopped"
@@ -77,10 +77,13 @@ def _closing_lines(result: "Result") -> Iterator[str]:
     report = result.folder / "report.html"
     rows.append(("Report", report) if report.exists() else ("Results", result.folder))
     folder = shlex.quote(str(result.folder))
+    folder += " --trust-code" * bool(result.last_checkpoint and any(result.last_checkpoint.glob("*.py")))
     if result.status != "finished":
         rows.append(("Next", f"fastnn train --resume {folder}"))
     elif result.task in TASKS and TASKS[result.task].writes_text:
         rows.append(("Next", f"fastnn generate {folder} --prompt TEXT"))
+    elif result.task == Task.name:
+        rows.append(("Next", f"fastnn eval {folder}"))
     else:
         rows.append(("Next", f"fastnn predict {folder} INPUT..."))
     yield from (f"  {name:<11}{value}" for name, value in rows)

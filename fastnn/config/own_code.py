@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 from fastnn.config.arguments import did_you_mean, parameters_of, require_arguments, typed_arguments
-from fastnn.errors import HostReadError, Key, UserError
+from fastnn.errors import HostReadError, Key, RunError, UserError
 
 T = TypeVar("T")
 _IMPORTED = "imports."  # a checkpoint holds the neighbour `blocks/norm.py` as `imports.blocks.norm.py`
@@ -69,7 +69,7 @@ def blamed_on(path: Path | None, key: Key, doing: str = "") -> Iterator[None]:
     """Make whatever the user's code raises a `UserError` that names its line."""
     try:
         yield
-    except (UserError, MemoryError, HostReadError):
+    except (UserError, RunError, MemoryError, HostReadError):
         raise
     except Exception as error:
         raise UserError(f"{doing}{', ' * bool(doing)}{failure_in(path, error)}", key) from error

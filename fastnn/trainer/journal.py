@@ -165,7 +165,7 @@ class RunJournal(Journal):
         pace = paces[int(np.searchsorted(counts, counts[-1] / 2))][0] if paces else None
         return replace(
             self.folder.result(status, step, self.setup.total_steps, history, self.settings.best_metric),
-            task=self.setup.dataset.info.task,
+            task=self.setup.task.name,
             parameters=self.parameters,
             seconds=self._seconds(),
             step_ms=pace and round(1000 * pace, 4),

@@ -75,13 +75,13 @@ class Reporter:
             self._due = time.monotonic() + _EVERY_SECONDS
         return due
 
-    def redraw(self) -> None:
+    def redraw(self, last: bool = False) -> None:
         with suppress(OSError, ValueError):  # `finish` says why it has ended
-            self._process.stdin.write(b"\n")
+            self._process.stdin.write(b".\n" if last else b"\n")
 
     def finish(self, patience: float) -> None:
         """Draw a last time, and wait up to `patience` seconds for it."""
-        self.redraw()
+        self.redraw(last=True)
         self._process.stdin.close()
         try:
             if self._process.wait(patience):

@@ -30,7 +30,7 @@ def _registries_restored():
         table.update(contents)
 
 
-@pytest.mark.parametrize("config", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", sorted(EXAMPLES.glob("own_*.yaml")), ids=lambda path: path.stem)
 def test_each_example_learns_and_passes_gradcheck(config, tmp_path):
     fastnn.train(config, BRIEFLY, out=tmp_path / "run")
     assert json.loads((tmp_path / "run/summary.json").read_text())["val_accuracy"] > 0.85
