@@ -91,7 +91,9 @@ def test_distillation_is_hintons_loss_with_classes_matched_by_name(earlier, tmp_
     )
     setup.step.run()
     (record,) = setup.step.collect()()
-    assert (record.loss, *record.logged[:2]) == pytest.approx([float(each) for each in (0.75 * hard + 0.25 * soft, hard, soft)], rel=1e-4)
+    assert (record.loss, *record.logged[:2]) == pytest.approx(
+        [float(each) for each in (0.75 * hard + 0.25 * soft, hard, soft)], rel=1e-4
+    )
 
 
 def test_a_teacher_gets_images_at_its_own_size_and_normalisation(tmp_path):
