@@ -63,7 +63,9 @@ def export_hf(trained: Trained, out: Path | str) -> None:
 def export_peft(trained: Trained, out: Path | str) -> None:
     out, model, settings = _free_folder(out), trained.model, trained.settings
     if not settings.has_base or not any(adapted_layers(model)):
-        raise UserError("only a run with model.lora on a pretrained model has an adapter to export: use --format hf")
+        raise UserError(
+            "an adapter needs a run with model.lora on a published model, or on an exported folder: use --format hf"
+        )
     _require_as_built(trained)
     weights = _in_the_targets_units(trained, _on_host(base_model.own_state(model)))
     config, weights = peft.to_peft(model, settings, trained.info, weights)

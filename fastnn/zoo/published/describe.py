@@ -51,6 +51,10 @@ def open_published(source: str) -> Published:
     from fastnn.data import hub
 
     folder = hub.resolve(source, ["config.json", "generation_config.json", preprocessing.FILE], KEY)
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise UserError(
+            f"{source} is a PEFT adapter: to train it further, merge it with `fastnn export --format hf`", KEY
+        )
     config = ConfigFile.read(source, folder / "config.json")
     config.require("quantization_config", None)
     config.require("auto_map", None)  # it brings code of its own
