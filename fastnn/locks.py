@@ -1,7 +1,8 @@
 """Lock files, on file systems with `flock` and without."""
 
-import errno
 import logging
+import sys
+import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -33,10 +34,19 @@ def _if_stale(held: Timeout) -> str:
 
 
 def _acquire(path: Path, timeout: float) -> AbstractContextManager[object]:
-    try:
-        return FileLock(path).acquire(timeout)
-    except (OSError, NotImplementedError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    # With no `flock`, the lock is that a file exists. It has another name, since the attempt above made `path`.
-    return SoftFileLock(f"{path}.held").acquire(timeout)
+    # Without `flock`, the lock is that a file exists. So it has another name than the file that `flock` leaves behind.
+    return (FileLock(path) if _has_locks(path.parent) else SoftFileLock(f"{path}.held")).acquire(timeout)
+
+
+def _has_locks(folder: Path) -> bool:
+    """Asked here, since releases of filelock take a refusal for an error, a held lock or a reason to fall back."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True

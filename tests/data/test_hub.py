@@ -54,6 +54,7 @@ def asked(monkeypatch, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.skipif(not hasattr(library, "get_cached_repo_tree"), reason="an older client asks the Hub each time")
 def test_the_hub_is_asked_only_for_what_the_cache_lacks(asked):
     folder = hub.resolve("hf:a/b@v1", ["*.json"])
     assert [path.name for path in folder.iterdir()] == ["config.json"] and "/revision/v1" in asked[0]

@@ -69,7 +69,7 @@ def test_a_full_disk_under_tensorboard_is_one_warning(run, caplog):
         events.symlink_to("/dev/full")
 
     assert train(run, {"train.tensorboard": True}, loggers=[At(2, fill_the_disk)]).status == "finished"
-    assert caplog.text.count("No space left") == 1
+    assert sum("No space left" in message for message in caplog.messages) == 1
 
 
 @pytest.fixture

@@ -138,7 +138,6 @@ def test_a_branch_that_stops_at_once_still_gets_a_best_checkpoint(tmp_path, run)
     assert resume(tmp_path / "branch", {"optimizer.lr": 0.1}).best_checkpoint.name == "step-00000004"
 
 
-@pytest.mark.filterwarnings("ignore:flock")
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_file_system_without_flock(tmp_path, run, monkeypatch, code):
     def refuse(*arguments):
