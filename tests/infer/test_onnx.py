@@ -116,6 +116,19 @@ def test_recurrent_layers():
     check(Function(lambda x: relu(tanh(x)[0])[0]), FEATURES)
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_on_samples_of_different_lengths(kind):
+    layer = kind(6, 5, bidirectional=True, batch_first=True)
+
+    def function(x):
+        lengths = (x[:, 0, :3] > 0).sum(1) + 1
+        outputs, states = layer(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+        last = states[1] if kind is nn.LSTM else states
+        return outputs.padded.transpose(0, 1) + fastnn.cat([last[0], last[1]], 1)[:, None]
+
+    check(Function(function), FEATURES)
+
+
 def test_a_model_of_one_length_keeps_it():
     model = build(TEXTS, layers=[{"embedding": {"embedding_dim": 4}}, "flatten", "linear"])
     assert check(model, TEXTS) == ["batch", 8]

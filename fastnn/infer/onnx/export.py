@@ -3,7 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fastnn
 from fastnn import nn
@@ -19,6 +19,9 @@ from fastnn.step.trace import Node, Program, is_symbolic
 from fastnn.tasks import TASKS, Task
 from fastnn.trainer.source import Trained
 from fastnn.zoo.shapes import evaluating
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 logger = logging.getLogger("fastnn")
 
@@ -61,7 +64,7 @@ def export_onnx(trained: Trained, out: Path | str) -> None:
         logger.info("The weights are too large for one file, and are in %s.data: keep the two together.", out)
 
 
-def to_onnx(model: nn.Module, info: DataInfo, graph: Graph) -> Any:
+def to_onnx(model: nn.Module, info: DataInfo, graph: Graph) -> "ModelProto":
     with evaluating(model):
         program, shape, free_length = _recorded(model, info)
     nodes = _needed(program)

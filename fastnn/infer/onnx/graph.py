@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,8 +12,13 @@ from fastnn.core.backend import Shape
 from fastnn.infer.onnx.sizes import Varying
 from fastnn.optional import require
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
+
 OPSET, IR_VERSION = 18, 8
 INPUT = "input"
+
+Axes = Sequence[int | str | None]  # a size, the name of one that is free, or unknown
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,11 @@ Operand = Value | Varying | float  # what an op may be given
 class Graph:
     def __init__(self) -> None:
         self.onnx = require("onnx", "export --format onnx")
-        self.nodes: list[Any] = []
+        self.nodes: list[NodeProto] = []
         self.weights: dict[str, np.ndarray] = {}
         self._shared: dict[object, str] = {}
 
-    def add(self, kind: str, *inputs: Value | str | None, **attributes: Any) -> str:
+    def add(self, kind: str, *inputs: Value | str | None, **attributes: object) -> str:
         """Append a node, and return its result's name."""
         names = [each.name if isinstance(each, Value) else each or "" for each in inputs]
         result = f"{kind}_{len(self.nodes)}"
@@ -89,7 +94,7 @@ class Graph:
         length = self.add("Gather", self.add("Shape", x), self.constant(axis, np.int64))
         return self.add("Range", self.constant(0, np.int64), length, self.constant(1, np.int64))
 
-    def model(self, given: tuple[dtypes.DType, Sequence[Any]], result: Value, name: str, shape: Sequence[Any]) -> Any:
+    def model(self, given: tuple[dtypes.DType, Axes], result: Value, name: str, shape: Axes) -> "ModelProto":
         """With `given` as its input's dtype and shape, and `result` as its output."""
         helper = self.onnx.helper
         graph = helper.make_graph(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -86,7 +86,7 @@ def _slice(g: Graph, op: Slice | Overwrite, out: Value, x: Value) -> str:
         if part is None:
             name = g.add("Unsqueeze", name, g.ints(axis))
         elif not isinstance(part, slice):
-            name = g.add("Gather", name, g.cast(part, dtypes.int64), axis=axis)
+            name = g.add("Gather", name, g.cast(cast(Operand, part), dtypes.int64), axis=axis)
             continue
         elif part != slice(None):
             step = 1 if part.step is None else part.step
@@ -144,8 +144,6 @@ def _recurrent(
 ) -> Names:
     """Our gates hold the input's matmul already, so ONNX's input weight only puts them in its own order."""
     last, active = more[0], more[-1]  # the fourth input is an LSTM's cell state, or a GRU's bias
-    if active:
-        raise NotImplementedError("it runs a recurrent layer on samples of different lengths")
     blocks = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn": [0]}[op.name]
     width, first = out.shape[2], g.ints(0)
     order = np.arange(len(blocks) * width).reshape(-1, width)[blocks].ravel()
@@ -153,19 +151,33 @@ def _recurrent(
     def reordered(values: Value) -> str:
         return g.add("Unsqueeze", g.add("Gather", values, g.constant(order, np.int64)), first)
 
-    shared: list[Value | str] = [gates, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
-    start = g.add("Unsqueeze", hidden, first)
+    steps, lengths, taken = gates.name, None, None
+    if active:  # ONNX wants each sample's active steps first, and their number
+        flags = g.cast(active, dtypes.int64)
+        g.add("TopK", flags, g.add("Shape", flags, end=1), axis=0)
+        steps = _at_steps(g, steps, g.next_result(), len(order))
+        taken = g.add("CumSum", flags, g.constant(0, np.int64))
+        lengths = g.add("Cast", g.add("Gather", taken, g.constant(-1, np.int64)), to=g.type_of(dtypes.int32))
+    shared = [steps, g.constant(np.eye(len(order))[None, order], out.dtype), reordered(weight)]
+    start, cell = g.add("Unsqueeze", hidden, first), None
     if isinstance(op, Rnn):
         activation = "Relu" if op.relu else "Tanh"
-        states = g.add("RNN", *shared, None, None, start, hidden_size=width, activations=[activation])
-        return g.add("Squeeze", states, g.ints(1))
-    if op.name == "gru":
+        states = g.add("RNN", *shared, None, lengths, start, hidden_size=width, activations=[activation])
+    elif isinstance(op, Gru):
         bias = g.add("Pad", reordered(last), g.ints(0, len(order), 0, 0)) if last else None
-        states = g.add("GRU", *shared, bias, None, start, hidden_size=width, linear_before_reset=1)
-        return g.add("Squeeze", states, g.ints(1))
-    states = g.add("LSTM", *shared, None, None, start, g.add("Unsqueeze", last, first), hidden_size=width)
-    _, cell = g.next_result(), g.next_result()
-    return g.add("Squeeze", states, g.ints(1)), g.add("Squeeze", cell, first)
+        states = g.add("GRU", *shared, bias, lengths, start, hidden_size=width, linear_before_reset=1)
+    else:
+        states = g.add("LSTM", *shared, None, lengths, start, g.add("Unsqueeze", last, first), hidden_size=width)
+        _, cell = g.next_result(), g.next_result()
+    states = g.add("Squeeze", states, g.ints(1))
+    if taken:  # a step that is not active repeats the state before it
+        states = _at_steps(g, g.add("Concat", start, states, axis=0), taken, width)
+    return (states, g.add("Squeeze", cell, first)) if cell else states
+
+
+def _at_steps(g: Graph, x: str, steps: str, width: int) -> str:
+    """From (steps, batch, width), the rows that the (steps, batch) numbers name."""
+    return g.add("GatherElements", x, g.add("Expand", g.add("Unsqueeze", steps, g.ints(2)), g.ints(1, 1, width)))
 
 
 @translates("sum", "mean", "amax", "amin", "max", "min")

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from fastnn.core import arrays, dtypes
-from fastnn.infer.onnx.graph import Graph, Value
+from fastnn.infer.onnx.graph import Graph, Operand, Value
 from fastnn.infer.onnx.sizes import Varying
+from fastnn.ops.pointwise import Pointwise
 
 # A formula is an argument's number, a float, or an ONNX op's name followed by formulas.
+Formula = int | float | tuple
 X, Y, Z = 0, 1, 2
 _SILU = ("Mul", X, ("Sigmoid", X))
 _HARD_SIGMOID = ("Div", ("Clip", ("Add", X, 3.0), 0.0, 6.0), 6.0)
@@ -16,7 +17,7 @@ _CUBIC = ("Add", X, ("Mul", 0.044715, ("Mul", X, ("Mul", X, X))))
 _ANGLE = ("Where", ("Equal", Y, 0.0), ("Mul", ("Sign", X), math.pi / 2), ("Atan", ("Div", X, Y)))
 _SAME = "add sub mul div pow neg exp log sqrt abs relu sigmoid tanh sign floor round sin cos erf"
 
-FORMULAS: dict[str, Any] = {
+FORMULAS: dict[str, Formula] = {
     **{name: (name.title(), ...) for name in _SAME.split()},
     **{f"bitwise_{name}": (f"Bitwise{name.title()}", X, Y) for name in ("and", "or", "xor")},
     "atan2": ("Where", ("Less", Y, 0.0), ("Add", _ANGLE, ("Where", ("Less", X, 0.0), -math.pi, math.pi)), _ANGLE),
@@ -51,15 +52,15 @@ FORMULAS: dict[str, Any] = {
 }
 
 
-def translator(formula: Any) -> Callable[..., str]:
-    def translate(graph: Graph, op: Any, result: Value, *operands: Any) -> str:
+def translator(formula: Formula) -> Callable[..., str]:
+    def translate(graph: Graph, op: Pointwise, result: Value, *operands: Operand) -> str:
         dtype = result.dtype
         if op.result == "bool" and not op.name.startswith("logical"):
             dtype = arrays.result_dtype(*(0 if isinstance(each, Varying) else each for each in operands))
         types = [dtypes.boolean if op.name == "where" else dtype] + [dtype] * (len(operands) - 1)
         arguments = [graph.cast(each, wanted) for each, wanted in zip(operands, types, strict=True)]
 
-        def written(part: Any) -> str:
+        def written(part: Formula) -> str:
             if isinstance(part, tuple):
                 return graph.add(part[0], *(arguments if part[1] is ... else map(written, part[1:])))
             return arguments[part] if isinstance(part, int) else graph.constant(part, dtype)
