@@ -69,7 +69,7 @@ def command(
             raise UserError(f"{path} is one of the inputs: choose another {option}")
     if embeddings:
         output.require_file_name(embeddings, ".npy", "--embeddings")
-    trained = load(source, frozen=True, **loading)
+    trained = load(source, frozen=True, for_embeddings=bool(embeddings), **loading)
     task = trained.task(threshold)
     if top > 1 and not task.ranks_labels:
         raise UserError(f"--top ranks labels, and this model does {task.name}: leave it out")

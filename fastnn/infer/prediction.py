@@ -42,6 +42,8 @@ def predict(
     """
     if top < 1 or batch_size < 1:
         raise ValueError("top and batch_size must be 1 or more")
+    if not (trained.has_head or embeddings):
+        raise UserError("this model has no head, so it gives only embeddings")
     task = trained.task(threshold)
     preprocessor = trained.preprocessor.reading_with(**data) if data else trained.preprocessor
     if skip_unreadable and not isinstance(preprocessor, ImagePreprocessor):
@@ -57,7 +59,7 @@ def predict(
                 f"the model's output for {names[finite.argmin()]} is not finite: check it, or use precision fp32"
             )
         vectors = embeddings_of(trained, task, fields) if embeddings else None
-        for row, answer in enumerate(task.decode(outputs, sources, top)):
+        for row, answer in enumerate(task.decode(outputs, sources, top) if trained.has_head else [{}] * len(names)):
             yield {"input": names[row], **answer, **({} if vectors is None else {"embedding": vectors[row]})}
 
 

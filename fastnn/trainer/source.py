@@ -47,6 +47,7 @@ class Trained:
     compute: Compute = Compute()  # noqa: RUF009 - it is frozen
     thresholds: tuple[float, ...] = ()  # that validation chose
     own_task: Task | None = None  # the user's
+    has_head: bool = True  # otherwise its head is zeros, and only its embeddings mean anything
 
     @property
     def backend(self) -> Backend:
@@ -88,6 +89,7 @@ class Source:
     end_of_text: tuple[int, ...]
     weights: Callable[[nn.Module], Mapping[str, np.ndarray]]
     thresholds: tuple[float, ...] = ()
+    has_head: bool = True
 
     def load(
         self,
@@ -109,7 +111,7 @@ class Source:
         if merged:
             merge_adapters(model)
         trained = Trained(model, self.info, self.preprocessor, self.settings, self.config, self.end_of_text)
-        return replace(trained, thresholds=self.thresholds).moved(backend, compute)
+        return replace(trained, thresholds=self.thresholds, has_head=self.has_head).moved(backend, compute)
 
 
 def load(
@@ -122,26 +124,31 @@ def load(
     frozen: bool = False,
     model: nn.Module | None = None,
     task: Task | None = None,
+    for_embeddings: bool = False,
 ) -> Trained:
     """`source` is a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or `hf:OWNER/NAME`.
 
     A checkpoint of a `model.file` holds Python code, which runs only with `trust_code`. `base` says where an adapter's
     base model is, if that has moved. A `frozen` model is only for use: it takes the least memory, and any adapters are
-    merged into its weights. A run that was given objects needs new ones, as `model` and `task`.
+    merged into its weights. A run that was given objects needs new ones, as `model` and `task`. With
+    `for_embeddings`, a published image model needs no head.
     """
     backend = get_backend(("cuda" if cuda.is_available() else "cpu") if device == "auto" else device)
     compute = Compute(choose_precision(precision, backend))
-    return replace(open_source(source, trust_code, base).load(backend, compute, frozen, frozen, model), own_task=task)
+    opened = open_source(source, trust_code, base, for_embeddings)
+    return replace(opened.load(backend, compute, frozen, frozen, model), own_task=task)
 
 
-def open_source(source: str | os.PathLike[str], trust_code: bool = False, base: str | None = None) -> Source:
+def open_source(
+    source: str | os.PathLike[str], trust_code: bool = False, base: str | None = None, for_embeddings: bool = False
+) -> Source:
     source = os.fspath(source)
     if not source.startswith("hf:") and is_checkpoint(Path(source)):
         opened = _checkpoint(source, trust_code, base)
     elif peft.is_adapter(source):
         opened = _adapter(source, base)
     elif source.startswith("hf:") or Path(source, "config.json").exists():
-        opened = _published(source)
+        opened = _published(source, for_embeddings)
     else:
         opened = _checkpoint(source, trust_code, base)
     if base and not opened.settings.has_base:
@@ -178,16 +185,19 @@ def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
     )
 
 
-def _published(source: str) -> Source:
+def _published(source: str, for_embeddings: bool) -> Source:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
     preprocessor = _published_preprocessor(source, settings, published.info, published.class_names)
     config, ends = {"model": {"pretrained": source}}, published.end_of_text
+    headless = for_embeddings and published.is_bare_backbone
 
     def weights(model: nn.Module) -> Mapping[str, np.ndarray]:
-        return published_weights(model, published, new_head=False)
+        found = published_weights(model, published, new_head=headless)
+        head = [(name, each) for name, each in model.named_parameters() if headless and name not in found]
+        return found | {name: np.zeros(each.shape, np.float32) for name, each in head}
 
-    return Source(source, published.info, preprocessor, settings, config, ends, weights)
+    return Source(source, published.info, preprocessor, settings, config, ends, weights, has_head=not headless)
 
 
 def _adapter(source: str, base: str | None) -> Source:

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
 import fastnn
 from fastnn import infer
+from fastnn.cli import cli
 from tests.zoo.originals import END, save_original
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -83,3 +85,16 @@ def test_an_image_classifier(kind, size):
     )
     for source in ("run", "out"):
         assert_same_answers(source, photos, model, model(**pixels).logits, tolerance=2e-3)
+
+
+def test_a_backbone_with_no_head_gives_embeddings_and_no_labels():
+    backbone = save_original("dinov2", Path("bare")).dinov2
+    backbone.save_pretrained("bare")
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8))
+    photo.save("photo.png")
+    refused = CliRunner().invoke(cli, ["predict", "bare", "photo.png"])
+    assert refused.exit_code and "it has no head" in refused.output
+    result = CliRunner().invoke(cli, ["predict", "bare", "photo.png", "--json", "--embeddings", "out.npy"])
+    assert json.loads(result.stdout) == {"input": "photo.png"}
+    states = backbone(**transformers.BitImageProcessorPil.from_pretrained("bare")(photo, return_tensors="pt"))[0]
+    np.testing.assert_allclose(np.load("out.npy"), torch.cat([states[:, 0], states[:, 1:].mean(1)], 1), atol=1e-4)

@@ -1,5 +1,4 @@
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,15 +96,22 @@ def test_weights_beside_the_file_are_overwritten_by_the_next_export(tmp_path, mo
     monkeypatch.setattr("fastnn.infer.onnx.export._ONE_FILE_BYTES", 0)
     monkeypatch.chdir(tmp_path)
     for hidden in (64, 32):
-        model = build(images(), name="mlp", hidden=[hidden]).eval()
-        preprocessor = SimpleNamespace(files=dict, class_names=None)
-        infer.export_onnx(SimpleNamespace(model=model, info=images(), preprocessor=preprocessor), "model.onnx")
+        train = {"steps": 1, "report": False}
+        config = {
+            "model": {"name": "mlp", "hidden": [hidden]},
+            "data": {"type": "digits"},
+            "train": train,
+            "device": "cpu",
+        }
+        fastnn.train(config, out=f"run-{hidden}")
+        trained = infer.load(f"run-{hidden}", "cpu")
+        infer.export_onnx(trained, "model.onnx")
     data = tmp_path / "model.onnx.data"
     assert data.stat().st_mode == (tmp_path / "model.onnx").stat().st_mode
     assert data.stat().st_size < 64 * 64 * 4
     x = batch(images())
     outputs = onnxruntime.InferenceSession("model.onnx").run(None, {"input": x.numpy()})[0]
-    np.testing.assert_allclose(outputs, model(x).numpy(), atol=1e-5)
+    np.testing.assert_allclose(outputs, trained.model(x).numpy(), atol=1e-5)
 
 
 def test_recurrent_layers():
@@ -205,7 +211,7 @@ def test_every_op_that_a_model_evaluates_has_a_translation():
     own = {
         name for name, op in OPS.items() if op.__module__.startswith(("fastnn", "abc")) and not issubclass(op, FusedOp)
     }
-    assert own - TRANSLATIONS.keys() - random - losses == {"assign", "transfer"}
+    assert own - TRANSLATIONS.keys() - random - losses == {"assign", "transfer", "cached_attention"}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
 from fastnn.errors import HostReadError, UserError
 from fastnn.files import atomic
-from fastnn.infer.onnx.graph import INPUT, Graph, Value
+from fastnn.infer.onnx.graph import INPUT, Axes, Graph, Value
 from fastnn.infer.onnx.ops import TRANSLATIONS
 from fastnn.infer.onnx.sizes import NotGeneralError, Varying, record
 from fastnn.infer.output import require_file_name
@@ -89,9 +89,9 @@ def to_onnx(model: nn.Module, info: DataInfo, graph: Graph) -> "ModelProto":
         for output, name in zip(node.outputs, [results] if isinstance(results, str) else results, strict=True):
             values[output] = Value(name, output.shape, output.dtype)
 
-    given = (x.dtype, ["batch", "length"] if free_length else ["batch", *info.input_shape])
+    given: Axes = ["batch", "length"] if free_length else ["batch", *info.input_shape]
     axes = [_AXIS_NAMES.get(size) if isinstance(size, Varying) else size for size in shape]
-    result = graph.model(given, value_of(program.outputs[0]), TASKS[info.task].exported_name, axes)
+    result = graph.model((x.dtype, given), value_of(program.outputs[0]), TASKS[info.task].exported_name, axes)
     result.producer_name, result.producer_version = "fastnn", fastnn.__version__
     return result
 

@@ -41,6 +41,12 @@ class Published:
         return self.family.head
 
     @property
+    def is_bare_backbone(self) -> bool:
+        """An image model that was published with no classifier."""
+        is_bare = self.config.get("num_classes") == 0 or self.config.get("architectures", [""])[0].endswith("Model")
+        return bool(self.image) and is_bare
+
+    @property
     def end_of_text(self) -> tuple[int, ...]:
         ids = self.config.beside("generation_config.json").get("eos_token_id", self.config.get("eos_token_id", []))
         return tuple(ids) if isinstance(ids, list) else (ids,)

@@ -67,7 +67,8 @@ def published_weights(
         if twin != name and not np.array_equal(weights[twin], weights.pop(name)):
             raise UserError(f"{twin} and {name} differ in {source}, but this model ties them: set `tied: false`", KEY)
     if missing := [name for name, tensor in own.items() if id(tensor) not in first and name not in head]:
-        mend = ": it has no head, so fine-tune it first" if missing[0].startswith(published.head) else ""
+        use = "fine-tune it first" + ", or use `predict --embeddings`" * published.is_bare_backbone
+        mend = f": it has no head, so {use}" if missing[0].startswith(published.head) else ""
         raise UserError(f"{source} has no weights for {_listed(missing)}{mend}", KEY)
     return weights
 
@@ -121,7 +122,7 @@ def _fit_head(weights: Weights, published: Published, outputs: int, classes: Seq
         values = weights.pop(name)
         if rows is not None:
             weights[name] = values[rows]
-    if rows is None:
+    if rows is None and (found or classes is not None):
         had = f"a head of {found} classes" if found else "no head"
         if found == outputs:
             had = f"a head for other classes ({_listed(published.class_names or [], 4)})"
