@@ -15,7 +15,8 @@ from fastnn.data.base import Dataset, Shard
 from fastnn.errors import UserError
 from fastnn.nn import Module
 from fastnn.step.compile import Compiled
-from fastnn.trainer.assemble import choose_compute, choose_device, data_task, fitted_task, make_model, resolve
+from fastnn.trainer.assemble import choose_compute, choose_device, make_model, resolve
+from fastnn.trainer.criterion import data_task, fitted_task
 from fastnn.trainer.memory import refuse_if_too_large
 from fastnn.trainer.settings import RunConfig
 from fastnn.trainer.supplies import Supplies

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from fastnn.commands._source import trust_code
 from fastnn.errors import WRONG_INPUT, RunError, UserError
 
 
@@ -12,7 +13,10 @@ from fastnn.errors import WRONG_INPUT, RunError, UserError
 @click.option("--grid", "grids", multiple=True, metavar="KEY=A,B,C", help="Values to try. Repeatable.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="By default runs/NAME-sweep.")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tuple[str, ...]) -> None:
+@trust_code
+def command(
+    source: str, grids: tuple[str, ...], out: Path | None, trust_code: bool, overrides: tuple[str, ...]
+) -> None:
     """Train every combination of some settings, and compare them.
 
     With data.folds and no data.fold, each is trained on every fold. Run again, it resumes what was interrupted and
@@ -25,7 +29,7 @@ def command(source: str, grids: tuple[str, ...], out: Path | None, overrides: tu
     log = logging.getLogger("fastnn")
     points = plan(source, grids, overrides)
     out = out or Path("runs", f"{points[0].config.name}-sweep")
-    outcome = sweep(points, out, debug=log.isEnabledFor(logging.DEBUG))
+    outcome = sweep(points, out, debug=log.isEnabledFor(logging.DEBUG), trust_code=trust_code)
     if outcome.signal:
         log.info("the sweep in %s is stopped; the same command goes on with it", out)
         sys.exit(128 + outcome.signal)

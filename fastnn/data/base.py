@@ -85,7 +85,7 @@ class Preprocessor(ABC):
 class Batches(ABC):
     """Batches of one fixed shape, gathered on the device, so that they can be part of a replayed graph.
 
-    The built-in tasks read the fields "input" and "target", and give any other to the model as a keyword argument.
+    The built-in tasks read the fields "input" and "target", and give the model any other that it has an argument for.
     """
 
     specs: Mapping[str, Spec]

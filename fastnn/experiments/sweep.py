@@ -33,12 +33,12 @@ class Outcome:
     signal: int | None = None  # what stopped the sweep
 
 
-def sweep(points: Sequence[Point], folder: Path, debug: bool = False) -> Outcome:
+def sweep(points: Sequence[Point], folder: Path, debug: bool = False, trust_code: bool = False) -> Outcome:
     if is_run(folder):
         raise UserError(f"{folder} holds a run, and a sweep needs a folder of its own: choose another with --out")
     (folder / "configs").mkdir(parents=True, exist_ok=True)
-    outcome = Outcome()
-    with locks.claim(folder / ".sweep.lock", f"the sweep in {folder}"), _Trainer(folder, debug) as trainer:
+    outcome, flags = Outcome(), ["--debug"] * debug + ["--trust-code"] * trust_code
+    with locks.claim(folder / ".sweep.lock", f"the sweep in {folder}"), _Trainer(folder, flags) as trainer:
         names = _claim_names(points, folder / "configs")
         for number, (name, point) in enumerate(zip(names, points, strict=True), start=1):
             place = f"[{number}/{len(names)}] {name}"
@@ -87,9 +87,9 @@ def _claim_names(points: Sequence[Point], configs: Path) -> list[str]:
 class _Trainer:
     """Starts `fastnn train`, and passes SIGINT and SIGTERM on to it, once each."""
 
-    def __init__(self, folder: Path, debug: bool) -> None:
+    def __init__(self, folder: Path, flags: list[str]) -> None:
         self.folder = folder
-        self.flags = ["--debug"] if debug else []
+        self.flags = flags
         self.lock = folder / ".run.lock"
         self.child: subprocess.Popen[bytes] | None = None
         self.signal: int | None = None

@@ -11,7 +11,8 @@ from fastnn.data.catalog import DataSettings
 from fastnn.errors import UserError
 from fastnn.nn import Module
 from fastnn.tasks.base import Evaluation, Task
-from fastnn.trainer.assemble import choose_compute, choose_device, data_task, fitted_task
+from fastnn.trainer.assemble import choose_compute, choose_device
+from fastnn.trainer.criterion import data_task, fitted_task
 from fastnn.trainer.evaluate import Evaluator
 from fastnn.trainer.overrides import check_eval
 from fastnn.trainer.settings import RunConfig

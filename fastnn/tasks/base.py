@@ -1,6 +1,7 @@
 """`Task`: all that differs between one kind of job and another. The trainer and the commands ask it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -79,7 +80,7 @@ class Task:
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """What is judged, predicted and exported."""
-        return model(batch["input"], **{name: each for name, each in batch.items() if name not in ("input", "target")})
+        return model(batch["input"], **{name: batch[name] for name in keyword_fields(model, batch)})
 
     name: ClassVar[str] = "custom"  # as in `DataInfo.task`
     outputs_are: ClassVar[str] = "outputs"  # what `DataInfo.outputs` counts
@@ -193,6 +194,15 @@ class Task:
     def decode(self, outputs: np.ndarray, sources: Sequence["str | Sample"], top: int) -> Iterator[Prediction]:
         """An answer for each row of `outputs`, which the model gave for `sources`."""
         return ({"output": row.tolist()} for row in outputs)
+
+
+def keyword_fields(model: nn.Module, fields: Iterable[str]) -> list[str]:
+    """Those of a batch's further fields that the model's `forward` has arguments for."""
+    if not (others := [name for name in fields if name not in ("input", "target")]):
+        return []
+    parameters = inspect.signature(type(model).forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return [name for name in others if takes_any or name in list(parameters)[2:]]
 
 
 def per_sample(values: Tensor) -> Tensor:

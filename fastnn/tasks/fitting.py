@@ -1,5 +1,6 @@
 """Whether a model gives what a task takes, found from shapes alone."""
 
+import logging
 from collections.abc import Mapping
 
 from fastnn import nn
@@ -11,12 +12,14 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import HostReadError, Key, UserError
 from fastnn.nn.objective import LossSettings
 from fastnn.ops.constructors import zeros
-from fastnn.tasks.base import Batch, Criterion, Losses, Task
+from fastnn.tasks.base import Batch, Criterion, Losses, Task, keyword_fields
 from fastnn.tasks.own import OwnCriterion
 from fastnn.tasks.supervised import Supervised
 from fastnn.zoo import ModelSettings
 from fastnn.zoo.loss_check import check_loss_fits_model
 from fastnn.zoo.shapes import SAMPLES, as_held, evaluating, symbolically
+
+logger = logging.getLogger("fastnn")
 
 
 def _symbolic_batch(model: nn.Module, specs: Mapping[str, Spec], samples: int | None = None) -> Batch:
@@ -44,7 +47,12 @@ def check_outputs(task: Task, model: nn.Module, settings: ModelSettings, specs: 
     check_loss_fits_model(settings, task.objective.name)
     key: Key = ("model", "layers", len(settings.layers) - 1) if settings.layers else ("model", "class")
     key = key if settings.name is None else ("model", "name")
-    others = "".join(f" and {name!r}" for name in specs if name not in ("input", "target"))
+    given = keyword_fields(model, specs)
+    if unused := [name for name in specs if name not in ("input", "target", *given)]:
+        logger.warning(
+            "The samples' %s go unused: the model's forward has no such argument.", ", ".join(map(repr, unused))
+        )
+    others = "".join(f" and {name!r}" for name in given)
     try:
         with own_code.blamed_on(settings.file, key, f"on samples of shape {task.info.input_shape}{others}"):
             outputs = dry_outputs(task, model, specs)

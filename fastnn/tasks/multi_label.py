@@ -87,7 +87,7 @@ class MultiLabel(Supervised):
         return Summary(values | metrics.mean_auc(aucs), details, thresholds)
 
     def _named(self, chosen: np.ndarray) -> list[str]:
-        return [self.class_names[number] for number in np.flatnonzero(chosen)]
+        return [self.class_names[number] for number in np.flatnonzero(chosen).tolist()]
 
     def describe(self, evaluation: Evaluation, dataset: Dataset) -> dict[str, Json]:
         scores, labels = self.probabilities(evaluation.columns["outputs"]), evaluation.columns["labels"] > 0.5

@@ -56,7 +56,7 @@ class _Caller(nn.Module):
 class OwnCriterion:
     def __init__(self, task: Task, model: nn.Module) -> None:
         self.task, self.title = task, type(task).__name__
-        self.file = Path(getattr(inspect.unwrap(type(task).loss), "__code__").co_filename)  # noqa: B009 - of any callable
+        self.file = Path(inspect.getfile(inspect.unwrap(type(task).loss)))
         self.defines_outputs = type(task).outputs is not Task.outputs and callable(task.outputs)
         self._caller = _Caller(task, model)
         recording.watch(self._caller)
@@ -83,7 +83,7 @@ class OwnCriterion:
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         with own_code.blamed_on(self.file, _KEY, f"in {self.title}.outputs"):
-            outputs = self.task.outputs(model, dict(batch)) if self.defines_outputs else model(batch["input"])
+            outputs = self.task.outputs(model, dict(batch)) if self.defines_outputs else Task().outputs(model, batch)
         if not isinstance(outputs, Tensor):
             kind = type(outputs).__name__
             raise UserError(
@@ -102,8 +102,9 @@ class OwnCriterion:
             raise UserError(f"{self.title}.loss returns {len(terms)} terms, and may log {MOST_LOGGED}", _KEY)
         terms = {name: self._for_each_sample(name, value, samples) for name, value in terms.items()}
         weight = terms["loss"].new_ones(samples)
-        if summed:
-            terms, weight = {name: value.sum() for name, value in terms.items()}, weight.sum()
+        if summed:  # the step expects a weight of 1 for each target, and scales fp16's gradients by that
+            targets = batch["target"].numel() // samples if "target" in batch else 1
+            terms, weight = {name: value.sum() * targets for name, value in terms.items()}, weight.sum() * targets
         return Losses(terms.pop("loss"), weight, terms)
 
     def _for_each_sample(self, name: object, value: object, samples: int) -> Tensor:

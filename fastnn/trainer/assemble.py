@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,34 +10,26 @@ import numpy as np
 from fastnn import cuda
 from fastnn.core import dtypes
 from fastnn.core.backend import Backend, get_backend
-from fastnn.core.op import Spec
 from fastnn.core.random import manual_seed
-from fastnn.core.tensor import Tensor
 from fastnn.data.base import Batches, Dataset
-from fastnn.data.resident import SampleDataset
 from fastnn.errors import ShapeError, UserError
 from fastnn.nn import Module
 from fastnn.optim import EMA, FusedOptimizer
 from fastnn.optim.settings import build_optimizer, rate_function
 from fastnn.step.options import Compute, choose_precision
-from fastnn.step.trace import Program
 from fastnn.step.train import TrainStep
-from fastnn.tasks import TASKS, Task, build_task
-from fastnn.tasks.base import Criterion
-from fastnn.tasks.distillation import Distillation
-from fastnn.tasks.fitting import check_outputs, with_own_loss
-from fastnn.tasks.own import MOST_LOGGED, build_own_task
+from fastnn.tasks import TASKS, Task
+from fastnn.tasks.own import MOST_LOGGED
+from fastnn.trainer.criterion import StepLoss, data_task, fitted_task, training_criterion, training_data
 from fastnn.trainer.earlier import EarlierRun
 from fastnn.trainer.memory import refuse_if_too_large
 from fastnn.trainer.overrides import warn_of_idle_keys
 from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
-from fastnn.trainer.source import Trained
 from fastnn.trainer.supplies import Supplies
 from fastnn.trainer.world import World
 from fastnn.zoo import build_model, resolve_model
 from fastnn.zoo.base_model import own_state
 from fastnn.zoo.placement import MisfitError, Placement
-from fastnn.zoo.shapes import symbolically
 
 logger = logging.getLogger("fastnn")
 
@@ -142,7 +134,7 @@ def assemble(
         warn_of_idle_keys(config, task.writes_text)
         if supplies.model is None:
             refuse_if_too_large(config, dataset.info, backend)
-        teacher = source and source.load(backend, compute, frozen=True, merged=True)
+        teacher = source.load(backend, compute, frozen=True, merged=True) if source else None
         manual_seed(config.seed)
         model = make_model(config, dataset, supplies, weights, Placement(backend, compute.half))
     world.adopt_leaders([*(each for each in model.parameters() if not each.in_base), *model.buffers()])
@@ -154,10 +146,10 @@ def assemble(
             "The run's %d steps end inside its warm-up of %d: lower schedule.warmup_steps.", total_steps, warmup
         )
 
-    batches = _training_data(config, dataset, task, backend, world)
+    batches = training_data(config, dataset, task, backend, world)
     try:
         task = fitted_task(task, config, model, batches.specs, supplies.task)
-        loss = _StepLoss(_training_criterion(config, dataset, task, teacher), model, batches.specs)
+        loss = StepLoss(training_criterion(config, dataset, task, teacher), model, batches.specs)
         optimizer = build_optimizer(
             config.optimizer, model.named_parameters(), lambda: loss.dry_run(batches.specs, backend)
         )
@@ -197,78 +189,21 @@ def make_model(
     placement: Placement | None = None,
 ) -> Module:
     """From a resolved config."""
-    earlier = supplies.earlier(config) if weights is None else None
+    earlier, start = supplies.earlier(config) if weights is None else None, None
+    if earlier:
+        start = functools.partial(earlier.weights, info=dataset.info, preprocessor=dataset.preprocessor)
     try:
         return build_model(
             config.model,
             dataset.info,
             weights=None if weights is None else lambda _: weights,
             placement=placement,
-            start=earlier and functools.partial(earlier.weights, info=dataset.info, preprocessor=dataset.preprocessor),
+            start=start,
             classes=dataset.preprocessor.class_names,
             made=supplies.model,
         )
     except MisfitError as error:
         raise UserError(f"the checkpoint is of another model: {error}", ("model",)) from None
-
-
-def data_task(config: RunConfig, dataset: Dataset) -> Task:
-    task = build_task(dataset.info, dataset.preprocessor, config.loss, config.train.threshold)
-    task.best_metric = config.train.best_metric
-    return task
-
-
-def fitted_task(task: Task, config: RunConfig, model: Module, specs: Mapping[str, Spec], own: Task | None) -> Task:
-    """The data's `task`, once the model is known to fit it, and with the user's own loss if there is one."""
-    if config.task is None:
-        check_outputs(task, model, config.model, specs)
-        return task
-    return with_own_loss(task, own or build_own_task(config.task, task.info), model, specs)
-
-
-def _training_data(config: RunConfig, dataset: Dataset, task: Task, backend: Backend, world: World) -> Batches:
-    arguments = backend, config.train.batch_size, config.seed, world.shard
-    if getattr(config.data, "balance", None) != "sampling":
-        return dataset.train_batches(*arguments)
-    assert isinstance(dataset, SampleDataset)
-    return dataset.weighted_batches(task.sampling_weights(_train_targets(dataset)), *arguments)
-
-
-def _train_targets(dataset: Dataset) -> np.ndarray:
-    if (targets := dataset.train_targets()) is None:
-        raise UserError("this data has no classes at hand to balance: remove it", ("data", "balance"))
-    return targets
-
-
-def _training_criterion(config: RunConfig, dataset: Dataset, task: Task, teacher: Trained | None) -> Criterion:
-    is_weighted = getattr(config.data, "balance", None) == "weights"
-    criterion = task.balanced(_train_targets(dataset)) if is_weighted else task.criterion
-    if config.distill and teacher:
-        return Distillation(config.distill, task, criterion, teacher.model, teacher.task())
-    return criterion
-
-
-class _StepLoss:
-    """A criterion as the step calls it: on a flat sequence of tensors, for a flat sequence of sums."""
-
-    def __init__(self, criterion: Criterion, model: Module, fields: Iterable[str]) -> None:
-        self.criterion, self.model, self.fields = criterion, model, list(fields)
-        self.logged: list[str] = []  # the further sums' names, from the first call on
-
-    def __call__(self, *batch: Tensor) -> list[Tensor]:
-        losses = self.criterion.losses(self.model, dict(zip(self.fields, batch, strict=True)), summed=True)
-        if self.logged and losses.logged.keys() != set(self.logged):
-            raise UserError(
-                f"the loss logged {self.logged}, then {[*losses.logged]}: keep them the same", ("task", "class")
-            )
-        self.logged[:] = self.logged or losses.logged
-        return [losses.loss, losses.weight, *(losses.logged[name] for name in self.logged)]
-
-    def dry_run(self, specs: Mapping[str, Spec], backend: Backend) -> Program:
-        batch = {name: Tensor(Spec(spec.shape, spec.dtype, backend)) for name, spec in specs.items()}
-        with symbolically(self.model) as recorder:
-            loss = self.criterion.losses(self.model, batch, summed=True).loss
-        return Program(list(batch.values()), recorder.nodes, [loss])
 
 
 def _check_division(config: RunConfig, world: World) -> None:

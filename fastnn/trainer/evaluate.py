@@ -146,7 +146,8 @@ class Evaluator:
     def _own_share(self, stopped: Callable[[], object]) -> tuple[np.ndarray, Columns] | None:
         """This rank's sample numbers, and their columns."""
         self.backend.write(self.key, np.zeros(2, np.int64))
-        samples, caught_up = [], None
+        samples: list[np.ndarray] = []
+        caught_up: Callable[[], object] | None = None
         with evaluating(self.model), np.errstate(all="ignore"):
             for step in range(len(self.batches)):
                 if stopped():

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,6 +39,7 @@ from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
+_COUNTED_MASKS = 512
 _MOST_WORKERS = 32  # by default
 _LEAST_SHOWN = 0.6  # of a photo: a square shows more of 3:2, and less of 16:9
 
@@ -211,8 +213,15 @@ class PhotoDataset(ArrayDataset):
             return None
         return picture(frame.pixels, self._photos.images)
 
-    def train_targets(self) -> np.ndarray | None:  # type: ignore[override]
-        return None if self._photos.images.legend else super().train_targets()
+    def train_targets(self) -> np.ndarray:
+        """Of masks, an even spread: enough to count each class's share of the pixels."""
+        if not self._photos.images.legend:
+            return super().train_targets()
+        files, frames, masks = self.splits["train"].inputs, self._photos.frames("val"), []
+        for row in files[:: -(-len(files) // _COUNTED_MASKS)]:
+            with suppress(UnreadableImageError):
+                masks.append(frames.load(row).mask)
+        return np.array(masks)
 
     def verify(self) -> None:
         self._photos.verify(self._rows)

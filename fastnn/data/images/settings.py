@@ -158,7 +158,7 @@ class ImageTableSettings(PhotoSettings, LabelledTableSettings):
     """The folder that those names start from. Default: the table's."""
 
 
-class ImageMasksSettings(PhotoSettings, SplitSettings):
+class ImageMasksSettings(PhotoSettings, SplitSettings, BalanceSettings):
     """Photos with a mask each, for segmentation. They are paired by the stems of their file names."""
 
     opener: ClassVar[str] = "fastnn.data.images.masks:open_image_masks"

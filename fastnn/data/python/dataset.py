@@ -12,7 +12,6 @@ from contextlib import closing
 import numpy as np
 
 from fastnn.config import own_code
-from fastnn.config.arguments import parameters_of
 from fastnn.core.backend import Array, Backend
 from fastnn.core.cpu import usable_cores
 from fastnn.core.op import Spec
@@ -54,13 +53,11 @@ def open_class(settings: PythonSettings, needs: ModelNeeds, seed: int, fitted: P
             own_code.construct(file, factory, {**(settings.model_extra or {}), "split": split}, KEY, shared), split
         )
 
-    if "split" not in parameters_of(factory) and not _takes_any(factory):
+    if not any(
+        each.name == "split" or each.kind is each.VAR_KEYWORD for each in inspect.signature(factory).parameters.values()
+    ):
         raise UserError(f'{settings.class_name} must take the argument `split`, "train" or "val"', ("data", "class"))
     return PythonDataset(settings, needs, fitted, {"train": make("train"), "val": make("val")}, make)
-
-
-def _takes_any(factory: type) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(factory).parameters.values())
 
 
 def open_objects(
@@ -130,7 +127,7 @@ class PythonDataset(SampleDataset):
         for split in ("train", "val"):
             for chunk in self._scan(split, self._load(split), whole=False):
                 for values in chunk.values() if repeats else ():
-                    digest.update(np.ascontiguousarray(values))
+                    digest.update(values.tobytes())
         return digest.hexdigest()
 
     def _repeats(self) -> bool:
@@ -167,24 +164,22 @@ class PythonDataset(SampleDataset):
         dtypes = {name: np.dtype(field.dtype) for name, field in layout.items()}
         if self.info.task in ON_CLASSES:
             dtypes["target"] = np.dtype(np.int64)
-        if (
-            source.arrays
-            and list(dtypes) == ["input", "target"]
-            and {each.name for each in dtypes.values()} <= {"float32", "int64"}
-        ):
-            samples = Samples(
-                *(source.arrays[name][source.rows].astype(each, copy=False) for name, each in dtypes.items())
+        is_plain = list(dtypes) == ["input", "target"] and {each.name for each in dtypes.values()} <= {
+            "float32",
+            "int64",
+        }
+        if source.arrays and is_plain:  # they live on the device
+            inputs, targets = (
+                source.arrays[name][source.rows].astype(each, copy=False) for name, each in dtypes.items()
             )
+            samples = Samples(inputs, targets)
             return RowBatches(backend, samples if split == "train" else samples.with_padding(), order)
         specs = {name: Spec((order.size, *field.shape), dtypes[name]) for name, field in layout.items()}
         return LoadedBatches(backend, Workers(self._load(split), 0 if source.arrays else self._workers), specs, order)
 
     def picture(self, split: Split, sample_id: int) -> np.ndarray | None:
-        if (
-            self.info.input_kind != "image"
-            or min(self.info.input_shape[::2]) > 4
-            or "input" not in self.preprocessor.layout
-        ):
+        field = self.preprocessor.layout.get("input")
+        if field is None or len(field.shape) != 3 or min(field.shape[0], field.shape[2]) > 4:
             return None
         image = self._load(split)([sample_id], fixed_seeds(np.array([sample_id])).tolist())["input"][0].astype(
             np.float32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -39,7 +40,9 @@ class PythonPreprocessor(Preprocessor):
             for is_wrong, problem in self._faults(name, values):
                 if is_wrong.any():
                     where = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
-                    raise UserError(f"{name!r} of {source.place(ids[where[0]])} holds {values[where]}, {problem}", KEY)
+                    raise UserError(
+                        f"{name!r} of {source.place(ids[int(where[0])])} holds {values[where]}, {problem}", KEY
+                    )
         return fields
 
     def _faults(self, name: str, values: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
@@ -90,7 +93,7 @@ class PythonPreprocessor(Preprocessor):
         try:
             loaded = np.load(name)
             arrays = {first: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError) as error:
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"{name} is no NumPy file. The model was trained on a Python class, so give it a .npy file of inputs "
                 f"that are prepared as the class's __getitem__ does: {wanted}"
