@@ -82,7 +82,10 @@ class OwnCriterion:
                 tensor.array = tensor.to(device).array
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        with own_code.blamed_on(self.file, _KEY, f"in {self.title}.outputs"):
+        doing = (
+            f"in {self.title}.outputs" if self.defines_outputs else f"as {self.title} defines no outputs(model, batch)"
+        )
+        with own_code.blamed_on(self.file, _KEY, doing):
             outputs = self.task.outputs(model, dict(batch)) if self.defines_outputs else Task().outputs(model, batch)
         if not isinstance(outputs, Tensor):
             kind = type(outputs).__name__

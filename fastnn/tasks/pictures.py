@@ -6,6 +6,9 @@ import io
 
 import numpy as np
 
+from fastnn.data.base import Preprocessor
+from fastnn.data.images.preprocessor import ImagePreprocessor
+
 _THUMBNAIL = (128, 128)
 _GOLDEN = 0.618034  # of a turn between one class's hue and the next, which keeps any number of them apart
 
@@ -22,11 +25,14 @@ def png(picture: np.ndarray | None) -> str | None:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def as_pictures(images: np.ndarray) -> np.ndarray:
-    """A model's (N, C, H, W) inputs as uint8 (N, H, W, C). Stretching each channel undoes its normalisation."""
+def as_pictures(images: np.ndarray, preprocessor: Preprocessor) -> np.ndarray:
+    """A model's (N, C, H, W) inputs as uint8 (N, H, W, C), with their normalisation undone where it is known."""
     images = images.transpose(0, 2, 3, 1).astype(np.float32)
-    low, high = images.min((0, 1, 2)), images.max((0, 1, 2))
-    return np.rint((images - low) * (255 / np.where(high > low, high - low, 1))).astype(np.uint8)
+    if isinstance(preprocessor, ImagePreprocessor) and preprocessor.full_scale == 255:
+        shares = images * preprocessor.std + preprocessor.mean
+    else:
+        shares = (images - images.min()) / (np.ptp(images) or 1)
+    return np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
 
 
 def class_colours(classes: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from fastnn.trainer.assemble import TrainSetup
 logger = logging.getLogger("fastnn")
 
 _SHOWN_OF_A_BATCH = 16
+_MOST_CHANNELS = 16  # more are the rows of an image that has its channels last
 _FIRST_SECONDS, _EVERY_SECONDS = 10.0, 30.0
 
 
@@ -39,18 +40,15 @@ class Describer:
     def _last_batch(self, step: int) -> list[Json]:
         """The images that the model has just trained on."""
         setup, batches = self.setup, self.setup.batches
-        if (
-            setup.dataset.info.input_kind != "image"
-            or "input" not in batches.specs
-            or batches.specs["input"].shape[1] > 16
-        ):
+        images = batches.specs.get("input")
+        if images is None or images.ndim != 4 or images.shape[1] > _MOST_CHANNELS:
             return []
         if step == self._first_step:
             batches.prepare(step - 1)
         key = setup.backend.upload(np.array([setup.config.seed, step - 1], np.int64))
-        with no_grad(), random.keyed(setup.backend, key, samples=batches.specs["input"].shape[0]):
+        with no_grad(), random.keyed(setup.backend, key, samples=images.shape[0]):
             batch = {name: each[:_SHOWN_OF_A_BATCH].numpy() for name, each in batches.batch(key).items()}
-        pictures = as_pictures(batch["input"])
+        pictures = as_pictures(batch["input"], setup.dataset.preprocessor)
         return list(map(setup.task.show_sample, pictures, batch.get("target", pictures)))
 
 

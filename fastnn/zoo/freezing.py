@@ -7,6 +7,7 @@ from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
 from fastnn.optim.patterns import matching
 from fastnn.zoo.head import head_parameters
+from fastnn.zoo.lora import head_layers
 from fastnn.zoo.settings import ModelSettings
 
 logger = logging.getLogger("fastnn")
@@ -26,13 +27,14 @@ def freeze(model: nn.Module, settings: ModelSettings, info: DataInfo, fresh: set
         head = head_parameters(model, info) if settings.pretrained or settings.pretrained_run else []
         if not head:
             raise UserError("every parameter is frozen, so there is nothing to train", _KEY)
+        if settings.pretrained:  # a published family's head may have layers before the last
+            head += [
+                each for name in head_layers(model, from_zoo=True) for each in model.get_submodule(name).parameters()
+            ]
         for parameter in head:
             parameter.requires_grad_(True)
-    if stuck := [
-        name
-        for name, each in named.items()
-        if each in fresh and each.ndim > 1 and not each.requires_grad and name in frozen
-    ]:
+    random = [name for name, each in named.items() if each in fresh and each.ndim > 1]
+    if stuck := [name for name in random if name in frozen and not named[name].requires_grad]:
         raise UserError(f"{stuck[0]} is not pretrained, and would stay random: leave it out of the patterns", _KEY)
     _freeze_statistics(model, settings.freeze_statistics)
 

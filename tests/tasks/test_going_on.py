@@ -14,8 +14,11 @@ from fastnn.errors import UserError
 from fastnn.trainer.assemble import assemble
 from fastnn.trainer.settings import RunConfig
 from tests.infer.test_commands import rows, run
+from tests.manual.samples import photo
 from tests.tasks.support import blobs, config_of, saved, train
 from tests.trainer import support
+from tests.zoo.originals import save_original
+from tests.zoo.test_published import edit_config
 
 X, Y = blobs(3)
 NAMES = np.array(["ant", "bee", "cat"])
@@ -137,3 +140,17 @@ def test_paths_images_and_arrays_get_the_same_answers_in_order(tmp_path):
         1,
         1,
     ]
+
+
+def test_a_published_head_is_matched_to_the_folders_by_name(tmp_path):
+    original = save_original("vit", tmp_path / "vit").classifier.weight.numpy()
+    edit_config(tmp_path / "vit", id2label={0: "light", 1: "dark", 2: "grey"})
+    for name in ("dark", "grey", "light"):
+        for number in range(4):
+            photo(tmp_path / "photos" / name / f"{name}{number}.png")
+    data, model = {"type": "image_folder", "path": str(tmp_path / "photos")}, {"pretrained": str(tmp_path / "vit")}
+    np.testing.assert_array_equal(set_up(data, model).model.head.weight.numpy(), original[[1, 2, 0]])
+    (tmp_path / "photos/grey").rename(tmp_path / "photos/red")
+    probed = set_up(data, model | {"freeze": ["*"]}).model
+    assert [name for name, each in probed.named_parameters() if each.requires_grad] == ["head.weight", "head.bias"]
+    assert not np.isin(probed.head.weight.numpy(), original).any()

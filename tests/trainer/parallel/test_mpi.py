@@ -16,6 +16,8 @@ import pytest
 from fastnn.errors import UserError
 from fastnn.trainer.checkpoint import list_checkpoints, read_checkpoint
 from fastnn.trainer.parallel.launch import launched
+from tests.tasks.support import config_of
+from tests.tasks.test_own import own_data
 from tests.trainer.support import (
     CNN,
     ENDLESS,
@@ -177,3 +179,19 @@ def test_two_ranks_share_one_gpu(tmp_path, run, launch):
     assert "2 ranks share 1 GPU" in errors
     np.testing.assert_allclose(losses(run), losses(alone), rtol=1e-4)
     assert summary(run)["val_loss"] == pytest.approx(summary(alone)["val_loss"], rel=1e-4)
+
+
+def test_ranks_log_an_own_tasks_terms_and_metrics_on_own_data_as_one_process_does(tmp_path, launch):
+    (tmp_path / "task.py").write_text(
+        "import fastnn, fastnn.nn.functional as F\n"
+        "class Twice(fastnn.Task):\n"
+        "    def loss(self, model, batch):\n"
+        "        errors = F.cross_entropy(model(batch['input']), batch['target'], reduction='none')\n"
+        "        return {'loss': errors, 'twice': 2 * errors}\n"
+    )
+    task = {"file": str(tmp_path / "task.py"), "class": "Twice"}
+    config = config_of(own_data(tmp_path, noise=1.0, workers=1, balance="sampling"), task=task)
+    train(tmp_path / "one", None, config)
+    succeed(launch(2, "--config", saved_as_yaml(tmp_path, config), "--out", tmp_path / "two"))
+    assert {"twice", "auc", "macro_f1"} <= rows(tmp_path / "two", "val")[0].keys()
+    assert_rows_close(rows(tmp_path / "two"), rows(tmp_path / "one"), rel=1e-4)
