@@ -101,7 +101,8 @@ class Attention(Op):
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         grad_q, grad_k, grad_v = (heads_inside(g, spec.shape) for spec in ctx.inputs[:3])
         grad_mask = _room_for_mask_gradient(ctx, 3, g)
-        attend_backward(g, *ctx.saved, out=Gradients(grad_q, grad_k, grad_v, grad_mask))
+        q, k, v, scoring, kept = ctx.saved
+        attend_backward(g, q, k, v, scoring, kept, out=Gradients(grad_q, grad_k, grad_v, grad_mask))
         return grad_q, grad_k, grad_v, None if grad_mask is None else grad_mask.reshape(ctx.inputs[3].shape)
 
     @classmethod

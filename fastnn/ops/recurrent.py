@@ -60,8 +60,8 @@ def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> Non
             own = out.hidden[step] @ transposed
             if bias is not None:
                 own += bias
-            shares = (_by_gate(each, op.gates) for each in (given[step], own))
-            after = op.advance(*shares, out.kept[step].swapaxes(0, 1), *(state[step] for state in states))
+            shares = [_by_gate(each, op.gates) for each in (given[step], own)]
+            after = op.advance(shares[0], shares[1], out.kept[step].swapaxes(0, 1), *(state[step] for state in states))
             for state, value in zip(states, after, strict=True):
                 state[step + 1] = value if active is None else np.where(active[step, :, None], value, state[step])
 
@@ -107,7 +107,7 @@ class Recurrent(Op):
     gates: ClassVar[int]
     kept: ClassVar[int]
 
-    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
         raise NotImplementedError
 
     def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
@@ -124,8 +124,8 @@ class Recurrent(Op):
             wanted = (gates.shape[1], width)
             self.require(start.shape == wanted, f"a first state must have shape {wanted}, not {start.shape}")
         if active is not None:
-            wanted = gates.shape[:2]
-            self.require((active.shape, active.dtype) == (wanted, dtypes.boolean), f"active must be {wanted} booleans")
+            steps = gates.shape[:2]
+            self.require((active.shape, active.dtype) == (steps, dtypes.boolean), f"active must be {steps} booleans")
         return Spec((*gates.shape[:2], width), gates.dtype)
 
     def _scan(self, ctx: Context, given: Array, recurrence: Recurrence, start: States) -> Trace:
@@ -161,11 +161,11 @@ class Lstm(Recurrent):
     float32_inputs = (3,)
     differentiable_outputs = 2
 
-    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
         own += given
         kept[:2], kept[2], kept[3] = _sigmoid(own[:2]), np.tanh(own[2]), _sigmoid(own[3])
         admit, keep, fresh, show = kept
-        cell = keep * cell + admit * fresh
+        cell = keep * states[1] + admit * fresh
         return [show * np.tanh(cell), cell]
 
     def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
@@ -212,11 +212,11 @@ class Gru(Recurrent):
     name = "gru"
     gates, kept = 3, 4
 
-    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
         kept[:2], kept[3] = _sigmoid(given[:2] + own[:2]), own[2]
         reset, keep, fresh, recalled = kept
         np.tanh(given[2] + reset * recalled, out=fresh)
-        return [fresh + keep * (hidden - fresh)]
+        return [fresh + keep * (states[0] - fresh)]
 
     def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
         (reset, keep, fresh, recalled), (g, own, given) = kept, gradients
@@ -256,7 +256,7 @@ class Rnn(Recurrent):
     gates, kept = 1, 1
     relu: bool = False
 
-    def advance(self, given: Array, own: Array, kept: Array, hidden: Array, cell: Array = None) -> list[Array]:
+    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
         kept[...] = np.maximum(given + own, 0) if self.relu else np.tanh(given + own)
         return [kept[0]]
 
