@@ -35,6 +35,7 @@ def command(
         click.echo(json.dumps({**found.metrics, "split": split, "samples": len(found.samples), **found.details}))
         return
     click.echo("\n".join(f"{name} {value:.6g}" for name, value in found.metrics.items()))
+    click.echo(f"samples {len(found.samples)}")
     if per_class and isinstance(scores := found.details.get("per_class") or found.details.get("per_target"), dict):
         rows = [[name, *(f"{value:.6g}" for value in row.values())] for name, row in scores.items()]
         click.echo("\n" + aligned([["", *next(iter(scores.values()))], *rows], right=range(1, len(rows[0]))))

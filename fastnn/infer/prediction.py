@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from fastnn.trainer.source import Trained
 
 Input: TypeAlias = "str | os.PathLike[str] | Sample"
 Cell = str | float
+_SINGULAR = {"probabilities": "probability", "values": "value", "shares": "share"}
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")  # to a spreadsheet; a signed number is not one
 
 
@@ -111,21 +112,19 @@ def _in_memory(sample: object) -> Sample:
 def cells(prediction: Prediction) -> dict[str, Cell]:
     """As one flat row: `label`, `probability`, `label_2`, and so on; and a column for each name of a mapping."""
     row: dict[str, Cell] = {}
-    replaced = {"value"} if "values" in prediction else {"label", "probability"} if "top" in prediction else ()
     for key, value in prediction.items():
-        if key in replaced or isinstance(value, np.ndarray):
+        if key == "value" and "values" in prediction:
             continue
-        if isinstance(value, Mapping):
-            prefix = {"probabilities": "probability", "values": "value", "shares": "share"}[key]
-            row |= {f"{prefix}_{name}": each for name, each in value.items()}  # type: ignore[misc]
-        elif key == "labels":
-            row[key] = "; ".join(value)  # type: ignore[arg-type]
+        if isinstance(value, str | int | float):
+            row[key] = value
+        elif isinstance(value, Mapping):
+            row |= {f"{_SINGULAR.get(key, key)}_{name}": cast(Cell, each) for name, each in value.items()}
+        elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+            row[key] = "; ".join(value)
         elif isinstance(value, list):
-            answers = value if key == "top" else [{key: each} for each in np.ravel(value).tolist()]
-            for place, answer in enumerate(answers, 1):
-                row |= {name if place == 1 else f"{name}_{place}": each for name, each in answer.items()}
-        else:
-            row[key] = value  # type: ignore[assignment]
+            for place, each in enumerate(np.ravel(value).tolist(), 1):
+                named = each if isinstance(each, Mapping) else {key: each}
+                row |= {name if place == 1 else f"{name}_{place}": cell for name, cell in named.items()}
     return row
 
 

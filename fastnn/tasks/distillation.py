@@ -53,6 +53,8 @@ class Distillation:
         }
         if not fits[self.task.info.input_kind]:
             raise UserError(f"the teacher takes samples of shape {theirs}, and this data's have {own}", _KEY)
+        if self.task.info.input_kind == "features" and _scaling(self.task) != _scaling(self.teachers_task):
+            raise UserError("the teacher's inputs are other columns than this model's, or are scaled otherwise", _KEY)
         first, second = (each.preprocessor.tokenizer for each in (self.task, self.teachers_task))
         if first and second and (first.size != second.size or _spelled(first) != _spelled(second)):
             raise UserError("the teacher has another tokenizer: leave data.tokenizer out, to use its own", _KEY)
@@ -127,6 +129,11 @@ class Distillation:
         if summed:
             hard, soft, weight = hard.sum(), soft.sum(), weight.sum()
         return Losses((1 - share) * hard + share * soft, weight, {"target_loss": hard, "teacher_loss": soft})
+
+
+def _scaling(task: Task) -> list[object]:
+    """How a table's or an array's features are made."""
+    return [list(getattr(task.preprocessor, name, ())) for name in ("columns", "mean", "std")]
 
 
 def _spelled(tokenizer: Tokenizer) -> list[str]:

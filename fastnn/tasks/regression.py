@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fastnn import nn
+from fastnn.core import dtypes
 from fastnn.core.backend import Shape
 from fastnn.core.op import Spec
-from fastnn.core.tensor import Tensor
+from fastnn.core.tensor import Tensor, tensor
 from fastnn.data.base import DataInfo, Dataset, Preprocessor, Sample
 from fastnn.errors import UserError
 from fastnn.nn.functional.loss import widened
@@ -16,6 +17,7 @@ from fastnn.tasks import metrics
 from fastnn.tasks.base import Batch, Columns, Evaluation, Json, Losses, Prediction, Summary, Threshold
 from fastnn.tasks.supervised import Supervised
 
+_MOST_KEPT = 1024  # of a sample's targets; of more, as in an image, only the errors' sums are kept
 _MOST_NAMED = 32  # targets, in `eval --json`
 _MOST_DRAWN, _MOST_POINTS = 6, 1000
 
@@ -29,7 +31,7 @@ class Regression(Supervised):
     def bind(self, info: DataInfo, preprocessor: Preprocessor, loss: LossSettings, threshold: Threshold) -> None:
         super().bind(info, preprocessor, loss, threshold)
         if self.objective.loss.regression != "raw":  # or the outputs are not in the targets' units
-            self.metrics = ("mae", "rmse", "r2")
+            self.metrics = ("mae", "rmse", "r2") if info.outputs <= _MOST_KEPT else ("mae", "rmse")
         elif not np.array_equal(self.in_own_units(probe := np.ones((2, info.outputs)) * [[0], [1]]), probe):
             raise UserError(
                 f"{self.objective.name} needs the targets as they are: set data.standardize_targets to false",
@@ -53,13 +55,23 @@ class Regression(Supervised):
         return (widened(outputs) - widened(teachers).reshape(outputs.shape)).square()
 
     def observe(self, model: nn.Module, batch: Batch, losses: Losses) -> Batch:
-        return (
-            {"outputs": self.judged_outputs(model, batch, losses), "targets": batch["target"]} if self.metrics else {}
-        )
+        if not self.metrics:
+            return {}
+        outputs, targets = self.judged_outputs(model, batch, losses), batch["target"]
+        if "r2" in self.metrics:
+            return {"outputs": outputs, "targets": targets}
+        zero, one = self.in_own_units(np.ones((2, self.info.outputs)) * [[0], [1]])
+        errors = (outputs.float() - targets.float()).flatten(1) * tensor(one - zero, dtypes.float32, outputs.device)
+        return {"absolute": errors.abs().sum(1), "squared": errors.square().sum(1)}
 
     def summarize(self, columns: Columns) -> Summary:
         if not self.metrics:
             return Summary()
+        if "outputs" not in columns:
+            absolute, squared = (
+                columns[name].mean(dtype=np.float64) / self.info.outputs for name in ("absolute", "squared")
+            )
+            return Summary({"mae": float(absolute), "rmse": float(np.sqrt(squared))})
         each = metrics.regression_scores(self.in_own_units(columns["targets"]), self.in_own_units(columns["outputs"]))
         values = {"mae": each["mae"].mean(), "rmse": np.sqrt(np.square(each["rmse"]).mean()), "r2": each["r2"].mean()}
         details: dict[str, Json] = {}
@@ -68,7 +80,7 @@ class Regression(Supervised):
         return Summary({name: float(value) for name, value in values.items()}, details)
 
     def describe(self, evaluation: Evaluation, dataset: Dataset) -> dict[str, Json]:
-        if not self.metrics:
+        if "outputs" not in evaluation.columns:
             return super().describe(evaluation, dataset)
         targets, guesses = (
             self.in_own_units(evaluation.columns[name])[:, :_MOST_DRAWN] for name in ("targets", "outputs")

@@ -134,6 +134,8 @@ def assemble(
         warn_of_idle_keys(config, task.writes_text)
         if supplies.model is None:
             refuse_if_too_large(config, dataset.info, backend)
+        if config.distill and source:  # a run's best checkpoint may be another one by the time that this resumes
+            config = config.model_copy(update={"distill": config.distill.model_copy(update={"teacher": source.place})})
         teacher = source.load(backend, compute, frozen=True, merged=True) if source else None
         manual_seed(config.seed)
         model = make_model(config, dataset, supplies, weights, Placement(backend, compute.half))

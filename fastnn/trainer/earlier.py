@@ -93,9 +93,16 @@ class EarlierRun:
             elif rows != list(range(len(weights[name]))) and preprocessor.class_names:
                 weights[name] = weights[name][rows]
         for name, values in weights.items():
-            if values.shape != own[name].shape:
+            shape = own[name].shape
+            if (
+                shape[:1] == (info.vocabulary,)
+                and values.shape[1:] == shape[1:]
+                and len(values) == self.checkpoint.info.vocabulary < shape[0]
+            ):
+                weights[name] = np.concatenate([values, own[name].numpy()[len(values) :]])  # such as an id for padding
+            elif values.shape != shape:
                 raise UserError(
-                    f"{name} has shape {values.shape} in {self.folder} and {own[name].shape} in this model: keep that "
+                    f"{name} has shape {values.shape} in {self.folder} and {shape} in this model: keep that "
                     "run's sizes, and give inputs like its own",
                     _KEY,
                 )
@@ -119,16 +126,12 @@ class EarlierRun:
 
 
 def _resized(entry: object, before: int, after: int) -> object:
-    """A layer whose size is given by name, or as its first argument."""
+    """An entry of a `layers` list, with `after` outputs if it had `before`."""
     if not isinstance(entry, dict):
         return entry
     return {
-        name: {key: after if key.startswith("out_") and size == before else size for key, size in given.items()}
-        if isinstance(given, dict)
-        else after
-        if given == before
-        else given
-        for name, given in entry.items()
+        key: after if key in ("out_features", "out_channels") and value == before else _resized(value, before, after)
+        for key, value in entry.items()
     }
 
 

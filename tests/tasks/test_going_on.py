@@ -154,3 +154,19 @@ def test_a_published_head_is_matched_to_the_folders_by_name(tmp_path):
     probed = set_up(data, model | {"freeze": ["*"]}).model
     assert [name for name, each in probed.named_parameters() if each.requires_grad] == ["head.weight", "head.bias"]
     assert not np.isin(probed.head.weight.numpy(), original).any()
+
+
+def test_a_language_model_is_a_teacher_and_the_start_of_a_classifier(tmp_path):
+    config = support.text_config(tmp_path)
+    first = fastnn.train(config, out=tmp_path / "first").folder
+    (tmp_path / "sums.csv").write_text("sum,even\n" + "".join(f"{n} and 1,{n % 2}\n" for n in range(20)))
+    table = {"type": "csv", "path": str(tmp_path / "sums.csv"), "text": "sum", "target": "even"}
+    setup, before = set_up(table, {"pretrained": str(first)}), infer.load(first)
+    assert setup.dataset.preprocessor.tokenizer.encode("1 and") == before.preprocessor.tokenizer.encode("1 and")
+    own, theirs = setup.model.state_dict(), before.model.state_dict()
+    for name in ("wte.weight", "h.0.attn.c_attn.weight"):  # the first has one more row, for padding
+        np.testing.assert_array_equal(own[name].numpy()[: len(theirs[name])], theirs[name].numpy())
+
+    itself = {"model": {"pretrained": str(first), "dropout": 0}, "distill": {"teacher": str(first)}}
+    rows = support.rows(fastnn.train(config | itself, out=tmp_path / "second").folder, "train")
+    assert rows[0]["teacher_loss"] == pytest.approx(0, abs=1e-6) and rows[-1]["teacher_loss"] > 1e-6

@@ -243,3 +243,22 @@ class Net(nn.Linear):
 """
     path = support.saved_as_yaml(tmp_path, config_of(saved(tmp_path, X, Y), support.own_model(tmp_path, source)))
     assert "no_such_method" in run("check", "--config", path, status=2)
+
+
+def test_masks_with_255_need_a_word_on_what_it_means(tmp_path):
+    images, masks = X.reshape(-1, 1, 2, 3), np.where(X > 2, 255, X > 0).astype(np.uint8).reshape(-1, 2, 3)
+    with pytest.raises(UserError, match=r"data\.ignore_index=255"):
+        with_objects(tmp_path / "no", data=(images, masks), model=nn.Conv2d(1, 2, 1))
+    overrides = {"data.ignore_index": 255, "data.balance": "weights"}
+    result = with_objects(tmp_path / "run", data=(images, masks), model=nn.Conv2d(1, 2, 1), overrides=overrides)
+    found = infer.evaluation(result.folder, model=nn.Conv2d(1, 2, 1), data=(images, masks))
+    assert [each["support"] for each in found.details["per_class"].values()] == [np.sum(masks == n) for n in (0, 1)]
+
+
+def test_an_image_as_the_target_is_judged_without_being_kept(tmp_path):
+    images, model = np.random.default_rng(0).normal(size=(9, 1, 40, 40)), nn.Conv2d(1, 1, 1)
+    result = with_objects(tmp_path / "run", data=(images, 2 * images), model=model)
+    misses = model(fastnn.tensor(images, fastnn.float32)).numpy() - 2 * images
+    assert (result.metrics["mae"], result.metrics["rmse"] ** 2) == pytest.approx(
+        (abs(misses).mean(), (misses**2).mean()), rel=1e-5
+    )

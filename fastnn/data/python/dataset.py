@@ -46,7 +46,10 @@ def open_class(settings: PythonSettings, needs: ModelNeeds, seed: int, fitted: P
             ("data", "class"),
         )
     factory = own_code.find_class(file, settings.class_name, object, KEY)
-    shared = {name: getattr(settings, name) for name in settings.given(("task", "classes", "vocab_size", "workers"))}
+    shared = {
+        name: getattr(settings, name)
+        for name in settings.given(("task", "classes", "ignore_index", "vocab_size", "workers"))
+    }
 
     def make(split: Split) -> Source:
         return Source(
@@ -154,10 +157,10 @@ class PythonDataset(SampleDataset):
             deque(self._scan(split, self._load(split), whole=True), maxlen=0)
 
     def train_targets(self) -> np.ndarray | None:
-        if self.info.task not in ("classification", "multi_label"):
+        if "target" not in self.preprocessor.layout:
             return None
-        targets = np.concatenate([chunk["target"] for chunk in self._scan("train", self._load("train"), whole=True)])
-        return targets.astype(np.int64) if self.info.task == "classification" else targets
+        whole = self.info.task != "segmentation"  # some masks are enough to count each class's share of the pixels
+        return np.concatenate([chunk["target"] for chunk in self._scan("train", self._load("train"), whole)])
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         source, layout = self._sources[split], self.preprocessor.layout
@@ -169,10 +172,9 @@ class PythonDataset(SampleDataset):
             "int64",
         }
         if source.arrays and is_plain:  # they live on the device
-            inputs, targets = (
-                source.arrays[name][source.rows].astype(each, copy=False) for name, each in dtypes.items()
-            )
-            samples = Samples(inputs, targets)
+            ids = list(range(len(source)))
+            fields = self._load(split)(ids, ids)
+            samples = Samples(fields["input"], fields["target"])
             return RowBatches(backend, samples if split == "train" else samples.with_padding(), order)
         specs = {name: Spec((order.size, *field.shape), dtypes[name]) for name, field in layout.items()}
         return LoadedBatches(backend, Workers(self._load(split), 0 if source.arrays else self._workers), specs, order)

@@ -23,19 +23,23 @@ class PythonPreprocessor(Preprocessor):
     layout: Layout
     info: DataInfo
     class_names: Sequence[str] | None = None
+    ignore_index: int = IGNORED
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> PythonPreprocessor:
         layout = {name: Field(tuple(shape), dtype) for name, (shape, dtype) in values["layout"].items()}
         info = DataInfo(**values["info"] | {"input_shape": tuple(values["info"]["input_shape"])})
-        return cls(layout, info, values["class_names"])
+        return cls(layout, info, values["class_names"], values["ignore_index"])
 
     def files(self) -> dict[str, bytes]:
         return stored.files("python", **asdict(self))
 
     def checked(self, source: Source, ids: Sequence[int], seeds: Sequence[int]) -> Fields:
         """Those samples, if the task can take them."""
-        fields = source.load(ids, seeds, self.layout)
+        fields = dict(source.load(ids, seeds, self.layout))
+        if self.info.task in ON_CLASSES:
+            targets = fields["target"].astype(np.int64, copy=False)
+            fields["target"] = np.where(targets == self.ignore_index, IGNORED, targets)
         for name, values in fields.items():
             for is_wrong, problem in self._faults(name, values):
                 if is_wrong.any():
@@ -55,9 +59,7 @@ class PythonPreprocessor(Preprocessor):
             )
             yield (values < 0) | (values >= info.vocabulary), problem
         if name == "target" and info.task in ON_CLASSES:
-            problem = (
-                f"and classes run from 0 to {info.outputs - 1}, or {IGNORED} to ignore: mend it, or set data.classes"
-            )
+            problem = f"and classes run from 0 to {info.outputs - 1}: mend it, or set data.classes or data.ignore_index"
             yield ((values < 0) & (values != IGNORED)) | (values >= info.outputs), problem
         if name == "target" and info.task == "multi_label":
             yield (values < 0) | (values > 1), "and a label is 0 or 1: mend it, or set data.task=regression"

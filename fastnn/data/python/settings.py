@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from fastnn.config.base import ConfigPath
+from fastnn.data.base import IGNORED
 from fastnn.data.settings import BalanceSettings, DataType
 
 
@@ -26,6 +27,8 @@ class PythonSettings(DataType, BalanceSettings):
     """`auto` goes by the targets' shape and type."""
     classes: PositiveInt | tuple[str, ...] | None = None
     """Their names or their number. Default: the data set's `classes`, else found by reading every sample."""
+    ignore_index: int = IGNORED
+    """A class target of this value does not count."""
     vocab_size: PositiveInt | None = None
     """For inputs that are token ids. Default: the data set's `vocab_size`, else found by reading every sample."""
     workers: NonNegativeInt | None = None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Literal
 
 import numpy as np
@@ -39,7 +39,9 @@ def survey(
     if inputs.dtype == "int64" and len(inputs.shape) == 1 and "input" in layout:
         kind, vocabulary = "tokens", settings.vocab_size or getattr(train.data, "vocab_size", None)
         fields = ["input", "target"] if task == "language_model" else ["input"]
-        vocabulary = vocabulary or 1 + max(_range(scan(split, True), *fields)[1] for split in ("train", "val"))
+        vocabulary = vocabulary or 1 + max(
+            _range(scan(split, True), fields, settings.ignore_index)[1] for split in ("train", "val")
+        )
 
     classes = settings.classes or getattr(train.data, "classes", None)
     names = [str(each) for each in classes] if isinstance(classes, Sized) and isinstance(classes, Iterable) else None
@@ -47,10 +49,14 @@ def survey(
     if task == "language_model":
         names, outputs = None, vocabulary or 0
     elif task in ON_CLASSES and not outputs:
-        low, high = _range(scan("train", True), "target")
+        low, high = _range(scan("train", True), ["target"], settings.ignore_index)
         outputs = max(high + 1, 2)
         if needs.any_targets and settings.task == "auto" and (low < 0 or outputs > labels.MAX_CLASSES):
             task, outputs = "custom", 1
+        elif task == "segmentation" and high == 255:
+            raise UserError(
+                "masks hold 255: set data.ignore_index=255, or data.classes=256 if it is a class", ("data",)
+            )
         elif outputs > labels.MAX_CLASSES:
             raise UserError(f"the targets reach {high:,}, too many for classes: set data.task=regression", _TASK)
         elif settings.task == "auto" and outputs > 20:
@@ -61,7 +67,9 @@ def survey(
             raise UserError(f"{len(names)} classes are named, and a target has {outputs} labels", ("data", "classes"))
     if task in ("classification", "multi_label", "segmentation"):
         names = names or [str(number) for number in range(outputs)]
-    return PythonPreprocessor(layout, DataInfo(task, kind, inputs.shape, outputs, vocabulary), names)
+    return PythonPreprocessor(
+        layout, DataInfo(task, kind, inputs.shape, outputs, vocabulary), names, settings.ignore_index
+    )
 
 
 def _task(settings: PythonSettings, layout: Layout, scan: Scan) -> str:
@@ -93,9 +101,10 @@ def _fitting_tasks(inputs: Field, target: Field) -> dict[str, bool]:
     }
 
 
-def _range(chunks: Iterable[Mapping[str, np.ndarray]], *fields: str) -> tuple[int, int]:
+def _range(chunks: Iterable[Mapping[str, np.ndarray]], fields: Sequence[str], ignored: int) -> tuple[int, int]:
     """The lowest and the highest value, of those that are not ignored."""
     low = high = 0
     for values in (chunk[name].astype(np.int64) for chunk in chunks for name in fields):
-        low, high = values.min(initial=low, where=values != IGNORED), values.max(initial=high)
+        counted = values[(values != IGNORED) & (values != ignored)]
+        low, high = counted.min(initial=low), counted.max(initial=high)
     return int(low), int(high)

@@ -70,7 +70,7 @@ def fitted(table: Table, train: np.ndarray, settings: CsvSettings, needs: ModelN
     tokenizer = _tokenizer([text for each in seen for text in each], settings, needs)
     pad_id = next(each for each in (tokenizer.pad_id, tokenizer.end_of_text, tokenizer.size) if each is not None)
     context = chosen_context(settings.context, needs, default=512)
-    separator_id = _separator(tokenizer, pad_id, bool(needs.tokenizer)) if len(columns) > 1 else None
+    separator_id = _separator(tokenizer, pad_id, bool(needs.tokenizer or needs.earlier)) if len(columns) > 1 else None
     text = TextInput(columns, tokenizer, context, context, pad_id, separator_id)
     ids = text.ids(texts)
     if not settings.context:
@@ -83,6 +83,8 @@ def fitted(table: Table, train: np.ndarray, settings: CsvSettings, needs: ModelN
 
 
 def _tokenizer(texts: Sequence[str], settings: CsvSettings, needs: ModelNeeds) -> tokenizers.Tokenizer:
+    if earlier := tokenizers.inherited(settings.tokenizer, needs.earlier, settings.allow_other_tokenizer):
+        return earlier
     name = tokenizers.chosen_name(settings.tokenizer, needs.tokenizer, settings.allow_other_tokenizer) or "char"
     if name == "char":
         return tokenizers.CharTokenizer.of(texts, has_unknown=True)
