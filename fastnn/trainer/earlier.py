@@ -94,11 +94,8 @@ class EarlierRun:
                 weights[name] = weights[name][rows]
         for name, values in weights.items():
             shape = own[name].shape
-            if (
-                shape[:1] == (info.vocabulary,)
-                and values.shape[1:] == shape[1:]
-                and len(values) == self.checkpoint.info.vocabulary < shape[0]
-            ):
+            is_vocabulary = (values.shape[:1], shape[:1]) == ((self.checkpoint.info.vocabulary,), (info.vocabulary,))
+            if is_vocabulary and len(values) < shape[0] and values.shape[1:] == shape[1:]:
                 weights[name] = np.concatenate([values, own[name].numpy()[len(values) :]])  # such as an id for padding
             elif values.shape != shape:
                 raise UserError(

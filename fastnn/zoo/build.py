@@ -163,7 +163,7 @@ def _bare_model(settings: ModelSettings, info: DataInfo) -> nn.Module:
     if settings.file is not None:
         own_code.load_file(settings.file)
     if settings.layers is not None:
-        model = build_layers(settings.layers, info)
+        model = build_layers(settings.layers, info).train()
         if settings.file is not None:
             recording.watch(model)
     elif settings.file is not None and settings.own_class is not None:

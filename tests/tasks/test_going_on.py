@@ -170,3 +170,27 @@ def test_a_language_model_is_a_teacher_and_the_start_of_a_classifier(tmp_path):
     itself = {"model": {"pretrained": str(first), "dropout": 0}, "distill": {"teacher": str(first)}}
     rows = support.rows(fastnn.train(config | itself, out=tmp_path / "second").folder, "train")
     assert rows[0]["teacher_loss"] == pytest.approx(0, abs=1e-6) and rows[-1]["teacher_loss"] > 1e-6
+
+
+def test_a_model_that_loads_a_run_in_its_constructor_trains_in_training_mode(earlier, tmp_path):
+    source = f"""
+class Net(nn.Module):
+    def __init__(self):
+        self.inner = fastnn.infer.load({str(earlier)!r}, "cpu").model
+    def forward(self, x):
+        return self.inner(x)
+"""
+    result = train(tmp_path / "run", saved(tmp_path, X, Y), support.own_model(tmp_path, source))
+    before, after = support.tensors(earlier), support.tensors(result.folder)
+    assert not any(np.array_equal(before[name], after[f"inner.{name}"]) for name in ("1.running_mean", "0.weight"))
+
+
+def test_a_language_model_with_a_padded_head_never_gives_the_extra_ids(tmp_path):
+    source = (
+        "class Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Embedding(64, 4), nn.Linear(4, 64))"
+    )
+    config = support.text_config(tmp_path) | {"model": {**support.own_model(tmp_path, source), "context": 8}}
+    trained = infer.load(fastnn.train(config, out=tmp_path / "run").folder, trust_code=True)
+    (answer,) = infer.predict(trained, "1 and", top=64)
+    assert len(answer["top"]) == trained.preprocessor.tokenizer.size < 64
+    assert len("".join(infer.generate(trained, "1", max_tokens=30, temperature=5))) >= 30
