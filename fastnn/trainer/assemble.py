@@ -77,10 +77,6 @@ def choose_compute(config: RunConfig, backend: Backend) -> Compute:
     )
 
 
-def open_data(config: RunConfig, supplies: Supplies | None = None) -> Dataset:
-    return (supplies or Supplies()).open_data(config)
-
-
 def count_steps(config: RunConfig, dataset: Dataset) -> int:
     train = config.train
     if not train.epochs:

@@ -1,5 +1,6 @@
 """From a config to its task, and to what training draws and minimises: balanced, distilled, or the user's own."""
 
+import logging
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -22,6 +23,8 @@ from fastnn.trainer.source import Trained
 from fastnn.trainer.world import World
 from fastnn.zoo.shapes import symbolically
 
+logger = logging.getLogger("fastnn")
+
 
 def data_task(config: RunConfig, dataset: Dataset) -> Task:
     task = build_task(dataset.info, dataset.preprocessor, config.loss, config.train.threshold)
@@ -34,7 +37,11 @@ def fitted_task(task: Task, config: RunConfig, model: Module, specs: Mapping[str
     if config.task is None:
         check_outputs(task, model, config.model, specs)
         return task
-    return with_own_loss(task, own or build_own_task(config.task, task.info), model, specs)
+    fitted = with_own_loss(task, own or build_own_task(config.task, task.info), model, specs)
+    if fitted.name != task.name:
+        own_name = config.task.class_name
+        logger.info("Only the loss is scored. For the metrics of %s, define %s.outputs.", task.name, own_name)
+    return fitted
 
 
 def training_data(config: RunConfig, dataset: Dataset, task: Task, backend: Backend, world: World) -> Batches:

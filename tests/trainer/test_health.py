@@ -10,10 +10,9 @@ from fastnn.config import load
 from fastnn.errors import OutOfMemoryError, RunError, UserError
 from fastnn.step.train import Record
 from fastnn.trainer import memory
-from fastnn.trainer import run as run_module
-from fastnn.trainer.assemble import open_data
 from fastnn.trainer.health import check_skipped
 from fastnn.trainer.settings import RunConfig
+from fastnn.trainer.supplies import Supplies
 from tests.trainer.support import (
     command,
     finish,
@@ -106,9 +105,9 @@ def test_a_gradient_that_overflows_in_fp16_is_normal_while_the_scale_can_fall():
 @pytest.mark.parametrize(("split", "error"), [("train", RunError), ("val", UserError)])
 def test_ignoring_every_target_is_never_a_success(tmp_path, run, monkeypatch, split, error):
     config = table_config(tmp_path)
-    dataset = open_data(load(config, RunConfig).settings)
+    dataset = Supplies().open_data(load(config, RunConfig).settings)
     dataset.splits[split].targets[:] = -100
-    monkeypatch.setattr(run_module.Supplies, "open_data", lambda self, config: dataset)
+    monkeypatch.setattr(Supplies, "open_data", lambda self, config: dataset)
     with pytest.raises(error, match="ignored"):
         train(run, None, config)
     assert summary(run)["status"] == "failed"

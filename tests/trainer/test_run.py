@@ -15,10 +15,11 @@ from fastnn.config import load
 from fastnn.core.backend import get_backend
 from fastnn.data.base import Shard
 from fastnn.errors import UserError
-from fastnn.trainer.assemble import assemble, open_data
+from fastnn.trainer.assemble import assemble
 from fastnn.trainer.folder import make_folder
 from fastnn.trainer.settings import RunConfig
 from fastnn.trainer.soak import run_differences
+from fastnn.trainer.supplies import Supplies
 from tests.trainer.support import (
     CNN,
     command,
@@ -121,7 +122,7 @@ def test_micro_batches_are_weighed_by_their_targets(tmp_path):
 
     def first_step(accumulate):
         config = load(table_config(tmp_path, np.eye(18), batch_size=18, accumulate=accumulate), RunConfig).settings
-        dataset = open_data(config)
+        dataset = Supplies().open_data(config)
         inputs = dataset.train_batches(get_backend("cpu"), 18, 0, Shard()).batch(np.zeros(2, np.int64))["input"].numpy()
         dataset.splits["train"].targets[inputs.argmax(1)[1:9]] = -100
         setup = assemble(config, dataset)

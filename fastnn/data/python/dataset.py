@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -94,7 +95,9 @@ class PythonDataset(SampleDataset):
         self._workers = min(_MOST_WORKERS, usable_cores()) if settings.workers is None else settings.workers
         self.sizes = {split: len(source) for split, source in sources.items()}
         if known := stored.expected(fitted, PythonPreprocessor):
-            self.preprocessor = known
+            if settings.task not in ("auto", known.info.task):
+                raise UserError(f"the model was trained for {known.info.task}", ("data", "task"))
+            self.preprocessor = replace(known, ignore_index=settings.ignore_index)
         else:
             layout = sources["train"].layout()
 
