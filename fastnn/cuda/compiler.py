@@ -42,10 +42,9 @@ def headers_digest() -> str:
 def overlapping(source: str) -> str:
     """Make each kernel safe to launch while the one before it is finishing, which hides the launch.
 
-    Its first act is to wait for that one, unless its file places the waits itself.
-    `__restrict__` goes, since it would let a load move above the wait.
+    Its first act is to wait for that one. `__restrict__` goes, since it would let a load move above the wait.
     """
-    wait = "" if "wait_for_inputs()" in source else 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
     return re.sub(r"__global__[^{]*\{", lambda head: head[0] + wait, source).replace("__restrict__", "")
 
 

@@ -171,15 +171,6 @@ inline void prefetch(const void* address) {
 #endif
 }
 
-// A kernel that calls this starts while the ones before it still run, and lets the next one start too. Until it
-// returns, their results must not be read. Every other kernel gets such a wait as its first act: see compiler.py.
-inline void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 inline i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // An id or label out of range. It lies in host memory, where the next read of any tensor finds it.

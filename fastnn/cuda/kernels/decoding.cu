@@ -24,7 +24,6 @@ template <typename T, int V, int LANES, int ITEMS>
 __global__ void __launch_bounds__(32 * WARPS) attend_to_cache(
     const T* q, const T* k, const T* v, const i64* positions, T* cache, T* out,
     i64 q_stride, i64 k_stride, i64 v_stride, int key_heads, int length, int width, int window) {
-    wait_for_inputs();
     using R = Real<T>;
     constexpr int TEAMS = 32 * WARPS / LANES, HELD = ITEMS * V;
     int head = blockIdx.x, row = blockIdx.y, group = gridDim.x / key_heads, key_head = head / group;

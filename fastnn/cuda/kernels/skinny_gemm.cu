@@ -7,10 +7,22 @@
 
 constexpr int STEP = 64;  // inner elements that a warp takes at a time: a 128-byte line of each weight row
 
+// For values that are read once: they leave the L1 cache to x.
+template <typename T> inline Packed<T, 8> fetch_once(const T* from) {
+#ifdef __CUDA_ARCH__
+    Packed<T, 8> run;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3]) : "l"(from));
+    return run;
+#else
+    return fetch<8>(from);
+#endif
+}
+
+// At 64 registers a thread, the blocks of a layer with 8,192 outputs all run at once on 132 multiprocessors.
 template <typename T, int INNER, int WARPS, int TILES>
-__global__ void __launch_bounds__(32 * WARPS) skinny_gemm(
+__global__ void __launch_bounds__(32 * WARPS, TILES > 1 ? 1 : 32 / WARPS) skinny_gemm(
     const T* x, const T* weight, const T* bias, T* out, int rows, int outputs) {
-    wait_for_inputs();
     int first = 16 * blockIdx.x, warp = threadIdx.y, thread = 32 * warp + lane();
     auto weight_row = [&](int row) { return weight + i64(min(first + row, outputs - 1)) * INNER; };
 
@@ -22,7 +34,7 @@ __global__ void __launch_bounds__(32 * WARPS) skinny_gemm(
         if (INNER % (WARPS * STEP) && start >= INNER) break;
         UNROLL for (int half = 0; half < 2; half++) {
             int at = start + half * STEP / 2 + lane() % 4 * 8;
-            auto top = fetch<8>(upper + at), bottom = fetch<8>(lower + at);
+            auto top = fetch_once(upper + at), bottom = fetch_once(lower + at);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 auto column = fetch<8>(x + i64(min(8 * tile + lane() / 4, rows - 1)) * INNER + at);
                 UNROLL for (int i = 0; i < 4; i += 2) {
