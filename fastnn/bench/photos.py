@@ -1,12 +1,12 @@
 """`fastnn bench --photos`: a workload trained from JPEG files, beside its step alone and PyTorch's DataLoader."""
 
 import contextlib
+import functools
 import logging
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +19,15 @@ from fastnn.bench.worker import Result
 from fastnn.bench.workloads import WORKLOADS
 from fastnn.core.cache import cache_root
 from fastnn.core.cpu import usable_cores
+from fastnn.data.images.workers import Workers
 from fastnn.errors import UserError
 
 logger = logging.getLogger("fastnn")
 
 CROP_AREAS = (0.08, 1.0)
 _SIZES = [(375, 500), (375, 500), (333, 500), (500, 375)]  # ImageNet's commonest
-_SCENES = 32
+_SCENES = 5
+_IN_THIS_PROCESS = 1000  # photos
 _QUALITY = 93  # with the scenes' grain, a file has about ImageNet's average of 110 kB
 _EPOCHS = 3
 _UNTIMED_STEPS = 8  # they compile, and use up what was loaded meanwhile
@@ -80,23 +82,23 @@ def photo_rows(session: Session, workload: str, count: int) -> Iterator[Result]:
 
 
 def make_photos(root: Path, count: int, classes: int) -> float:
-    """`count` different files in `train/`, and one in `val/`. Returns their average size in bytes."""
-
-    def save(number: int) -> int:
-        (height, width), generator = _SIZES[number % len(_SIZES)], np.random.default_rng(number)
-        top, left = generator.integers(200, size=2).tolist()
-        path = root / ("train" if number < count else "val") / f"{number % classes:04}" / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scenes[generator.integers(len(scenes))].crop((left, top, left + width, top + height)).save(
-            path, quality=_QUALITY
-        )
-        return path.stat().st_size
-
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        scenes = list(pool.map(_scene, range(min(_SCENES, count))))
-        return float(np.mean(list(pool.map(save, range(count + 1)))))
+    """`count` files in `train/`, and one in `val/`. Returns their average size in bytes."""
+    workers = Workers(usable_cores(), in_processes=count > _IN_THIS_PROCESS)
+    sizes = list(workers.each(functools.partial(_save_photo, root, count, classes), range(count + 1)))
+    workers.rest()
+    return float(np.mean(np.array(sizes)))
 
 
+def _save_photo(root: Path, count: int, classes: int, number: int) -> int:
+    (height, width), generator = _SIZES[number % len(_SIZES)], np.random.default_rng(number)
+    top, left = generator.integers(200, size=2).tolist()
+    path = root / ("train" if number < count else "val") / f"{number % classes:04}" / f"{number}.jpg"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _scene(number % _SCENES).crop((left, top, left + width, top + height)).save(path, quality=_QUALITY)
+    return path.stat().st_size
+
+
+@functools.cache
 def _scene(seed: int, side: int = 700) -> Image.Image:
     """Blotches at every scale, and grain, so that it is as slow to decode as a photo."""
     generator = np.random.default_rng(seed)

@@ -16,6 +16,7 @@ from fastnn.core.backend import Shape
 from fastnn.cuda import blas, compiler, dnn
 from fastnn.cuda.generations import Generation, chosen_on
 from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.uplink import Uplink
 from fastnn.errors import OutOfMemoryError, RunError
 
 _LARGEST_STAGED = 64 << 20  # bytes; pinning more costs more than it saves
@@ -57,6 +58,9 @@ class Runtime:
     def activate(self) -> None:
         """Make this GPU the calling thread's."""
         cudart.setDevice(self.index)
+
+    def uplink(self, with_decoder: bool) -> Uplink:
+        return Uplink(self, with_decoder)
 
     def versions(self) -> dict[str, str]:
         def dotted(version: int) -> str:

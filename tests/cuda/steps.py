@@ -115,7 +115,7 @@ def touch_the_other_kernels():
     assemble_source("cnn-small", True, ["device=cuda", "train.batch_size=2"]).step.run(eagerly=True)
     pixels, masks = (step.backend.empty(shape, dtype) for shape, dtype in [((1, 2, 2, 3), "f4"), ((1, 2, 2), "i8")])
     apply_policy(pixels, masks, step.backend.upload(rotation(1)), Noise(step.key, 0, 0, (1,)), 0, 0.0)
-    packed, crops = step.backend.upload(np.zeros(3, np.uint8)), step.backend.upload(np.array([[0, 1, 1]]))
+    packed, crops = step.backend.upload(np.zeros(3, np.uint8)), step.backend.upload(np.array([[0, 1, 1, 3]]))
     resize_crops(packed, crops, "bicubic", step.backend.empty((1, 2, 2, 3), np.uint8))
     for each in vars(fastnn.optim).values():
         if isinstance(each, type) and issubclass(each, fastnn.optim.FusedOptimizer) and "rule" in vars(each):

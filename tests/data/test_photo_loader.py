@@ -10,6 +10,7 @@ from fastnn.core.backend import get_backend
 from fastnn.data.base import Shard
 from fastnn.data.images import survey
 from fastnn.data.images.framing import CROP_DRAWS, Framing
+from fastnn.data.images.reading import plain_jpeg
 from fastnn.errors import RunError, UserError
 from tests.data.helpers import draw, training, validation
 from tests.data.test_image_folder import RAW, fill, noise, photos
@@ -116,6 +117,52 @@ def test_the_gpu_crops_what_the_cpu_does(tmp_path, settings):
     )
     np.testing.assert_allclose(inputs, wanted, atol=1.01)
     np.testing.assert_allclose(targets, wanted_targets, atol=1e-6)
+
+
+def jpegs_of_every_kind(root):
+    """Returns how many of them are plain."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    plain = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"optimize": True}, {"restart_marker_rows": 1}]
+    others = [{"progressive": True}, {"exif": exif}, {"keep_rgb": True}, {"format": "PNG"}]
+    kinds = [*(("RGB", each) for each in plain), ("L", {}), ("CMYK", {}), *(("RGB", each) for each in others)]
+    for number, (mode, options) in enumerate(kinds):
+        path = noise(root / "train" / "ab"[number % 2] / f"{number}.jpg", (12, 9))
+        muted = Image.open(path).point(lambda level: 96 + level // 4)  # Pillow would clip between its two passes
+        muted.resize((61 + 2 * number, 70 - number)).convert(mode).save(path, **options)
+    noise(root / "val/a/0.jpg")
+    return len(plain) + 1
+
+
+def test_only_plain_jpegs_are_left_for_a_gpu(tmp_path):
+    plain = jpegs_of_every_kind(tmp_path)
+    files = {int(path.stem): path.read_bytes() for path in tmp_path.glob("train/*/*")}
+    assert sorted(number for number, data in files.items() if plain_jpeg(data)) == list(range(plain))
+    assert plain_jpeg(files[1]).size == (69, 63) and not plain_jpeg(files[1][:-100])
+
+
+@pytest.mark.gpu
+def test_jpegs_that_the_gpu_decodes_give_the_crops_of_the_cpu(tmp_path, large, request):
+    plain = jpegs_of_every_kind(tmp_path)
+    dataset = photos(tmp_path, size=32, augment={"resized_crop": [0.1, 1]}, cache=False, workers=0, **RAW)
+    wanted, decoded = training(dataset, 11, range(4)), request.getfixturevalue("decoded")
+    inputs, targets = training(dataset, 11, range(4), "cuda")
+    np.testing.assert_allclose(inputs, wanted[0], atol=2.01)  # a level for the decoder, and one for the resize
+    np.testing.assert_array_equal(targets, wanted[1])
+    has_engine = get_backend("cuda").runtime.uplink(True).decoder is not None
+    assert len(decoded) == 4 * (11 - plain * has_engine)
+
+
+@pytest.mark.gpu
+def test_a_jpeg_that_the_gpu_refuses_goes_to_pillow_which_names_it(tmp_path, large, caplog):
+    jpegs_of_every_kind(tmp_path)
+    data = (path := tmp_path / "train/a/0.jpg").read_bytes()
+    path.write_bytes(data.replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xff"))  # a Huffman table
+    assert plain_jpeg(path.read_bytes())
+    dataset = photos(tmp_path, size=32, augment={"resized_crop": [0.1, 1]}, **RAW)
+    inputs = training(dataset, 11, range(3), "cuda")[0]
+    assert f"Leaving out {path}" in caplog.text
+    np.testing.assert_allclose(inputs, training(dataset, 11, range(3))[0], atol=2.01)
 
 
 def test_only_changed_files_and_damaged_entries_are_decoded_again(tmp_path, cache_folder, request):

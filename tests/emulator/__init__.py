@@ -6,10 +6,12 @@ when it is allocated and when it is freed, so a missing join or a lost reference
 """
 
 import ctypes
+import io
 import time
 from types import SimpleNamespace
 
 import numpy as np
+from PIL import Image
 
 import fastnn.cuda
 from fastnn.core import backend
@@ -66,6 +68,24 @@ class Event:
         """Its place in a queue is all there is to it."""
 
 
+class Uplink:
+    """Pillow stands in for nvJPEG."""
+
+    def __init__(self, runtime, with_decoder):
+        self.stream, self.decoder = Stream(runtime, lazy=False), self if with_decoder else None
+        self.copy = ctypes.memmove
+        self.wait_for = self.pin = self.close = lambda *arguments: None
+
+    def decode(self, files, lengths, images, widths, stream):
+        for file, length, image in zip(files.tolist(), lengths.tolist(), images.tolist(), strict=True):
+            try:
+                pixels = Image.open(io.BytesIO(ctypes.string_at(file, length))).convert("RGB").tobytes()
+            except OSError:
+                return False
+            ctypes.memmove(image, pixels, len(pixels))
+        return True
+
+
 class EmulatedRuntime:
     index, name, capability, multiprocessors = 0, "emulated GPU", 90, 2
     shared_bytes = 227 << 10
@@ -83,6 +103,9 @@ class EmulatedRuntime:
 
     def activate(self):
         pass
+
+    def uplink(self, with_decoder):
+        return Uplink(self, with_decoder)
 
     def versions(self):
         return dict.fromkeys(["driver", "nvrtc", "cupy", "cublas", "cudnn"], "99.0")

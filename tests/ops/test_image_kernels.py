@@ -66,7 +66,7 @@ def test_the_gpu_draws_the_changes_that_the_cpu_does():
 def test_the_gpu_resizes_crops_as_pillow_does(interpolation):
     crops = [PIXELS, PIXELS[:1, :1], PIXELS[:24, :20], PIXELS[:9, :61], PIXELS[:55, :7]]
     starts = np.cumsum([0] + [crop.size for crop in crops[:-1]])
-    places = np.array([(start, *crop.shape[:2]) for start, crop in zip(starts, crops, strict=True)])
+    places = np.array([(start, *crop.shape[:2], 3 * crop.shape[1]) for start, crop in zip(starts, crops, strict=True)])
     packed, results = np.concatenate([crop.ravel() for crop in crops]), []
     for backend in map(get_backend, ("cuda", "cpu")):
         out = backend.empty((len(crops), 24, 20, 3), np.uint8)

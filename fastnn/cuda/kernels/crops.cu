@@ -30,12 +30,12 @@ __global__ void __launch_bounds__(256) resize_crops(
     const u8* __restrict__ packed, const i64* __restrict__ crops, u8* __restrict__ out, int height, int width) {
     int at = blockIdx.x * blockDim.x + threadIdx.x;
     if (at >= height * width) return;
-    const i64* crop = crops + 3 * blockIdx.y;
+    const i64* crop = crops + 4 * blockIdx.y;  // first byte, height, width, pitch
     int crop_height = crop[1], crop_width = crop[2];
     Taps<CUBIC> rows(at / width, crop_height, height), columns(at % width, crop_width, width);
     Vec<float, 3> sum = {};
     for (int y = rows.first; y < rows.end; y++) {
-        const u8* line = packed + crop[0] + y * crop_width * 3;
+        const u8* line = packed + crop[0] + y * crop[3];
         Vec<float, 3> along = {};
         for (int x = columns.first; x < columns.end; x++) {
             float weight = columns.weight(x);

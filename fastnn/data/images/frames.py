@@ -15,8 +15,7 @@ import numpy as np
 
 from fastnn.data.images.framing import WHOLE_AREA, Framing
 from fastnn.data.images.legend import Legend
-from fastnn.data.images.reading import MissingImageError, UnreadableImageError, blamed_on, file_bytes
-from fastnn.data.images.workers import Buffer
+from fastnn.data.images.reading import MissingImageError, PlainJpeg, blamed_on, file_bytes, plain_jpeg
 
 _VERSION = 2  # of what a frame holds
 # An entry: a checksum of the rest; its files' stamp and digest; height, width and channels; the pixels; the mask.
@@ -44,22 +43,36 @@ class Frames:
     fills_cache: bool = False
 
     def load(self, files: Sequence[str]) -> Frame:
-        if self.cache is None:
-            return self._decoded(files)
-        name = hashlib.sha256(os.fsencode("\0".join(files))).hexdigest()
-        entry, stamp = f"{self.cache}/{self._kind}/{name[:2]}/{name[2:32]}", _stamp(files)
-        if (frame := self._read(entry, stamp)) is None:
-            frame = self._decoded(files)
-            if self.fills_cache:
-                _write(entry, stamp, frame)
+        frame = self.load_or_leave(files, 0)
+        assert isinstance(frame, Frame)
         return frame
+
+    def load_or_leave(self, files: Sequence[str], largest_jpeg: int) -> Frame | PlainJpeg:
+        """A plain JPEG of up to so many bytes, which would not be shrunk, is left for a GPU to decode."""
+        entry, stamp = (self._entry(files, largest_jpeg), _stamp(files)) if self.cache else ("", 0)
+        if entry and (frame := self._read(entry, stamp)):
+            return frame
+        contents = [file_bytes(file) for file in files]
+        with blamed_on(files[0]):
+            jpeg = len(contents[0]) <= largest_jpeg and plain_jpeg(contents[0])
+        if jpeg and self.framing.shrinkage(jpeg.size) == 1:
+            return jpeg
+        frame = self._decoded(files, contents)
+        if entry and self.fills_cache:
+            _write(entry, stamp, frame)
+        return frame
+
+    def _entry(self, files: Sequence[str], largest_jpeg: int) -> str:
+        """A file that a GPU would decode must have no entry, or the cache would decide who does."""
+        name = hashlib.sha256(os.fsencode("\0".join([*files, str(largest_jpeg)]))).hexdigest()
+        return f"{self.cache}/{self._kind}/{name[:2]}/{name[2:32]}"
 
     @functools.cached_property
     def _kind(self) -> str:
         return f"{_hash(repr((_VERSION, self.framing, self.legend, self.whole)).encode()):016x}"
 
-    def _decoded(self, files: Sequence[str]) -> Frame:
-        contents, mask = [file_bytes(file) for file in files], None
+    def _decoded(self, files: Sequence[str], contents: Sequence[bytes]) -> Frame:
+        mask = None
         with blamed_on(files[0]):
             planes = self.framing.decode(contents[0])
         if self.legend:
@@ -126,56 +139,3 @@ def _write(entry: str, stamp: int, frame: Frame) -> None:
     except OSError:  # with no room for it, the frame is decoded again the next time
         with suppress(OSError):
             os.unlink(partial)
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How a batch's frames lie in a buffer: `count` places of `room` bytes for pixels, then as many for masks."""
-
-    frames: Frames
-    count: int
-    framing: Framing  # of what the device renders from
-    crop_areas: tuple[float, float] | None = None  # for random crops of whole frames
-    largest_crop: int = 0  # in pixels, that the device resizes. A larger one is resized here
-
-    @property
-    def room(self) -> int:
-        height, width = self.framing.kept
-        return max(height * width, self.largest_crop) * self.framing.channels * self.framing.dtype.itemsize
-
-    @property
-    def size(self) -> int:
-        height, width = self.framing.kept
-        return self.count * (self.room + (height * width * 2 if self.frames.legend else 0))
-
-    def pixels(self, buffer: Buffer) -> np.ndarray:
-        """Where no crop is left for the device to resize."""
-        values = buffer.bytes[: self.count * self.room].view(self.framing.dtype)
-        return values.reshape(self.count, *self.framing.kept, -1)
-
-    def masks(self, buffer: Buffer) -> np.ndarray:
-        return buffer.bytes[self.count * self.room :].view(np.int16).reshape(-1, *self.framing.kept)
-
-    def pack(
-        self, buffer: Buffer, first: int, samples: Sequence[Sequence[str]], draws: Sequence[Sequence[float]]
-    ) -> list[tuple[int, ...] | UnreadableImageError]:
-        """Fill the places from `first` on, leaving no gaps. Returns each sample's first byte, height and width."""
-        results: list[tuple[int, ...] | UnreadableImageError] = []
-        start = first * self.room
-        for row, files in enumerate(samples):
-            try:
-                pixels, mask, _ = self.frames.load(files)
-            except UnreadableImageError as error:
-                results.append(error)
-                continue
-            if self.crop_areas:
-                crop = self.frames.framing.random_crop(pixels.shape[:2], self.crop_areas, draws[row])
-                pixels, mask = pixels[crop], None if mask is None else self.framing.fitted_mask(mask[crop])
-                if pixels.shape[0] * pixels.shape[1] > self.largest_crop:
-                    pixels = self.framing.refitted(pixels)
-            buffer.bytes[start : start + pixels.nbytes].view(pixels.dtype).reshape(pixels.shape)[...] = pixels
-            if mask is not None:
-                self.masks(buffer)[first + row] = mask
-            results.append((start, *pixels.shape[:2]))
-            start += pixels.nbytes
-        return results

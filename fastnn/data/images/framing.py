@@ -108,10 +108,13 @@ class Framing:
     def refitted(self, pixels: np.ndarray) -> np.ndarray:
         return self.fitted(_planes_of(pixels))
 
+    def shrinkage(self, photo: Sequence[int]) -> int:
+        """The whole factor by which `whole` shrinks a photo: whole, since that is quick."""
+        return math.ceil(math.sqrt(math.prod(photo) / (WHOLE_AREA * math.prod(self.seen))))
+
     def whole(self, planes: Planes, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """All of the photo, for random crops. A large one is shrunk by a whole factor, which is quick."""
-        width, height = planes[0].size
-        factor = math.ceil(math.sqrt(height * width / (WHOLE_AREA * math.prod(self.seen))))
+        """All of the photo, for random crops."""
+        factor = self.shrinkage(planes[0].size)
         if factor == 1:
             return _values_of(planes), mask
         pixels = _values_of([plane.reduce(factor) for plane in planes])

@@ -193,9 +193,10 @@ class PhotoDataset(ArrayDataset):
 
     def _loading(self, split: Split) -> Loading:
         photos = self._photos
-        return Loading(
-            self.splits[split], photos.frames(split, self.sizes[split]), photos.survey.workers, photos.settings
-        )
+        frames, survey = photos.frames(split, self.sizes[split]), photos.survey
+        # A small set has been decoded already, and a mask takes a worker as long as its photo.
+        allows_nvjpeg = photos.settings.nvjpeg and not survey.is_small and not frames.legend
+        return Loading(self.splits[split], frames, survey.workers, photos.settings, allows_nvjpeg)
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         loading = self._loading(split)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 from PIL.TiffImagePlugin import TiffImageFile
 
 from fastnn.errors import UserError
@@ -28,6 +29,7 @@ _FORMATS = {
 }
 SUFFIXES = tuple(" ".join(_FORMATS.values()).split())
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_SMALLEST_PLAIN = 32  # pixels, of a side
 _SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -49,6 +51,11 @@ class Header(NamedTuple):
     height: int  # when upright
     width: int
     is_deep: bool
+
+
+class PlainJpeg(NamedTuple):
+    data: bytes
+    size: tuple[int, int]  # height and width
 
 
 def is_image(name: str) -> bool:
@@ -142,6 +149,19 @@ def header(data: bytes) -> Header:
     # A TIFF's size is upright already.
     is_sideways = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in _SIDEWAYS
     return Header(*(image.size if is_sideways else image.size[::-1]), is_deep)
+
+
+def plain_jpeg(data: bytes) -> PlainJpeg | None:
+    """If it is one that a GPU's JPEG engine decodes as Pillow would: whole, baseline, upright, and grey or YCbCr."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    image = open_image(data)
+    if not isinstance(image, JpegImageFile) or image.format != "JPEG" or min(image.size) < _SMALLEST_PLAIN:
+        return None
+    is_rgb = image.info.get("adobe_transform") == 0 or bytes(layer[0] for layer in image.layer) == b"RGB"
+    is_usual = image.mode == "L" or (get_sampling(image) >= 0 and not is_rgb)  # 4:4:4, 4:2:2 or 4:2:0
+    is_upright = image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9)
+    return PlainJpeg(data, image.size[::-1]) if is_usual and is_upright and "progressive" not in image.info else None
 
 
 def upright(image: Image.Image) -> Image.Image:

@@ -132,6 +132,8 @@ class PhotoSettings(ImageSettings):
     """Load every batch from the host, instead of keeping photos on the device. Default: above 2 GiB of pixels."""
     cache: bool | None = None
     """Keep decoded photos on disk. Default: if they take under half of the memory, or less than their files."""
+    nvjpeg: bool = True
+    """Let a GPU that has JPEG engines decode the JPEGs of a large set, for `augment.resized_crop`."""
     workers: NonNegativeInt | None = None
     """How many photos are decoded at once; 0 decodes in the training thread. Default: one for each core, up to 32."""
 

@@ -15,8 +15,9 @@ from fastnn.core.random import Noise
 from fastnn.core.tensor import Tensor
 from fastnn.data import labels
 from fastnn.data.base import IGNORED, Batches, ValidationBatches
-from fastnn.data.images.frames import Frames, Packing
+from fastnn.data.images.frames import Frames
 from fastnn.data.images.framing import CROP_DRAWS
+from fastnn.data.images.packing import Packing, Request
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.data.images.reading import MissingImageError, UnreadableImageError
 from fastnn.data.images.renderer import SITE, Renderer
@@ -25,14 +26,13 @@ from fastnn.data.images.workers import Buffer, Workers
 from fastnn.data.order import InTurn, Order
 from fastnn.data.prefetch import Job, Prefetcher
 from fastnn.data.resident import Samples
-from fastnn.errors import RunError, UserError
-from fastnn.ops.crops import FILTERS, resize_crops
+from fastnn.errors import LoaderError, UserError
+from fastnn.ops.crops import FILTERS, Piece, open_crop_feed
 
 logger = logging.getLogger("fastnn")
 
 _RESIDENT_BYTES = {"cpu": 64 << 20, "cuda": 2 << 30}  # of frames that stay on the device, by default
 _SAMPLES_IN_A_JOB = 8
-_LARGEST_CROP = 6  # in inputs, that is sent to the device at its own size
 _MOST_DAMAGED = 0.05  # of the training photos, before a run stops
 _CROP_SITE = SITE - 1
 _ADVICE = "Raise data.workers if cores are free, set data.cache=true, or save the photos smaller."
@@ -46,6 +46,7 @@ class Loading:
     frames: Frames
     workers: Workers
     settings: PhotoSettings
+    allows_nvjpeg: bool
 
 
 @dataclass
@@ -55,7 +56,7 @@ class _Load:
     ids: np.ndarray  # the batch's samples. In evaluation, -1 pads it
     wanted: np.ndarray  # those that are not on the device
     buffer: Buffer
-    places: np.ndarray  # for each of those: its first byte in the buffer, its height and its width
+    pieces: np.ndarray  # a `Piece` for each of those
     problems: dict[int, UnreadableImageError] = field(default_factory=dict)
 
 
@@ -72,7 +73,7 @@ class PhotoBatches(Batches):
         self._backend, self._loading, self._order = backend, loading, order
         self._render = Renderer(backend, images, augment, order)
         self.specs, self.first_sample = self._render.specs, order.first_sample
-        self._packing = self._choose_packing(order.size + self._render.partners, images)
+        self._packing = Packing(loading.frames, order.size + self._render.partners, images.framing)
         self._damaged: set[int] = set()
         self._spare: list[Buffer] = []
 
@@ -93,17 +94,14 @@ class PhotoBatches(Batches):
         end = order.steps if isinstance(order, InTurn) else None
         self._loader = Prefetcher(self._plan, loading.workers.count, end, _ADVICE)
 
-    def _choose_packing(self, count: int, images: ImagePreprocessor) -> Packing:
-        return Packing(self._loading.frames, count, images.framing)
-
     def _ids(self, step: int) -> np.ndarray:
         ids = self._order.ids(step, 1, self._render.partners)[0]
         while self._damaged and (is_damaged := np.isin(ids, list(self._damaged))).any():
             ids = (ids + is_damaged) % len(self._loading.samples.inputs)
         return ids
 
-    def _draws(self, step: int) -> list[list[float]]:
-        return []
+    def _requests(self, step: int, ids: np.ndarray) -> list[Request]:
+        return [*map(Request, self._loading.samples.inputs[ids].tolist())]
 
     def _plan(self, step: int) -> tuple[_Load, list[Job]]:
         ids = self._ids(step)
@@ -111,22 +109,24 @@ class PhotoBatches(Batches):
         if self._is_resident is not None:
             wanted = np.unique(wanted[~self._is_resident[wanted]])
         buffer = self._spare.pop() if self._spare else self._loading.workers.buffer(self._packing.size)
-        load, draws = _Load(ids, wanted, buffer, np.empty((len(wanted), 3), np.int64)), self._draws(step)
+        load = _Load(ids, wanted, buffer, np.empty((len(wanted), len(Piece._fields)), np.int64))
         weakref.finalize(load, self._spare.append, buffer)  # a job that was left behind by a jump may still write to it
-        firsts = range(0, len(wanted), _SAMPLES_IN_A_JOB)
-        return load, [functools.partial(self._fill, load, first, draws[first:][:_SAMPLES_IN_A_JOB]) for first in firsts]
+        requests, size = self._requests(step, wanted), _SAMPLES_IN_A_JOB
+        return load, [
+            functools.partial(self._fill, load, at, requests[at : at + size]) for at in range(0, len(wanted), size)
+        ]
 
-    def _fill(self, load: _Load, first: int, draws: Sequence[Sequence[float]]) -> None:
-        files = self._loading.samples.inputs[load.wanted[first : first + _SAMPLES_IN_A_JOB]].tolist()
+    def _fill(self, load: _Load, first: int, requests: Sequence[Request]) -> None:
         try:
-            results = self._loading.workers.call(self._packing.pack, load.buffer, first, files, draws)
-        except RunError as error:
-            raise RunError(f"{error}. It was reading one of {labels.listed([each[0] for each in files])}") from None
+            results = self._loading.workers.call(self._packing.pack, load.buffer, first, requests)
+        except LoaderError as error:
+            files = labels.listed([each.files[0] for each in requests])
+            raise LoaderError(f"{error}. It was reading one of {files}") from None
         for row, result in enumerate(results, first):
             if isinstance(result, UnreadableImageError):
                 load.problems[int(load.wanted[row])] = result
             else:
-                load.places[row] = result
+                load.pieces[row] = result
 
     def _loaded(self, step: int) -> _Load:
         while (load := self._loader.get(step)).problems:
@@ -177,55 +177,43 @@ class PhotoBatches(Batches):
 
 
 class CropBatches(PhotoBatches):
-    """Random crops of whole frames. A worker cuts each out; a GPU gets it at that size, and resizes it."""
+    """Random crops of whole frames. A GPU resizes them: it gets a plain JPEG whole, and of other photos the crop."""
 
     def __init__(
         self, backend: Backend, loading: Loading, images: ImagePreprocessor, augment: AugmentSettings, order: Order
     ) -> None:
-        self._areas = augment.resized_crop
         images = replace(images, kept=images.size, seen=images.size, fit="pad" if images.fit == "pad" else "stretch")
         super().__init__(backend, loading, images, augment.model_copy(update={"resized_crop": None}), order)
-        self._ahead: tuple[int, _Load] | None = None
-        if self._packing.largest_crop:
-            self._landing = backend.empty((self._packing.count * self._packing.room,), dtypes.uint8)
+        self._feed = None
+        if images.fit != "pad" and images.interpolation in FILTERS and images.channels == 3 and not images.value_range:
+            self._feed = open_crop_feed(self._pixels[:-1], images.interpolation, loading.allows_nvjpeg)
+        self._packing = replace(self._packing, crop_areas=augment.resized_crop, device_resizes=bool(self._feed))
+        self._refused: set[int] = set()  # by the GPU's decoder
+        self._in_flight: _Load | None = None
 
-    def _choose_packing(self, count: int, images: ImagePreprocessor) -> Packing:
-        is_plain = images.fit != "pad" and images.interpolation in FILTERS and not images.value_range
-        on_device = self._backend.device != "cpu" and is_plain and images.channels == 3
-        largest = _LARGEST_CROP * math.prod(images.size) if on_device else 0
-        return Packing(self._loading.frames, count, images.framing, self._areas, largest)
-
-    def _draws(self, step: int) -> list[list[float]]:
+    def _requests(self, step: int, ids: np.ndarray) -> list[Request]:
         draws = Noise(np.array([self._order.seed, step]), _CROP_SITE, 0, (self._order.whole, CROP_DRAWS)).to_numpy()
-        return draws[(self.first_sample + np.arange(self._packing.count)) % len(draws)].tolist()
+        draws = draws[(self.first_sample + np.arange(len(ids))) % len(draws)].tolist()
+        on_gpu = [
+            bool(self._feed and self._feed.decodes_jpegs) and sample not in self._refused for sample in ids.tolist()
+        ]
+        return [*map(Request, self._loading.samples.inputs[ids].tolist(), draws, on_gpu)]
 
     def prepare(self, step: int) -> None:
-        if not self._packing.largest_crop:
-            return super().prepare(step)
-        backend = self._backend
-        backend.join()
-        load = self._ahead[1] if self._ahead and self._ahead[0] == step else self._land(self._loaded(step))
-        resize_crops(self._landing, backend.upload(load.places), self._packing.framing.interpolation, self._pixels[:-1])
+        if self._feed is None:
+            super().prepare(step)
+            return
+        while refused := self._feed.send((load := self._loaded(step)).buffer.bytes, load.pieces):
+            self._refused.update(load.ids[refused].tolist())
         if self._loading.frames.legend:
-            backend.write(self._targets[:-1], self._packing.masks(load.buffer))
+            self._backend.write(self._targets[:-1], self._packing.masks(load.buffer))
         self._point_at(load)
-        self._ahead, following = None, self._loaded(step + 1)
-        with backend.side_stream():  # the next step's crops cross the bus while this step runs
-            self._ahead = step + 1, self._land(following)
-        return None
-
-    def _land(self, load: _Load) -> _Load:
-        """Each job has packed its crops with no gaps."""
-        starts, heights, widths = load.places.T
-        ends = starts + heights * widths * 3
-        for first in range(0, len(starts), _SAMPLES_IN_A_JOB):
-            span = slice(int(starts[first]), int(ends[first : first + _SAMPLES_IN_A_JOB][-1]))
-            self._backend.write(self._landing[span], load.buffer.bytes[span])
-        return load
+        self._in_flight = load
 
     def close(self) -> None:
-        self._backend.join()
         super().close()
+        if self._feed:
+            self._feed.close()
 
 
 class PhotoEvaluation(PhotoBatches, ValidationBatches):
