@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from fastnn.errors import UserError
-from tests.data.helpers import opened, stored_and_loaded, training, validation
+from tests.data.helpers import opened, read_all, stored_and_loaded, training, validation
 
 TAGS = ["a", "a b", "b c", "c"]
 
@@ -55,6 +55,13 @@ def test_numbers_keep_their_units_through_a_checkpoint(tmp_path):
     numbers, targets = numbered(validation(table(save(tmp_path, count=5), **settings, fitted=fitted, val_fraction=1)))
     assert (numbers.tolist(), fitted.target_names) == ([0, 1, 2, 3, 4], ("weight", "height"))
     np.testing.assert_allclose(fitted.target_values(targets), np.transpose([numbers / 2, 100 - numbers]), atol=1e-4)
+
+
+def test_prediction_takes_a_table_of_file_names_in_its_order(tmp_path):
+    fitted = stored_and_loaded(table(save(tmp_path)), tmp_path / "checkpoint")
+    (tmp_path / "new.csv").write_text("file\n007\nphotos/all/002.png\n")
+    names, inputs = read_all(fitted, tmp_path / "new.csv")
+    assert (names[0], inputs[:, 0, 0, 0].round().tolist()) == (str(tmp_path / "photos/all/007.png"), [7, 2])
 
 
 def test_folds_of_groups_cover_every_photo_once_and_a_test_table_is_apart(tmp_path):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fastnn.data.images.preprocessor import ImagePreprocessor
 
 logger = logging.getLogger("fastnn")
+_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".jsonl")
 
 
 def named_pixels(
@@ -37,7 +38,7 @@ def named_pixels(
                 yield from numbered_batches(name, _as_kept(read_inputs(Path(name)), how, name), batch_size)
         else:
             _require_photos(how, "a .npy file")
-            files = [file for name in names for file in _image_files(name)]
+            files = [file for name in names for file in _image_files(name, how.file_column, skip_unreadable)]
             yield from _photo_batches(files, Frames(how.framing), batch_size, skip_unreadable)
 
 
@@ -50,7 +51,11 @@ def _require_photos(how: ImagePreprocessor, instead: str) -> None:
         raise UserError(f"this model was trained on arrays that are not 8-bit pictures: give {instead} like them")
 
 
-def _image_files(name: str) -> list[str]:
+def _image_files(name: str, column: str | None, skip_unreadable: bool) -> list[str]:
+    if column and name.lower().removesuffix(".gz").endswith(_TABLES):
+        from fastnn.data.images.table import files_in_table
+
+        return files_in_table(Path(name), column, skip_unreadable)
     found = [name] if os.path.isfile(name) else [str(f) for f in paths.matching(Path(name)) if is_image(f.name)]
     if not found:
         raise UserError(f"{name} holds no images ({' '.join(SUFFIXES)})")

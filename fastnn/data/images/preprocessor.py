@@ -44,6 +44,7 @@ class ImagePreprocessor(Preprocessor):
     task: TaskName = "classification"  # or regression, wherever there is a `target_mean`
     fit: Literal["crop", "pad", "stretch"] = "crop"
     value_range: tuple[float, float] | None = None  # black and white, for photos of more than 8 bits
+    file_column: str | None = None  # of the table that named the photos, so that `predict` can take one like it
     legend: Legend | None = None  # of mask files
     # As fastnn 0.1 did: JPEGs are decoded at reduced size, and random crops come from within `kept`.
     legacy: bool = False

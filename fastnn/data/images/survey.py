@@ -119,12 +119,11 @@ def share_shown(headers: Sequence[Header], size: Sequence[int]) -> float:
     return math.exp(-np.median(turns)) if turns else 1.0
 
 
-def report_unreadable(problems: Sequence[str], skip: bool) -> None:
+def report_unreadable(problems: Sequence[str], skip: bool, to_skip: str = "set data.skip_unreadable=true") -> None:
     if not problems:
         return
     lines = "".join(f"\n  {problem}" for problem in problems[:20]) + "\n  ..." * (len(problems) > 20)
     count = f"{len(problems):,} image{'s' * (len(problems) > 1)}"
     if not skip:
-        mend = "Mend or remove them, or set data.skip_unreadable=true"
-        raise UserError(f"{count} cannot be read:{lines}\n{mend}", ("data",))
+        raise UserError(f"{count} cannot be read:{lines}\nMend or remove them, or {to_skip}", ("data",))
     logger.warning("Leaving out %s that cannot be read:%s", count, lines)

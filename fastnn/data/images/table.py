@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from fastnn.data.images.settings import ImageTableSettings
 from fastnn.data.images.survey import report_unreadable
 from fastnn.data.resident import Samples
 from fastnn.data.tables.labelled import Part, read_labelled
+from fastnn.data.tables.reading import read_table
+from fastnn.data.tables.table import Table
 from fastnn.errors import UserError
 
 _IMAGE, _ROOT = ("data", "image"), ("data", "root")
@@ -42,24 +45,38 @@ def open_image_table(
     photos = Photos(survey_of(np.concatenate([train.inputs, val.inputs]), settings), settings, needs, known)
     is_held = photos.usable >= len(train.inputs)
     rows: dict[Split, np.ndarray] = {"train": photos.usable[~is_held], "val": photos.usable[is_held]}
-    targets, images = np.concatenate([train.targets, val.targets]), photos.images.with_targets(found.targets)
+    targets = np.concatenate([train.targets, val.targets])
+    images = replace(photos.images, file_column=settings.image).with_targets(found.targets)
     return photos.dataset(rows, targets, samples.get("test"), images, finder.root)
 
 
+def files_in_table(path: Path, column: str, skip_missing: bool) -> list[str]:
+    """For `predict`. The photos are in or below the table's folder."""
+    missing: list[str] = []
+    files, _ = _found(read_table(path, [column], _IMAGE), column, Finder(path.parent), missing)
+    report_unreadable(missing, skip_missing, "pass --skip-unreadable")
+    return files
+
+
 def _samples(part: Part, column: str, finder: "Finder", missing: list[str]) -> Samples:
-    """Of the rows whose photos exist. The others are added to `missing`."""
-    table, files, rows = part.table, [], []
-    column = table.find(column, _IMAGE)
+    files, rows = _found(part.table, column, finder, missing)
+    return Samples(np.array(files, object)[:, None], part.targets[rows])
+
+
+def _found(table: Table, column: str, finder: "Finder", missing: list[str]) -> tuple[list[str], list[int]]:
+    """The photos that exist, and their rows. The other rows are described in `missing`."""
+    column, files, rows = table.find(column, _IMAGE), [], []
     for row, cell in enumerate(table.texts(column)):
         if len(found := finder.files(cell)) > 1:
-            raise UserError(f"{table.place(column, row)}: {cell!r} could be {labels.listed(found, 3)}", _IMAGE)
+            problem = f"{cell!r} could be {labels.listed(found, 3)}. Give its path from {finder.root}"
+            raise UserError(f"{table.place(column, row)}: {problem}", _IMAGE)
         if found:
             files += found
             rows.append(row)
         else:
             problem = f": {cell!r} is not in {finder.root}" if cell else " is empty"
             missing.append(table.place(column, row) + problem)
-    return Samples(np.array(files, object)[:, None], part.targets[rows])
+    return files, rows
 
 
 class Finder:
