@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from fastnn.data.images.preprocessor import ImagePreprocessor
 
 logger = logging.getLogger("fastnn")
-_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".jsonl")
 
 
 def named_pixels(
@@ -52,10 +51,12 @@ def _require_photos(how: ImagePreprocessor, instead: str) -> None:
 
 
 def _image_files(name: str, column: str | None, skip_unreadable: bool) -> list[str]:
-    if column and name.lower().removesuffix(".gz").endswith(_TABLES):
-        from fastnn.data.images.table import files_in_table
+    if column and os.path.isfile(name) and not is_image(name):
+        from fastnn.data.images.table import files_in_table  # these import pyarrow, which is slow
+        from fastnn.data.tables.reading import SUFFIXES as TABLE_SUFFIXES
 
-        return files_in_table(Path(name), column, skip_unreadable)
+        if name.lower().endswith(TABLE_SUFFIXES):
+            return files_in_table(Path(name), column, skip_unreadable)
     found = [name] if os.path.isfile(name) else [str(f) for f in paths.matching(Path(name)) if is_image(f.name)]
     if not found:
         raise UserError(f"{name} holds no images ({' '.join(SUFFIXES)})")
