@@ -141,7 +141,9 @@ class PhotoBatches(Batches):
             raise UserError(f"{problem}. Put it back, or set data.skip_unreadable=true", ("data",))
         if len(self._damaged) + 1 >= min(samples, math.inf if skips else max(20, _MOST_DAMAGED * samples)):
             raise UserError(f"{problem}. That makes {len(self._damaged) + 1:,} of {samples:,} photos", ("data",))
-        logger.warning("Leaving out %s, which cannot be read: %s.", problem.file, problem.reason.rstrip("."))
+        # Ranks other than the first show only errors, and the first may never meet this file.
+        level = logging.WARNING if logger.isEnabledFor(logging.WARNING) else logging.ERROR
+        logger.log(level, "Leaving out %s, which cannot be read: %s.", problem.file, problem.reason.rstrip("."))
         self._damaged.add(sample)
 
     def prepare(self, step: int) -> None:
