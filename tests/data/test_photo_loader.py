@@ -139,6 +139,7 @@ def test_only_plain_jpegs_are_left_for_a_gpu(tmp_path):
     files = {int(path.stem): path.read_bytes() for path in tmp_path.glob("train/*/*")}
     assert sorted(number for number, data in files.items() if plain_jpeg(data)) == list(range(plain))
     assert plain_jpeg(files[1]).size == (69, 63) and not plain_jpeg(files[1][:-100])
+    assert not plain_jpeg(files[1][:-100] + b"\xff\xc4" + files[1][-98:])
 
 
 @pytest.mark.gpu

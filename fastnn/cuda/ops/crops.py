@@ -6,7 +6,6 @@ from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.ops import crops as op
 
 _ALIGNMENT = 256  # of a decoded JPEG
-_WORTH_PINNING = 8 << 20  # bytes of RGB in a batch
 
 
 @op.resize_crops.cuda
@@ -35,8 +34,7 @@ class CropFeed:
         landing = self._free_landing(int((places + sizes).max()))
 
         sources, destinations = packed.ctypes.data + start, landing.pointer + places
-        if raw_bytes >= _WORTH_PINNING:
-            self._uplink.pin(packed)
+        self._uplink.pin(packed)
         self._copy(destinations[raw], sources[raw], length[raw])
         columns = [each[jpegs] for each in (sources, length, destinations, width)]
         if len(jpegs) and not self._decode(columns):
@@ -57,7 +55,7 @@ class CropFeed:
     def _free_landing(self, size: int) -> Array:
         landing, last_use = self._landings[0]
         self._backend.runtime.activate()
-        self._uplink.wait_for(last_use)
+        self._uplink.wait_for(last_use)  # on the host: the JPEG engines do not wait for their stream
         if landing.size < size:
             self._backend.synchronize()  # the pool hands out memory that the main stream may still be using
             landing = self._backend.empty((size + size // 4,), dtypes.uint8)

@@ -130,6 +130,7 @@ def _write(entry: str, stamp: int, frame: Frame) -> None:
     data = bytearray().join(parts)
     data += bytes(-len(data) % 8)
     data[:8] = _checksum(memoryview(data)[8:]).to_bytes(8, "little")
+    # Not `files.atomic`: its scratch folder and checks are too slow for thousands of entries a second.
     partial = f"{entry}.{os.getpid()}-{threading.get_ident()}"
     try:
         os.makedirs(os.path.dirname(entry), exist_ok=True)

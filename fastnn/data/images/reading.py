@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ _FORMATS = {
 SUFFIXES = tuple(" ".join(_FORMATS.values()).split())
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SMALLEST_PLAIN = 32  # pixels, of a side
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # in a JPEG's scan, other than a restart
 _SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -160,6 +162,9 @@ def plain_jpeg(data: bytes) -> PlainJpeg | None:
         return None
     is_rgb = image.info.get("adobe_transform") == 0 or bytes(layer[0] for layer in image.layer) == b"RGB"
     is_usual = image.mode == "L" or (get_sampling(image) >= 0 and not is_rgb)  # 4:4:4, 4:2:2 or 4:2:0
+    # An engine would decode on past a stray marker, where Pillow reports the damage. Pillow has read up to the scan.
+    if not image.fp or _MARKER.search(data, image.fp.tell(), len(data) - 2):
+        return None
     is_upright = image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9)
     return PlainJpeg(data, image.size[::-1]) if is_usual and is_upright and "progressive" not in image.info else None
 
