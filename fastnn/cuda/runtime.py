@@ -44,6 +44,7 @@ class Runtime:
         self.capability = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
         self.shared_bytes = properties["sharedMemPerBlockOptin"]
+        self.l2_bytes = properties["l2CacheSize"]
         self.launches_cooperatively = bool(properties["cooperativeLaunch"])
         self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()

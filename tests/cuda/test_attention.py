@@ -34,7 +34,7 @@ def packed(*rows):
 
 CASES = {
     "short": case(Attention(), (3, 3, 65, 64)),
-    "short_causal": case(Attention(causal=True, dropout=DROPOUT), (2, 1, 160, 32)),
+    "short_causal": case(Attention(causal=True, dropout=DROPOUT), (2, 1, 90, 32)),
     "long": case(Attention(causal=True), (1, 4, 330, 64), key_heads=2),
     "long_open": case(Attention(scale=0.2), (2, 1, 330, 64)),
     "wide": case(Attention(causal=True), (1, 2, 100, 128)),
@@ -47,9 +47,11 @@ CASES = {
     "mixed_documents": case(Attention(), (2, 1, 70, 16), padding(70, (0, 50)), Integers((1, 70), 3, np.int32)),
     "learned_bias": case(Attention(dropout=DROPOUT), (3, 2, 130, 64), (2, 130, 130)),
     "window_bias": case(Attention(), (5, 3, 49, 32), (1, 3, 49, 49)),
+    "even_window_bias": case(Attention(), (5, 2, 64, 32), (2, 64, 64)),
     "whole_bias": case(Attention(), (2, 2, 49, 32), (2, 2, 49, 49)),
     "long_whole_bias": case(Attention(), (2, 1, 90, 32), (2, 1, 90, 90)),
-    "short_padding": case(Attention(dropout=DROPOUT), (3, 2, 100, 64), padding(100, (0, 31), (70, 100), (0, 0))),
+    "longest_short": case(Attention(causal=True, dropout=DROPOUT), (2, 1, 250, 64)),  # off Hopper
+    "short_padding": case(Attention(dropout=DROPOUT), (3, 2, 91, 64), padding(91, (0, 31), (70, 91), (0, 0))),
     "short_mask": case(Attention(causal=True), (2, 2, 20, 16), Integers((2, 1, 20, 20), 2, bool)),
     "short_bias_of_keys": case(Attention(causal=True, dropout=DROPOUT), (9, 2, 70, 48), (70,)),
     "bias_of_keys": case(Attention(causal=True), (2, 2, 130, 64), (2, 1, 1, 130), key_heads=1),

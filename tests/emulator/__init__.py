@@ -88,7 +88,7 @@ class Uplink:
 
 class EmulatedRuntime:
     index, name, capability, multiprocessors = 0, "emulated GPU", 90, 2
-    shared_bytes = 227 << 10
+    shared_bytes, l2_bytes = 227 << 10, 256 << 10
     launches_cooperatively = False  # it runs one block at a time
 
     def __init__(self):

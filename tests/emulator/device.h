@@ -81,9 +81,9 @@ inline void __syncwarp() { share_with_warp(0); }
 // Stand-ins for the instructions in tiles.cuh. Lanes share pointers to their registers.
 inline float quick_exp2(float x) { return exp2(x); }
 inline void finish_copies() {}
-inline void start_copy(void* to, const void* from, bool real) {
+inline void start_copy_of(void* to, const void* from, int count) {
     if ((same_bits<unsigned long>(to) | same_bits<unsigned long>(from)) % 16) __builtin_trap();
-    real ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
+    __builtin_memset(to, 0, 16), __builtin_memcpy(to, from, count);
 }
 
 // And for those in recurrent.cu.

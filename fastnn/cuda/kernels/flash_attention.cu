@@ -244,9 +244,9 @@ template <typename Form> struct Sharers {
 
 // Fills `parts`, (gridDim.y, samples, heads, rows, keys), whose sum is the bias's gradient. Where the bias broadcasts,
 // `samples` or `heads` is 1, or `rows` is one tile's.
-template <typename T, typename Form>
+template <typename T, typename Form, typename G>
 __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
-    const __grid_constant__ Params params, const void* notes, float* parts, int samples, int heads, int rows) {
+    const __grid_constant__ Params params, const void* notes, G* parts, int samples, int heads, int rows) {
     const Sight& sight = params.sight;
     const int keys = sight.their_length;
     const u32 across = (keys + SIDE - 1) / SIDE, down = (rows + SIDE - 1) / SIDE, matrix = blockIdx.x / (across * down);
@@ -275,9 +275,9 @@ __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
         UNROLL for (int i = 0; i < 32; i++) sums[i] += slopes[i];
     });
 
-    float* part = parts + (i64(blockIdx.y) * samples * heads + matrix) * rows * keys;
+    G* part = parts + (i64(blockIdx.y) * samples * heads + matrix) * rows * keys;
     UNROLL for (int i = 0; i < 32; i++) {
         int row = SIDE * first.own + row_in_square(i), key = SIDE * first.theirs + column_of(i);
-        if (row < rows && key < keys) part[i64(row) * keys + key] = sums[i];
+        if (row < rows && key < keys) part[i64(row) * keys + key] = narrow<G>(sums[i]);
     }
 }

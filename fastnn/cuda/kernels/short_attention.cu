@@ -6,9 +6,8 @@
 #include "random.cuh"
 #include "tiles.cuh"
 
-// The mask has MASK_ROWS rows of `MaskValue`s: none, one for all queries, or one for each.
-template <int LENGTH_, int WIDTH, int WARPS_, bool CAUSAL_, int MASK_ROWS_, typename MaskValue_> struct Head {
-    using MaskValue = MaskValue_;
+// A mask comes as a bias of MASK_ROWS rows: none, one for all queries, or one for each.
+template <int LENGTH_, int WIDTH, int WARPS_, bool CAUSAL_, int MASK_ROWS_> struct Head {
     static constexpr int LENGTH = LENGTH_, WARPS = WARPS_, THREADS = 32 * WARPS, MASK_ROWS = MASK_ROWS_;
     static constexpr int DOWN = (LENGTH + 15) / 16, ACROSS = WIDTH / 16;
     static constexpr bool CAUSAL = CAUSAL_, MASKED = MASK_ROWS > 0;
@@ -34,24 +33,24 @@ template <int LENGTH_, int WIDTH, int WARPS_, bool CAUSAL_, int MASK_ROWS_, type
     }
 };
 
-// A head's mask in shared memory, as a bias.
+// A head's bias, which is contiguous. It is copied in whole 16-byte runs, so it may start a few values in.
 template <typename T, typename Shape> struct SharedBias {
-    static constexpr int COLUMNS = Shape::MASKED ? 16 * Shape::DOWN : 0, ROWS = Shape::MASK_ROWS > 1 ? COLUMNS : 1;
-    alignas(16) T at[ROWS][COLUMNS + 8];
+    static constexpr int LENGTH = Shape::LENGTH, VALUES = Shape::MASK_ROWS * LENGTH;
+    static constexpr int PITCH = LENGTH % 16 ? LENGTH : LENGTH + 8;  // which puts the rows in different banks
+    alignas(16) T at[(Shape::MASK_ROWS * PITCH + 31) / 8 * 8];
 
-    void fill(const MaskView& view, int sample, int head) {
-        using Value = typename Shape::MaskValue;
-        const Value* from = view.matrix<Value>(sample, head);
-        int row_stride = view.strides[2], column_stride = view.strides[3];
-        _Pragma("unroll 16") for (u32 i = threadIdx.y * 32 + lane(); i < ROWS * COLUMNS; i += Shape::THREADS) {
-            int row = i / COLUMNS, column = i % COLUMNS;
-            Value value = from[min(row, Shape::LENGTH - 1) * row_stride + min(column, Shape::LENGTH - 1) * column_stride];
-            if constexpr (same_type<Value, bool>) at[row][column] = narrow<T>(value ? 0 : -infinity<float>());
-            else at[row][column] = value;
+    // Returns the first value's place.
+    const T* start_fill(const MaskView& view, int sample, int head) {
+        const T* from = view.matrix<T>(sample, head);
+        int skipped = LENGTH % 8 ? reinterpret_cast<u64>(from) / 2 % 8 : 0;
+        for (int i = 8 * (threadIdx.y * 32 + lane()); i < skipped + VALUES; i += 8 * Shape::THREADS) {
+            start_copy_of(at + i + i / LENGTH * (PITCH - LENGTH), from - skipped + i, 2 * min(skipped + VALUES - i, 8));
         }
+        return at + skipped;
     }
 
-    float of(int query, int key) const { return widen(at[ROWS > 1 ? query : 0][key]); }
+    // Past the last key it gives any value.
+    static float of(const T* first, int query, int key) { return widen(first[min(query, Shape::MASK_ROWS - 1) * PITCH + key]); }
 };
 
 // `logsumexp` gets each query's log₂ of the sum of its exponentials. With a mask, it is two arrays: the largest scores,
@@ -71,7 +70,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
     shared.k.template start_fill<Shape::THREADS>(own(k), k.row_stride, LENGTH);
     shared.v.template start_fill<Shape::THREADS>(own(v), v.row_stride, LENGTH);
     u64 stream = DROPOUT ? stream_of(mask.key, mask.site) : 0;
-    if constexpr (Shape::MASKED) shared.bias.fill(view, blockIdx.x / heads, blockIdx.x % heads);
+    const T* bias = Shape::MASKED ? shared.bias.start_fill(view, blockIdx.x / heads, blockIdx.x % heads) : nullptr;
     const float to_base_2 = Shape::MASKED ? LOG2_E : scale * LOG2_E;  // scores with a bias are scaled before it is added
     finish_copies();
     __syncthreads();
@@ -91,7 +90,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
                     multiply<T>(scores[i], queries[across], shared.k.tile(first + i, across));
                 }
                 UNROLL for (int e = 0; e < 8 * Shape::MASKED; e++) {
-                    scores[i][e] = fma(scores[i][e], scale, shared.bias.of(16 * down + row_of(e), 16 * (first + i) + column_of(e)));
+                    scores[i][e] = fma(scores[i][e], scale, shared.bias.of(bias, 16 * down + row_of(e), 16 * (first + i) + column_of(e)));
                 }
                 if (Shape::has_hidden(down, first + i)) {
                     UNROLL for (int e = 0; e < 8; e++) {
@@ -159,6 +158,7 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
     const BackwardArrays& arrays;
     u32 heads, count, nth;  // of all samples' `count` heads
     Shared& shared = *static_cast<Shared*>(dynamic_shared());
+    const T* bias = nullptr;
     Sums grad_bias[LEARNED ? DOWN : 1] = {};
 
     T* own(const Heads& array, u32 later = 0) const { return array.row<T>((nth + later) / heads, (nth + later) % heads, 0); }
@@ -211,7 +211,7 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
 
     float weight_of(float score, float scale, int query, int key) const {
         if constexpr (!Shape::MASKED) return quick_exp2(score * (scale * LOG2_E) - shared.offset[query]);
-        else return quick_exp2((fma(score, scale, shared.bias.of(query, key)) - shared.offset[query]) * LOG2_E - shared.remainder[query]);
+        else return quick_exp2((fma(score, scale, shared.bias.of(bias, query, min(key, LENGTH - 1))) - shared.offset[query]) * LOG2_E - shared.remainder[query]);
     }
 
     // Recomputes the weights of a row of keys, sums their gradients and their values', and leaves the scores' gradient.
@@ -266,25 +266,25 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
         shared.q.send(down, grad_queries, own(arrays.grad_q), arrays.grad_q.row_stride, LENGTH);
     }
 
-    void store_grad_bias(float* to) const {
+    template <typename G> void store_grad_bias(G* to) const {
         static_assert(Shape::WARPS == DOWN);
         UNROLL for (int i = 0; i < 8 * DOWN; i++) {
             int query = i / 8 * 16 + column_of(i % 8), key = 16 * threadIdx.y + row_of(i % 8);
-            if (query < LENGTH && key < LENGTH) to[query * LENGTH + key] = grad_bias[i / 8][i % 8];
+            if (query < LENGTH && key < LENGTH) to[query * LENGTH + key] = narrow<G>(grad_bias[i / 8][i % 8]);
         }
     }
 };
 
 // A block has one head, or with a bias that the samples share, the same head of several. `grad_bias` is (blocks, length,
 // length). `resident` is about how many blocks run at once.
-template <typename T, typename Shape, bool DROPOUT, bool LEARNED>
+template <typename T, typename Shape, bool DROPOUT, bool LEARNED, typename G>
 __global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 4 && Shape::ACROSS <= 2 ? 4 : Shape::DOWN <= 5 ? 3 - LEARNED : 1) attend_backward(
-    const __grid_constant__ BackwardArrays arrays, MaskView view, const float* logsumexp, float* grad_bias, Mask mask,
+    const __grid_constant__ BackwardArrays arrays, MaskView view, const float* logsumexp, G* grad_bias, Mask mask,
     u32 heads, u32 count, float scale, u32 resident) {
     Backward<T, Shape, DROPOUT, LEARNED> pass{arrays, heads, count, blockIdx.x};
     pass.start_loading();
     u64 stream = DROPOUT ? stream_of(mask.key, mask.site) : 0;
-    if constexpr (Shape::MASKED) pass.shared.bias.fill(view, blockIdx.x / heads, blockIdx.x % heads);
+    if constexpr (Shape::MASKED) pass.bias = pass.shared.bias.start_fill(view, blockIdx.x / heads, blockIdx.x % heads);
     for (;;) {
         pass.finish_loading(logsumexp);
         pass.prefetch_head(resident);

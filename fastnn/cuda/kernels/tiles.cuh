@@ -35,10 +35,9 @@ template <typename T> inline void multiply_16x8(float* sums, const u32* a, u32 b
 #undef MULTIPLY
 }
 
-// 16 bytes from global to shared memory, past the registers; zeros if not `real`.
-inline void start_copy(void* to, const void* from, bool real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
-                 : "memory");
+// 16 bytes from global to shared memory, past the registers. Only the first `count` are read, and the rest become zeros.
+inline void start_copy_of(void* to, const void* from, int count) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(count) : "memory");
 }
 inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -47,6 +46,8 @@ inline void* dynamic_shared() {
     return bytes;
 }
 #endif
+
+inline void start_copy(void* to, const void* from, bool real) { start_copy_of(to, from, real ? 16 : 0); }
 
 inline Tile transposed_tile(const void* row) {
     u32 quarters[4];

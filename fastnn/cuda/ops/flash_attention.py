@@ -15,7 +15,6 @@ from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
-_CACHED_BYTES = 16 << 20
 
 
 class Sight(ctypes.Structure):
@@ -58,12 +57,8 @@ def _tiles(length: int) -> int:
     return blocks_for(length, _SIDE)
 
 
-def _on_hopper(q: DeviceArray) -> bool:
-    return is_hopper(q) and not TUNING.get("mma")
-
-
 def _operand(array: DeviceArray) -> Operand:
-    described = tensor_map(array, (1, 1, _SIDE, 64)) if _on_hopper(array) else TensorMap()
+    described = tensor_map(array, (1, 1, _SIDE, 64)) if is_hopper(array) else TensorMap()
     return Operand(described, as_heads(array), array.shape[2])
 
 
@@ -71,24 +66,24 @@ def _tile_bytes(array: DeviceArray) -> int:
     return _SIDE * arrays.round_up(array.shape[3], 64) * 2
 
 
-TUNING: dict = {}
+def _occupancy(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> tuple[int, int]:
+    """Warpgroups in a block, and blocks on a multiprocessor.
+
+    Blocks hide each other's waits better than a deeper pipeline does, so as many run as can without spilling registers.
+    """
+    width, hopper = max(q.shape[3], v.shape[3]), is_hopper(q)
+    if width > 64:  # forward, two warpgroups share the loads, which would otherwise saturate the L2 cache
+        return (2, 2 if hopper and width <= 128 else 1) if kind == "forward" else (1, 2)
+    if kind == "forward":
+        extras = (scoring.mask is not None or scoring.documents is not None) + (scoring.dropout is not None)
+        return 1, max(4 + hopper - extras, 3)
+    return 1, 4 if kind == "queries" and hopper else 3
 
 
 def _block(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Block | None:
-    """None if the heads are too wide for the card's shared memory.
-
-    Blocks hide each other's waits better than anything within one does, so as many are to run as the registers allow.
-    """
-    pair, narrow = _tile_bytes(q) + _tile_bytes(v), max(q.shape[3], v.shape[3]) <= 64
-    lean = _on_hopper(q) and scoring.mask is None and scoring.documents is None and scoring.dropout is None
-    if kind == "forward" and not narrow:  # two warpgroups share the loads, which would otherwise saturate the L2 cache
-        warpgroups, resident = 2, 2 if _on_hopper(q) and max(q.shape[3], v.shape[3]) <= 128 else 1
-    elif narrow:
-        warpgroups, resident = 1, {"forward": 4 + lean, "queries": 3 + _on_hopper(q), "keys": 3, "bias": 3}[kind]
-    else:
-        warpgroups, resident = 1, 2
-    warpgroups, resident, most = TUNING.get(kind, (warpgroups, resident, 2))
-    for groups, stages in [(warpgroups, most), (1, 2), (1, 1)]:
+    """None if the heads are too wide for the card's shared memory."""
+    pair, (warpgroups, resident) = _tile_bytes(q) + _tile_bytes(v), _occupancy(kind, q, v, scoring)
+    for groups, stages in [(warpgroups, 2), (1, 2), (1, 1)]:
         own = {"forward": groups * _tile_bytes(q), "bias": stages * pair}.get(kind, groups * pair)
         size = SPARE_BYTES + own + stages * (pair + _NOTES_BYTES * (kind != "forward"))
         if size <= q.backend.runtime.generation.shared_bytes:
@@ -102,7 +97,7 @@ def fits(q: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
 
 def _swath(own: DeviceArray, theirs: DeviceArray) -> int:
     """How many heads' blocks run side by side. A block streams two arrays the size of `theirs`."""
-    swaths = blocks_for(2 * theirs.nbytes, TUNING.get("l2", _CACHED_BYTES))
+    swaths = blocks_for(2 * theirs.nbytes, own.backend.runtime.l2_bytes * 2 // 3)
     return blocks_for(own.shape[0] * own.shape[1], swaths)
 
 
@@ -154,11 +149,11 @@ class _Pass:
         return math.prod(own.shape[:2]) * blocks_for(own.shape[2], _SIDE * block.warpgroups)
 
     def launch(
-        self, name: str, flags: list[bool], block: _Block, grid: tuple[int, int], *arguments: object, gemms: int = 0
+        self, name: str, flags: list[object], block: _Block, grid: tuple[int, int], *arguments: object, gemms: int = 0
     ) -> None:
         q, scoring = self.q, self.scoring
         form = [
-            "Hopper" if _on_hopper(q) else "Ampere",
+            "Hopper" if is_hopper(q) else "Ampere",
             *(q.shape[3], self.v.shape[3]),
             "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
             *(scoring.documents is not None, scoring.dropout is not None, *block[:3]),
@@ -215,6 +210,6 @@ def _bias_gradient(queries: _Pass, notes: DeviceArray, out: DeviceArray) -> None
     direct = (splits, rows) == (1, out.shape[2]) and arrays.is_contiguous(out)
     parts = out if direct else arrays.empty(out, (splits, samples, heads, rows, keys))
     arguments = (notes, parts, samples, heads, rows)
-    queries.launch("flash_bias_gradient", [], queries.block("bias"), (blocks, splits), *arguments)
+    queries.launch("flash_bias_gradient", [parts.dtype], queries.block("bias"), (blocks, splits), *arguments)
     if not direct:
         arrays.sum_to_shape(parts, out.shape, Destination(out))

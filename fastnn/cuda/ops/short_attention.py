@@ -2,16 +2,21 @@
 
 import ctypes
 
+import numpy as np
+
 from fastnn.core import arrays
-from fastnn.core.arrays import Destination
+from fastnn.core.arrays import Destination, Formula
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.heads import Heads, MaskView, as_heads, as_mask_view, unexpanded
-from fastnn.cuda.launch import blocks_for, c_name, launch
+from fastnn.cuda.launch import aligned, blocks_for, c_name, launch
 from fastnn.cuda.ops.dropout import in_kernel
+from fastnn.cuda.tensor_map import is_hopper
 from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _LONGEST_WITH_BIAS = 80  # whose gradient must fit in registers
-_LONGEST_WITH_MASK = 128  # from here on, flash attention is as fast, and skips what is masked
+_LONGEST_WITH_MASK = 128  # from here on, flash attention gains by skipping what is masked
+_LONGEST_ON_HOPPER = 96  # from here on, flash attention's WGMMA wins
+_AS_BIAS = Formula(lambda seen: np.where(seen, 0.0, -np.inf))
 
 
 class BackwardArrays(ctypes.Structure):
@@ -24,9 +29,9 @@ def _mask_rows(q: DeviceArray, scoring: Scoring) -> int:
 
 def _shared_bytes(q: DeviceArray, scoring: Scoring, backward: bool) -> int:
     """The size of `Shared` in the kernels."""
-    down, rows = blocks_for(q.shape[2], 16), _mask_rows(q, scoring)
+    length, down, rows = q.shape[2], blocks_for(q.shape[2], 16), _mask_rows(q, scoring)
     matrix, columns = 16 * down * (q.shape[3] + 8) * 2, 16 * down if rows else 0
-    bias = (columns if rows > 1 else 1) * (columns + 8) * 2
+    bias = (rows * (length if length % 16 else length + 8) + 31) // 8 * 16
     tiles = down * (down + 1) // 2 if scoring.causal else down * down
     return bias + (4 * matrix + 512 * tiles + 128 * down + 4 * columns + 16 if backward else 3 * matrix)
 
@@ -35,6 +40,7 @@ def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bo
     return (
         q.shape == k.shape == v.shape
         and q.shape[3] in (16, 32, 48, 64)
+        and (q.shape[2] <= _LONGEST_ON_HOPPER or not is_hopper(q))
         and scoring.window is None
         and scoring.documents is None
         and (scoring.mask is None or q.shape[2] <= (_LONGEST_WITH_BIAS if scoring.has_bias else _LONGEST_WITH_MASK))
@@ -43,12 +49,12 @@ def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bo
 
 
 def _launch(
-    name: str, flags: list[bool], blocks: int, operands: list[DeviceArray], scoring: Scoring, *arguments: object
+    name: str, flags: list[object], blocks: int, operands: list[DeviceArray], scoring: Scoring, *arguments: object
 ) -> None:
     q, mask = operands[0], scoring.mask
     length, width = q.shape[2:]
     warps = min(blocks_for(length, 16), 8)
-    head = [length, width, warps, scoring.causal, _mask_rows(q, scoring), (q if mask is None else mask).dtype]
+    head = [length, width, warps, scoring.causal, _mask_rows(q, scoring)]
     launch(
         f"short_attention.{name}",
         [q.dtype, f"Head<{', '.join(map(c_name, head))}>", scoring.dropout is not None, *flags],
@@ -60,12 +66,22 @@ def _launch(
     )
 
 
+def _with_dense_bias(scoring: Scoring, q: DeviceArray) -> Scoring:
+    if scoring.mask is None:
+        return scoring
+    mask = unexpanded(scoring.mask)
+    mask = mask.broadcast_to((*mask.shape[:3], q.shape[2]))
+    bias = mask if scoring.has_bias else arrays.pointwise(_AS_BIAS, mask, out=arrays.empty(q, mask.shape))
+    return scoring._replace(mask=aligned(bias))
+
+
 def _view(scoring: Scoring) -> MaskView:
     return MaskView() if scoring.mask is None else as_mask_view(scoring.mask)
 
 
 def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
     operands, (samples, heads) = [q, k, v, out.result], q.shape[:2]
+    scoring = _with_dense_bias(scoring, q)
     settings = (_view(scoring), out.logsumexp, in_kernel(scoring.dropout), heads, scoring.scale)
     _launch("attend", [], samples * heads, operands, scoring, *map(as_heads, operands), *settings)
 
@@ -74,6 +90,7 @@ def backward(
     g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
 ) -> None:
     runtime, (samples, heads, length, width) = g.backend.runtime, q.shape
+    scoring = _with_dense_bias(scoring, q)
     most = 4 if length <= 64 and width <= 32 else 3 - (out.mask is not None)  # for the registers
     resident = runtime.multiprocessors * min(runtime.shared_bytes // _shared_bytes(g, scoring, True), most)
     rows, parts = samples, None  # of blocks
@@ -88,6 +105,7 @@ def backward(
     operands = [q, k, v, kept.result, g, *out[:3]]
     arguments = (BackwardArrays(tuple(map(as_heads, operands))), _view(scoring), kept.logsumexp, parts)
     settings = (in_kernel(scoring.dropout), heads, samples * heads, scoring.scale, resident)
-    _launch("attend_backward", [parts is not None], rows * heads, operands, scoring, *arguments, *settings)
+    flags = [parts is not None, (q if parts is None else parts).dtype]
+    _launch("attend_backward", flags, rows * heads, operands, scoring, *arguments, *settings)
     if parts is not out.mask:
         arrays.sum_to_shape(parts, out.mask.shape, Destination(out.mask))
