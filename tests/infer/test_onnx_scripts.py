@@ -18,7 +18,7 @@ PHOTO_SCRIPT, TEXT_SCRIPT = (block for block in _BLOCKS if "onnxruntime" in bloc
 
 @pytest.fixture
 def answer(tmp_path, monkeypatch, capsys):
-    """Trains a step and exports. Returns a function from the script's arguments to what it prints, and the model."""
+    """Trains a step and exports. Returns a function that runs the script, and the model."""
     monkeypatch.chdir(tmp_path)
 
     def prepared(script, model, data):
@@ -30,9 +30,9 @@ def answer(tmp_path, monkeypatch, capsys):
         def run(*arguments):
             monkeypatch.setattr("sys.argv", ["script.py", *arguments])
             capsys.readouterr()
-            exec(script, {})
+            exec(script, variables := {})
             label, probability = capsys.readouterr().out.split()
-            return label, float(probability)
+            return label, float(probability), variables
 
         return run, trained
 
@@ -60,7 +60,14 @@ def test_the_script_for_photos(keys, library, answer, tmp_path):
     data = {"type": "image_folder", "path": "photos", "val_fraction": 0.5, **keys}
     run, trained = answer(PHOTO_SCRIPT, {"pretrained": library}, data)
     for photo, expected in zip(photos, infer.predict(trained, list(map(str, photos))), strict=True):
-        assert run(str(photo)) == (expected["label"], pytest.approx(expected["probability"], abs=1e-3))
+        label, probability, variables = run(str(photo))
+        ((_, ours),) = trained.preprocessor.read([str(photo)], 1)
+        levels = np.abs(variables["x"] - ours).max((0, 2, 3)) * trained.preprocessor.std * 255
+        assert levels.max() < 2.01  # Pillow rounds between its two passes, whose order depends on the sizes
+        assert (label, probability) == (
+            expected["label"],
+            pytest.approx(expected["probability"], abs=1e-4 + levels.max() / 200),
+        )
 
 
 def test_the_script_for_texts(answer, tmp_path):
@@ -70,4 +77,4 @@ def test_the_script_for_texts(answer, tmp_path):
     run, trained = answer(TEXT_SCRIPT, {"pretrained": "bert"}, data)
     for text in ("the box", "much longer lines go too"):
         (expected,) = infer.predict(trained, [text])
-        assert run(text) == (expected["label"], pytest.approx(expected["probability"], abs=1e-4))
+        assert run(text)[:2] == (expected["label"], pytest.approx(expected["probability"], abs=1e-4))

@@ -76,7 +76,7 @@ def stirred(model):
     """So that no bias is zero, no scale is near zero, and attention is far from even."""
     torch = pytest.importorskip("torch")
     for name, tensor in model.eval().requires_grad_(False).state_dict().items():
-        if tensor.ndim == 4:
+        if tensor.ndim == 4 or (tensor.ndim == 2 and tensor.shape[1] > 100):  # keeps the logits near 1
             tensor.normal_(std=tensor[0].numel() ** -0.5)
         elif ("norm" in name or "bn" in name) and name.endswith("weight"):
             tensor.uniform_(0.7, 1.3)
@@ -127,6 +127,7 @@ def import_timm():
 
 def save_timm(name, folder, **arguments):
     timm = import_timm()
+    pytest.importorskip("torch").manual_seed(0)
     model = stirred(timm.create_model(name, num_classes=len(LABELS), **arguments))
     labels = {"label_names": list(LABELS.values())}
     timm.models._hub.save_for_hf(model, folder, labels, arguments, safe_serialization=True)

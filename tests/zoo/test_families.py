@@ -29,11 +29,6 @@ def assert_same_logits(model, original, x, atol=1e-4, **inputs):
         np.testing.assert_allclose(model.eval()(x).numpy(), expected, atol=atol, rtol=0)
 
 
-def tolerance(name):
-    """EfficientNets are tested at their full depth, where float32's rounding adds up. The docs promise 0.001."""
-    return 1e-3 if "efficientnet" in name else 1e-4
-
-
 def sample(kind, folder):
     """What the data is like, some of it, and what else transformers needs to be told of it."""
     info = open_published(str(folder)).info
@@ -67,10 +62,10 @@ def test_a_model_of_transformers_comes_in_and_goes_out(kind, tmp_path, caplog):
     info, x, inputs = sample(kind, tmp_path)
     model = build(info, pretrained=str(tmp_path))
     assert "not used" not in caplog.text
-    assert_same_logits(model, original, x, tolerance(kind), **inputs)
+    assert_same_logits(model, original, x, **inputs)
     again = exported(tmp_path / "out", model, info, pretrained=str(tmp_path))
     assert type(again) is type(original)
-    assert_same_logits(model, again, x, tolerance(kind), **inputs)
+    assert_same_logits(model, again, x, **inputs)
 
 
 _TINY_VIT = {"embed_dim": 12, "depth": 2, "num_heads": 3, "img_size": 32}
@@ -98,7 +93,7 @@ def test_a_model_of_timm_comes_in(name, tmp_path, caplog):
     info = images(3, TIMM[name].get("img_size", 36), 3)
     model = build(info, pretrained=str(tmp_path))
     assert "not used" not in caplog.text
-    assert_same_logits(model, original, batch(info), tolerance(name))
+    assert_same_logits(model, original, batch(info))
 
 
 @pytest.mark.parametrize("size", [(4, 4), (12, 20)])
