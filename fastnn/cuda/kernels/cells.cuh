@@ -57,7 +57,8 @@ template <typename T> struct Gru {
     static void retreat(State<R>& g, Vec<R, KEPT> kept, R earlier, Vec<R, GATES>& given, Vec<R, GATES>& own) {
         R reset = sigmoid(kept[0]), keep = sigmoid(kept[1]), fresh = squash<T>(kept[2]);
         R g_proposal = g.hidden * ((1 - keep) * (1 - fresh * fresh));
-        given = {g_proposal * (kept[3] * reset * (1 - reset)), g.hidden * ((earlier - fresh) * keep * (1 - keep)), g_proposal};
+        given = {g_proposal * (kept[3] * reset * (1 - reset)), g.hidden * ((earlier - fresh) * keep * (1 - keep)),
+                 g_proposal};
         own = {given[0], given[1], g_proposal * reset};
         g.hidden *= keep;
     }
@@ -95,21 +96,29 @@ struct Spot {
     int sample, unit, batch, width;
 
     bool exists() const { return sample < batch && unit < width; }
-    i64 index(int step, int parts, int part) const { return i64(step) * (batch * parts * width) + ((sample * parts + part) * width + unit); }
+    i64 index(int step, int parts, int part) const {
+        return i64(step) * (batch * parts * width) + ((sample * parts + part) * width + unit);
+    }
 
     template <typename T> T& in(const void* array, int step) const { return ((T*)array)[index(step, 1, 0)]; }
     template <typename T, int PARTS> Vec<T, PARTS> read(const void* array, int step) const {
         Vec<T, PARTS> values;
-        UNROLL for (int part = 0; part < PARTS; part++) values[part] = static_cast<const T*>(array)[index(step, PARTS, part)];
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            values[part] = static_cast<const T*>(array)[index(step, PARTS, part)];
+        }
         return values;
     }
     template <typename T, int PARTS> void read_ahead(const void* array, int step) const {
         UNROLL for (int part = 0; part < PARTS; part++) prefetch(static_cast<const T*>(array) + index(step, PARTS, part));
     }
     template <typename T, typename R, int PARTS> void write(void* array, int step, Vec<R, PARTS> values) const {
-        UNROLL for (int part = 0; part < PARTS; part++) static_cast<T*>(array)[index(step, PARTS, part)] = narrow<T>(values[part]);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            static_cast<T*>(array)[index(step, PARTS, part)] = narrow<T>(values[part]);
+        }
     }
-    bool is_active(const Sequence& sequence, int step) const { return !sequence.active || sequence.active[i64(step) * batch + sample]; }
+    bool is_active(const Sequence& sequence, int step) const {
+        return !sequence.active || sequence.active[i64(step) * batch + sample];
+    }
 };
 
 template <typename T, int PARTS> inline Vec<Real<T>, PARTS> widened(Vec<T, PARTS> values) {
@@ -131,7 +140,9 @@ template <typename T, typename Cell> struct ForwardUnit {
     void begin_at(const Sequence& sequence, int step) {
         state.hidden = widen(spot.in<T>(sequence.hidden, step));
         if constexpr (Cell::EARLIER == CELL) state.cell = spot.in<R>(sequence.cell, step);
-        if (Cell::BIASED && sequence.bias) bias = Spot{0, spot.unit, 1, spot.width}.read<T, Cell::GATES>(sequence.bias, 0);
+        if (Cell::BIASED && sequence.bias) {
+            bias = Spot{0, spot.unit, 1, spot.width}.read<T, Cell::GATES>(sequence.bias, 0);
+        }
     }
     void read(const Sequence& sequence, int step) {
         given = spot.read<T, Cell::GATES>(sequence.given, step), active = spot.is_active(sequence, step);

@@ -9,7 +9,8 @@ template <template <int> typename Engine_, int WIDTH_, int VALUE_WIDTH_, MaskKin
 struct FlashForm {
     static constexpr MaskKind MASK = MASK_;
     static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_;
-    static constexpr int WIDTH = WIDTH_, VALUE_WIDTH = VALUE_WIDTH_, GROUPS = GROUPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;
+    static constexpr int WIDTH = WIDTH_, VALUE_WIDTH = VALUE_WIDTH_, GROUPS = GROUPS_, STAGES = STAGES_;
+    static constexpr int RESIDENT = RESIDENT_;
     static constexpr int THREADS = 128 * GROUPS;
     using Engine = Engine_<THREADS>;
 };
@@ -31,7 +32,8 @@ template <typename T, typename Form> struct Pair {
 
     explicit Pair(u32 start) : a{start}, b{start + a.BYTES} {}
 
-    template <typename Copier> void fill(Copier copier, const Operand& as, const Operand& bs, int sample, int head, int tile) const {
+    template <typename Copier>
+    void fill(Copier copier, const Operand& as, const Operand& bs, int sample, int head, int tile) const {
         copier.rows(a, as, sample, head, tile), copier.rows(b, bs, sample, head, tile);
     }
 };
@@ -61,9 +63,12 @@ inline void stream(const typename Form::Engine& engine, Turns turns, Load load, 
 // The warpgroup's own tile. Under a causal mask the blocks with the most work start first, so that none is left to run
 // alone at the end. That order holds within each swath of heads, which is as many as the L2 cache can serve.
 template <typename Form, bool KEYS> inline Place own_place(const Params& params) {
-    u32 blocks = (params.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS, heads = params.heads / (KEYS ? params.group : 1);
-    u32 first = blockIdx.x / (blocks * params.swath) * params.swath, swath = min(params.swath, params.samples * heads - first);
-    u32 nth = blockIdx.x - first * blocks, head = first + nth % swath, block = KEYS ? nth / swath : blocks - 1 - nth / swath;
+    u32 blocks = (params.sight.own_tiles() + Form::GROUPS - 1) / Form::GROUPS;
+    u32 heads = params.heads / (KEYS ? params.group : 1);
+    u32 first = blockIdx.x / (blocks * params.swath) * params.swath;
+    u32 swath = min(params.swath, params.samples * heads - first);
+    u32 nth = blockIdx.x - first * blocks, head = first + nth % swath;
+    u32 block = KEYS ? nth / swath : blocks - 1 - nth / swath;
     return {int(head / heads), int(head % heads), int(block) * Form::GROUPS + warpgroup<Form>()};
 }
 
@@ -74,7 +79,8 @@ template <bool KEYS> struct Draws {
 
     Draws(const Params& params, u64 stream, Place at) : stream(stream), threshold(params.dropout.threshold << 8) {
         const Sight& sight = params.sight;
-        i64 first = params.dropout.first + (i64(at.sample) * params.heads + at.head) * sight.own_length * sight.their_length;
+        i64 first =
+            params.dropout.first + (i64(at.sample) * params.heads + at.head) * sight.own_length * sight.their_length;
         high = first >> 32, step = KEYS ? sight.own_length : 1;
         UNROLL for (int row = 0; row < 2; row++) {
             u32 own = SIDE * at.own + row_in_square(2 * row), theirs = SIDE * at.theirs + column_of(0);
@@ -82,10 +88,14 @@ template <bool KEYS> struct Draws {
         }
     }
 
-    bool keeps(int i) const { return random_word(stream, low[which_row(i)] + (i / 4 * 8 + i % 2) * step, high) >= threshold; }
+    bool keeps(int i) const {
+        return random_word(stream, low[which_row(i)] + past_first(i) * step, high) >= threshold;
+    }
 };
 
-template <typename Form> inline u64 stream_for(const Mask& dropout) { return Form::DROPOUT ? stream_of(dropout.key, dropout.site) : 0; }
+template <typename Form> inline u64 stream_for(const Mask& dropout) {
+    return Form::DROPOUT ? stream_of(dropout.key, dropout.site) : 0;
+}
 template <typename Form> inline float scale_for(const Mask& dropout) { return Form::DROPOUT ? float(dropout.scale) : 1; }
 
 // exp(score − offset − remainder). Without a bias, the score is yet to be scaled, and the offset is in base 2.

@@ -7,12 +7,14 @@
 //   queries    q, g        k, v          q's gradient
 //   keys       k, v        q, g          k's gradient        v's gradient
 //
-// where weights = exp(own a × their aᵀ × scale − logsumexp), and slopes = weights × (own b × their bᵀ − g · result).
+// where weights = exp(own a × their aᵀ × scale − logsumexp),
+// and slopes = weights × (own b × their bᵀ − g · result).
 #include "flash.cuh"
 
 // With a bias, `logsumexp` is two arrays: the largest scores, and the rest in base 2. A blind query gets +∞.
 template <typename T, typename Form>
-__global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(const __grid_constant__ Params params, float* logsumexp) {
+__global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT)
+    flash_forward(const __grid_constant__ Params params, float* logsumexp) {
     using Engine = typename Form::Engine;
     using Queries = Rows<T, Form::WIDTH>;
     const Sight& sight = params.sight;
@@ -24,7 +26,9 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
     const Engine engine(queries_of(Form::GROUPS).start, Form::STAGES + 1);
     const int group = own.own % Form::GROUPS;
     engine.load(Form::STAGES, Form::GROUPS * Queries::BYTES, [&](auto copier) {
-        UNROLL for (int each = 0; each < Form::GROUPS; each++) copier.rows(queries_of(each), params.q, own.sample, own.head, own.own - group + each);
+        UNROLL for (int each = 0; each < Form::GROUPS; each++) {
+            copier.rows(queries_of(each), params.q, own.sample, own.head, own.own - group + each);
+        }
     });
 
     const u64 noise = stream_for<Form>(params.dropout);
@@ -73,7 +77,8 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_forward(c
         bool blind = total[row] == 0;
         share[row] = blind ? 0 : scale_for<Form>(params.dropout) / total[row];
         if (lane() % 4 || row_in_square(2 * row) >= own_count) continue;
-        float* to = logsumexp + (i64(own.sample) * params.heads + own.head) * sight.own_length + SIDE * own.own + row_in_square(2 * row);
+        float* to = logsumexp + (i64(own.sample) * params.heads + own.head) * sight.own_length + SIDE * own.own +
+                    row_in_square(2 * row);
         if constexpr (Form::MASK == BIAS) {
             to[0] = blind ? infinity<float>() : largest[row];
             to[i64(params.samples) * params.heads * sight.own_length] = blind ? 0 : log2(total[row]);
@@ -105,16 +110,19 @@ struct RowNotes {
     void write(Notes& notes) const {
         UNROLL for (int row = 0; row < 2; row++) {
             int query = row_in_square(2 * row);
-            notes.offset[query] = offsets[row], notes.remainder[query] = remainders[row], notes.g_dot_result[query] = dots[row];
+            notes.offset[query] = offsets[row], notes.remainder[query] = remainders[row];
+            notes.g_dot_result[query] = dots[row];
         }
     }
 
-    template <typename T, typename Form> static RowNotes work_out(const Params& params, const float* logsumexp, Place own) {
+    template <typename T, typename Form>
+    static RowNotes work_out(const Params& params, const float* logsumexp, Place own) {
         RowNotes found = {};
         int length = params.sight.own_length;
         UNROLL for (int row = 0; row < 2; row++) {
             int wanted = SIDE * own.own + row_in_square(2 * row), query = min(wanted, length - 1);
-            const T *g = params.g.heads.row<T>(own.sample, own.head, query), *result = params.result.heads.row<T>(own.sample, own.head, query);
+            const T* g = params.g.heads.row<T>(own.sample, own.head, query);
+            const T* result = params.result.heads.row<T>(own.sample, own.head, query);
             UNROLL for (int first = 0; first < Form::VALUE_WIDTH; first += 32) {
                 int column = first + lane() % 4 * 8;
                 if (column >= Form::VALUE_WIDTH) continue;
@@ -151,7 +159,9 @@ inline void recompute(Square& weights, Square& slopes, const Params& params, u64
     refill();
     Engine::template wait<1>(), pin(weights);
     cover.apply(weights, params.scale);
-    UNROLL for (int i = 0; i < 32; i++) weights[i] = weight_of<Form>(weights[i], params.scale, noted.offset(i), noted.remainder(i));
+    UNROLL for (int i = 0; i < 32; i++) {
+        weights[i] = weight_of<Form>(weights[i], params.scale, noted.offset(i), noted.remainder(i));
+    }
     Engine::template wait<0>(), pin(slopes);
     Draws<KEYS> draws(params, noise, turn.at);
     UNROLL for (int i = 0; i < 32; i++) {
@@ -169,7 +179,8 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     using Engine = typename Form::Engine;
     const Sight& sight = params.sight;
     const Place place = own_place<Form, KEYS>(params);
-    const int key_head = place.head / params.group, query_tiles = KEYS ? (sight.their_length + SIDE - 1) / SIDE : sight.own_tiles();
+    const int key_head = place.head / params.group;
+    const int query_tiles = KEYS ? (sight.their_length + SIDE - 1) / SIDE : sight.own_tiles();
     const u32 shared = aligned_shared();
     auto pair = [&](int nth) { return Pair<T, Form>(shared + nth * Pair<T, Form>::BYTES); };
     auto notes_in = [&](int stage) { return pair(Form::STAGES + Form::GROUPS).a.start + stage * u32(sizeof(Notes)); };
@@ -182,7 +193,8 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     engine.load(Form::STAGES, Form::GROUPS * own.BYTES, [&](auto copier) {
         UNROLL for (int each = 0; each < Form::GROUPS; each++) {
             int tile = place.own - group + each;
-            pair(Form::STAGES + each).fill(copier, KEYS ? params.k : params.q, KEYS ? params.v : params.g, place.sample, place.head, tile);
+            pair(Form::STAGES + each)
+                .fill(copier, KEYS ? params.k : params.q, KEYS ? params.v : params.g, place.sample, place.head, tile);
         }
     });
 
@@ -198,16 +210,20 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     if constexpr (B) sums_b.pin_all();
     auto load = [&](Place at, int stage) {
         engine.load(stage, own.BYTES + KEYS * sizeof(Notes), [&](auto copier) {
-            pair(stage).fill(copier, KEYS ? params.q : params.k, KEYS ? params.g : params.v, place.sample, KEYS ? at.head : key_head, at.theirs);
+            pair(stage).fill(copier, KEYS ? params.q : params.k, KEYS ? params.g : params.v, place.sample,
+                             KEYS ? at.head : key_head, at.theirs);
             if constexpr (KEYS) copier.bytes(notes_in(stage), notes_for(at.head, at.theirs), sizeof(Notes));
         });
     };
     int heads = KEYS ? params.group : 1;
-    stream<Form>(engine, Walk<Form>(sight, {place.sample, place.head * heads, place.own}, heads), load, [&](Turn turn, int stage, auto refill) {
-        turn.at = {place.sample, KEYS ? turn.at.head : place.head, place.own, turn.at.theirs};  // frees the turn's registers
+    Walk<Form> walk(sight, {place.sample, place.head * heads, place.own}, heads);
+    stream<Form>(engine, walk, load, [&](Turn turn, int stage, auto refill) {
+        // What never changes is taken from `place`, so that the turn needs no registers for it.
+        turn.at = {place.sample, KEYS ? turn.at.head : place.head, place.own, turn.at.theirs};
         Square weights, slopes;
         if constexpr (KEYS) {
-            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), ColumnNotes{shared_at<Notes>(notes_in(stage))}, refill);
+            ColumnNotes noted{shared_at<Notes>(notes_in(stage))};
+            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), noted, refill);
         } else {
             recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), own_notes, refill);
         }
@@ -234,7 +250,8 @@ template <typename Form> struct Sharers {
 
     Turn next() {
         for (; nth < samples * heads * tiles; nth += gridDim.y) {
-            Place at{first.sample + nth / (heads * tiles), first.head + nth / tiles % heads, first.own + nth % tiles, first.theirs};
+            Place at{first.sample + nth / (heads * tiles), first.head + nth / tiles % heads, first.own + nth % tiles,
+                     first.theirs};
             u32 state = sight.template state_of<Form>(at);
             if (state & SEEN) return nth += gridDim.y, Turn{at, state};
         }
@@ -250,7 +267,8 @@ __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
     const Sight& sight = params.sight;
     const int keys = sight.their_length;
     const u32 across = (keys + SIDE - 1) / SIDE, down = (rows + SIDE - 1) / SIDE, matrix = blockIdx.x / (across * down);
-    const Place first{int(matrix / heads), int(matrix % heads), int(blockIdx.x / across % down), int(blockIdx.x % across)};
+    const Place first{int(matrix / heads), int(matrix % heads), int(blockIdx.x / across % down),
+                      int(blockIdx.x % across)};
     const u32 shared = aligned_shared();
     auto pair = [&](int nth) { return Pair<T, Form>(shared + nth * Pair<T, Form>::BYTES); };
     auto notes_in = [&](int stage) { return pair(2 * Form::STAGES).a.start + stage * u32(sizeof(Notes)); };
@@ -271,7 +289,8 @@ __global__ void __launch_bounds__(128, Form::RESIDENT) flash_bias_gradient(
     stream<Form>(engine, sharers, load, [&](Turn turn, int stage, auto refill) {
         Square weights, slopes;
         RowNotes noted = RowNotes::read(shared_at<Notes>(notes_in(stage)));
-        recompute<T, Form, false>(weights, slopes, params, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted, refill);
+        recompute<T, Form, false>(weights, slopes, params, noise, turn, pair(2 * stage), pair(2 * stage + 1), noted,
+                                  refill);
         UNROLL for (int i = 0; i < 32; i++) sums[i] += slopes[i];
     });
 

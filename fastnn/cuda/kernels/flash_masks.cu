@@ -3,12 +3,14 @@
 
 // Rows are own positions, and a block has one tile. Past an edge the last value repeats, which also spreads an axis of size 1.
 template <typename T> __global__ void __launch_bounds__(128) pack_mask(MaskView view, void* tiles, u8* states) {
-    u32 across = (view.sizes[3] + SIDE - 1) / SIDE, down = (view.sizes[2] + SIDE - 1) / SIDE, matrix = blockIdx.x / (across * down);
+    u32 across = (view.sizes[3] + SIDE - 1) / SIDE, down = (view.sizes[2] + SIDE - 1) / SIDE;
+    u32 matrix = blockIdx.x / (across * down);
     int first_row = blockIdx.x / across % down * SIDE, first_column = blockIdx.x % across * SIDE;
     const T* mask = view.matrix<T>(matrix / view.sizes[1], matrix % view.sizes[1]);
     Square values;
     UNROLL for (int i = 0; i < 32; i++) {
-        int row = min(first_row + row_in_square(i), view.sizes[2] - 1), column = min(first_column + column_of(i), view.sizes[3] - 1);
+        int row = min(first_row + row_in_square(i), view.sizes[2] - 1);
+        int column = min(first_column + column_of(i), view.sizes[3] - 1);
         values[i] = widen(mask[row * view.strides[2] + column * view.strides[3]]);
     }
     bool seen = false, masked = false;
@@ -38,7 +40,9 @@ template <typename T> __global__ void __launch_bounds__(128) pack_mask(MaskView 
 __global__ void __launch_bounds__(32) pack_documents(const i64* ids, void* tiles, int length) {
     u32 across = (length + SIDE - 1) / SIDE;
     DocumentTile& tile = static_cast<DocumentTile*>(tiles)[blockIdx.x];
-    auto id_at = [&](int nth) { return ids[i64(blockIdx.x / across) * length + min(int(blockIdx.x % across) * SIDE + nth, length - 1)]; };
+    auto id_at = [&](int nth) {
+        return ids[i64(blockIdx.x / across) * length + min(int(blockIdx.x % across) * SIDE + nth, length - 1)];
+    };
     i64 a = tile.ids[lane()] = id_at(lane()), b = tile.ids[32 + lane()] = id_at(32 + lane());
     i64 lowest = min(a, b), highest = max(a, b);
     UNROLL for (int distance = 16; distance; distance /= 2) {

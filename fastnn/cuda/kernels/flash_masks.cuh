@@ -38,7 +38,8 @@ struct Sight {
     // A block's last warpgroup may lie past the end. It repeats the last tile, and stores nothing.
     int own_tile(Place at) const { return min(at.own, own_tiles() - 1); }
     i64 mask_tile(Place at) const {
-        return i64(at.sample) * sample_stride + at.head * head_stride + own_tile(at) * own_stride + at.theirs * their_stride;
+        return i64(at.sample) * sample_stride + at.head * head_stride + own_tile(at) * own_stride +
+               at.theirs * their_stride;
     }
     const DocumentTile& own_documents(Place at) const { return documents[at.sample * documents_stride + own_tile(at)]; }
     const DocumentTile& their_documents(Place at) const { return documents[at.sample * documents_stride + at.theirs]; }
@@ -81,12 +82,13 @@ template <typename T, typename Form> struct Cover {
         }
         if (Form::MASK == BOOLEAN_MASK && state & MASKED) hide(scores, [&](int i) { return !(bits >> i & 1); });
         if (!(state & CUT)) return;
-        int first[2], last[2], origin = SIDE * at.theirs + column_of(0);  // limits of the columns, from the thread's first
+        int first[2], last[2];  // each row's limits, counted from the thread's first column
+        int origin = SIDE * at.theirs + column_of(0);
         UNROLL for (int row = 0; row < 2; row++) {
             int own = SIDE * at.own + row_in_square(2 * row);
             first[row] = own - sight.before - origin, last[row] = min(own + sight.after, sight.their_length - 1) - origin;
         }
-        hide(scores, [&](int i) { return i / 4 * 8 + i % 2 < first[which_row(i)] || i / 4 * 8 + i % 2 > last[which_row(i)]; });
+        hide(scores, [&](int i) { return past_first(i) < first[which_row(i)] || past_first(i) > last[which_row(i)]; });
         if constexpr (Form::DOCUMENTS) {
             const i64 *own = sight.own_documents(at).ids, *theirs = sight.their_documents(at).ids;
             hide(scores, [&](int i) { return own[row_in_square(i)] != theirs[column_of(i)]; });
@@ -111,7 +113,8 @@ template <typename Form> struct Walk {
     int group, end_head, first, last;
     u32 pending = 0, masked = 0, cut = 0;  // a bit for each lane
 
-    Walk(const Sight& sight, Place own, int heads) : sight(sight), at(own), group(own.own % Form::GROUPS), end_head(own.head + heads) {
+    Walk(const Sight& sight, Place own, int heads)
+        : sight(sight), at(own), group(own.own % Form::GROUPS), end_head(own.head + heads) {
         first = sight.first_seen_by(own.own - group), last = sight.last_seen_by(own.own - group + Form::GROUPS - 1);
         at.theirs = first - 32;
     }
@@ -124,7 +127,8 @@ template <typename Form> struct Walk {
         }
         int nth = __ffs(pending) - 1;
         pending &= pending - 1;
-        return {{at.sample, at.head, at.own, at.theirs + nth}, SEEN | (masked >> nth & 1) * MASKED | (cut >> nth & 1) * CUT};
+        return {{at.sample, at.head, at.own, at.theirs + nth},
+                SEEN | (masked >> nth & 1) * MASKED | (cut >> nth & 1) * CUT};
     }
 
     void look() {

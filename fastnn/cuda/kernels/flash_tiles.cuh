@@ -14,11 +14,14 @@ using Square = Vec<float, 32>;
 using Slices = Vec<Vec<u32, 4>, 4>;
 
 // The shuffle tells the compiler that a warp's lanes agree.
-template <typename Form> inline int warpgroup() { return Form::GROUPS == 1 ? 0 : __shfl_sync(0xffffffffu, threadIdx.x / 128, 0); }
+template <typename Form> inline int warpgroup() {
+    return Form::GROUPS == 1 ? 0 : __shfl_sync(0xffffffffu, threadIdx.x / 128, 0);
+}
 
 inline int first_row_of_warp() { return threadIdx.x % 128 / 32 * 16; }
 inline int row_in_square(int element) { return first_row_of_warp() + row_of(element); }
 inline int which_row(int element) { return element / 2 % 2; }  // of a thread's two
+inline int past_first(int element) { return element / 4 * 8 + element % 2; }  // columns, from the thread's first
 
 template <typename T> inline Slices sliced(const Square& sums) {
     Slices slices;
@@ -72,7 +75,8 @@ template <int THREADS> struct Hopper {
     struct Copier {
         Barrier filled;
 
-        template <typename T, int WIDTH> void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
+        template <typename T, int WIDTH>
+        void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
             UNROLL for (int box = 0; box < to.BOXES; box++) {
                 load_box(to.start + box * BOX_BYTES, from.map, {sample, head, SIDE * tile, 64 * box}, filled);
             }
@@ -88,14 +92,19 @@ template <int THREADS> struct Hopper {
     static void release() { __syncthreads(); }
 
     // Sums go out through `via`.
-    template <typename T, int WIDTH> static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head, int tile) {
+    template <typename T, int WIDTH>
+    static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head,
+                      int tile) {
         UNROLL for (int slice = 0; slice < via.SLICES; slice++) {
-            store_quarters_at<false>(via.lane_row(first_row_of_warp(), slice), sliced<T>(sums.squares[slice / 4])[slice % 4]);
+            store_quarters_at<false>(via.lane_row(first_row_of_warp(), slice),
+                                     sliced<T>(sums.squares[slice / 4])[slice % 4]);
         }
         publish_shared();
         __syncthreads();
         UNROLL for (int box = 0; box < via.BOXES; box++) {
-            if (threadIdx.x % 128 == 0) store_box(to.map, {sample, head, SIDE * tile, 64 * box}, via.start + box * BOX_BYTES);
+            if (threadIdx.x % 128 == 0) {
+                store_box(to.map, {sample, head, SIDE * tile, 64 * box}, via.start + box * BOX_BYTES);
+            }
         }
     }
     static void finish() { wait_until_stores_have_read(); }
@@ -105,13 +114,15 @@ template <int THREADS> struct Hopper {
         begin_products();
         UNROLL for (int slice = 0; slice < own.SLICES; slice++) {
             int offset = slice / 4 * BOX_BYTES + slice % 4 * 32;
-            multiply<T, false, false>(sums, advanced(operand_at(own.start), offset), advanced(operand_at(theirs.start), offset), slice);
+            multiply<T, false, false>(sums, advanced(operand_at(own.start), offset),
+                                      advanced(operand_at(theirs.start), offset), slice);
         }
         commit_products();
     }
 
     // Starts sums += weights × theirs.
-    template <typename T, int WIDTH> static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
+    template <typename T, int WIDTH>
+    static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
         begin_products();
         UNROLL for (int slice = 0; slice < 4; slice++) {
             UNROLL for (int box = 0; box < theirs.BOXES; box++) {
@@ -132,7 +143,8 @@ template <int THREADS> struct Ampere {
 
     struct Copier {
         // What lies past the array's end, or in the rest of the last slice, becomes zeros.
-        template <typename T, int WIDTH> void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
+        template <typename T, int WIDTH>
+        void rows(Rows<T, WIDTH> to, const Operand& from, int sample, int head, int tile) const {
             int first = threadIdx.x / 8, run = threadIdx.x % 8, left = from.length - SIDE * tile - first;
             const T* source = from.heads.row<T>(sample, head, SIDE * tile + first) + 8 * run;
             UNROLL for (int row = 0; row < SIDE; row += THREADS / 8, source += THREADS / 8 * from.heads.row_stride) {
@@ -154,17 +166,21 @@ template <int THREADS> struct Ampere {
     static void release() {}
 
     // A warp's rows go out through their place in `via`, so that global stores are 16 bytes wide.
-    template <typename T, int WIDTH> static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head, int tile) {
+    template <typename T, int WIDTH>
+    static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head,
+                      int tile) {
         UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
             const Square& square = sums.squares[i / 32];
-            shared_at<u32>(via.run_at(row_in_square(i), i / 4) + lane() % 4 * 4) = narrow_pair<T>(square[i % 32], square[i % 32 + 1]);
+            shared_at<u32>(via.run_at(row_in_square(i), i / 4) + lane() % 4 * 4) =
+                narrow_pair<T>(square[i % 32], square[i % 32 + 1]);
         }
         __syncwarp();
         T* rows = to.heads.row<T>(sample, head, SIDE * tile);
         UNROLL for (u32 first = 0; first < 2 * WIDTH; first += 32) {
             int row = first_row_of_warp() + (first + lane()) / (WIDTH / 8), run = (first + lane()) % (WIDTH / 8);
             if (first + lane() >= 2 * WIDTH || SIDE * tile + row >= to.length) continue;
-            *reinterpret_cast<Packed<T, 8>*>(rows + row * to.heads.row_stride + 8 * run) = shared_at<Packed<T, 8>>(via.run_at(row, run));
+            *reinterpret_cast<Packed<T, 8>*>(rows + row * to.heads.row_stride + 8 * run) =
+                shared_at<Packed<T, 8>>(via.run_at(row, run));
         }
     }
     static void finish() {}
@@ -188,10 +204,12 @@ template <int THREADS> struct Ampere {
         }
     }
 
-    template <typename T, int WIDTH> static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
+    template <typename T, int WIDTH>
+    static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
         UNROLL for (int i = 0; i < 4; i++) {
             UNROLL for (int slice = 0; slice < theirs.SLICES; slice++) {
-                add<T>(sums.squares[slice / 4], slice % 4, weights[i].at, transposed_tile(&shared_at<u8>(theirs.lane_row(16 * i, slice))));
+                add<T>(sums.squares[slice / 4], slice % 4, weights[i].at,
+                       transposed_tile(&shared_at<u8>(theirs.lane_row(16 * i, slice))));
             }
         }
     }

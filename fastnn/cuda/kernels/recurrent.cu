@@ -20,15 +20,19 @@ inline Words poll(const Words* from) {
                  : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from) : "memory");
     return words;
 }
-inline void post(void* to, u32 word) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory"); }
+inline void post(void* to, u32 word) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
 #endif
 
 // A step's GEMM in one block: (OUTPUTS × UNITS) rows of the weight, times INPUTS values from every unit, for SAMPLES samples.
 // ROW_WARPS warps divide the rows, and the rest the sum, in chunks of 32 terms. A warp holds HELD tiles in registers.
 template <int OUTPUTS_, int INPUTS_, int UNITS_, int SLICES, int SAMPLES_, int ROW_WARPS_, int HELD_> struct Split {
-    static constexpr int OUTPUTS = OUTPUTS_, INPUTS = INPUTS_, UNITS = UNITS_, SAMPLES = SAMPLES_, ROW_WARPS = ROW_WARPS_, HELD = HELD_;
+    static constexpr int OUTPUTS = OUTPUTS_, INPUTS = INPUTS_, UNITS = UNITS_, SAMPLES = SAMPLES_;
+    static constexpr int ROW_WARPS = ROW_WARPS_, HELD = HELD_;
     static constexpr int ALL_UNITS = SLICES * UNITS, TERMS = INPUTS * ALL_UNITS, SUM_WARPS = WARPS / ROW_WARPS;
-    static constexpr int DOWN = (OUTPUTS * UNITS + 16 * ROW_WARPS - 1) / (16 * ROW_WARPS), ACROSS = SAMPLES / 8;  // a warp's tiles
+    static constexpr int DOWN = (OUTPUTS * UNITS + 16 * ROW_WARPS - 1) / (16 * ROW_WARPS);
+    static constexpr int ACROSS = SAMPLES / 8;  // a warp's tiles
     static constexpr int CHUNKS = (TERMS + 32 * SUM_WARPS - 1) / (32 * SUM_WARPS), TILES = 2 * DOWN * CHUNKS;
     static constexpr int OWNED = (UNITS * SAMPLES + THREADS - 1) / THREADS;  // units that a thread has
 
@@ -45,21 +49,26 @@ template <int OUTPUTS_, int INPUTS_, int UNITS_, int SLICES, int SAMPLES_, int R
 
 // Puts the weight in the order in which threads hold it: (slices, tiles, threads). The order of a sum's terms is free, so
 // a lane takes 8 neighbours of each chunk, which it can poll as one load. The grid is (slices, tiles).
-template <typename T, typename Shape, bool BACKWARD> __global__ void pack_weight(const T* weight, void* packed, int width) {
-    int half = blockIdx.y % 2, down = blockIdx.y / 2 % Shape::DOWN, chunk = Shape::sum_warp() * Shape::CHUNKS + blockIdx.y / 2 / Shape::DOWN;
+template <typename T, typename Shape, bool BACKWARD>
+__global__ void pack_weight(const T* weight, void* packed, int width) {
+    int half = blockIdx.y % 2, down = blockIdx.y / 2 % Shape::DOWN;
+    int chunk = Shape::sum_warp() * Shape::CHUNKS + blockIdx.y / 2 / Shape::DOWN;
     Packed<T, 8, false> tile;
     UNROLL for (int i = 0; i < 8; i++) {
-        int row = Shape::first_row() + 16 * down + row_of(i), term = 32 * chunk + lane() % 4 * 8 + 4 * half + i / 4 * 2 + i % 2;
+        int row = Shape::first_row() + 16 * down + row_of(i);
+        int term = 32 * chunk + lane() % 4 * 8 + 4 * half + i / 4 * 2 + i % 2;
         int own = blockIdx.x * Shape::UNITS + row % Shape::UNITS, other = term % Shape::ALL_UNITS;
         int output = row / Shape::UNITS, input = term / Shape::ALL_UNITS;
         bool exists = output < Shape::OUTPUTS && input < Shape::INPUTS && own < width && other < width;
-        tile.elements[i] = exists ? weight[BACKWARD ? (input * width + other) * width + own : (output * width + own) * width + other] : T{};
+        int place = BACKWARD ? (input * width + other) * width + own : (output * width + own) * width + other;
+        tile.elements[i] = exists ? weight[place] : T{};
     }
     static_cast<Packed<T, 8, false>*>(packed)[(blockIdx.x * Shape::TILES + blockIdx.y) * THREADS + threadIdx.x] = tile;
 }
 
 template <typename T, typename Shape> struct StepGemm {
-    static constexpr int DOWN = Shape::DOWN, ACROSS = Shape::ACROSS, CHUNKS = Shape::CHUNKS, SAMPLES = Shape::SAMPLES, HELD = Shape::HELD;
+    static constexpr int DOWN = Shape::DOWN, ACROSS = Shape::ACROSS, CHUNKS = Shape::CHUNKS, SAMPLES = Shape::SAMPLES;
+    static constexpr int HELD = Shape::HELD;
     static constexpr int ROUND_VALUES = (Shape::TERMS + 31) / 32 * 32 * SAMPLES;
     struct Shared {
         // By the round's parity, so that one barrier a round will do. The 4 puts a tile's columns in different banks.
@@ -80,7 +89,8 @@ template <typename T, typename Shape> struct StepGemm {
         return exchange + i64(round) * (gridDim.y * ROUND_VALUES) + ((term / 32 * SAMPLES + sample) * 32 + term % 32);
     }
     T* own_place(int round, int nth, int input) const {
-        return place(round, input * Shape::ALL_UNITS + blockIdx.x * Shape::UNITS + Shape::owned_unit(nth), Shape::owned_sample(nth));
+        return place(round, input * Shape::ALL_UNITS + blockIdx.x * Shape::UNITS + Shape::owned_unit(nth),
+                     Shape::owned_sample(nth));
     }
     static bool posts(int nth) { return lane() % 2 == 0 && Shape::owned_sample(nth) < SAMPLES; }
 
@@ -99,14 +109,19 @@ template <typename T, typename Shape> struct StepGemm {
         int first_term = 32 * (Shape::sum_warp() * CHUNKS + first_chunk) + lane() % 4 * 8;
         const Words* from = reinterpret_cast<const Words*>(place(round, first_term, lane() / 4));
         auto exists = [&](int chunk) {
-            return first_chunk + chunk < CHUNKS && (Shape::TERMS == 32 * CHUNKS * Shape::SUM_WARPS || first_term + 32 * chunk < Shape::TERMS);
+            return first_chunk + chunk < CHUNKS &&
+                   (Shape::TERMS == 32 * CHUNKS * Shape::SUM_WARPS || first_term + 32 * chunk < Shape::TERMS);
         };
-        auto is_late = [](const Words& words) { return max(max(words.at[0], words.at[1]), max(words.at[2], words.at[3])) == UNWRITTEN; };
+        auto is_late = [](const Words& words) {
+            return max(max(words.at[0], words.at[1]), max(words.at[2], words.at[3])) == UNWRITTEN;
+        };
         bool late[COUNT * ACROSS], any;
         UNROLL for (int i = 0; i < COUNT * ACROSS; i++) late[i] = exists(i / ACROSS), values[i / ACROSS][i % ACROSS] = {};
         int tries = 0;
         do {
-            UNROLL for (int i = 0; i < COUNT * ACROSS; i++) if (late[i]) values[i / ACROSS][i % ACROSS] = poll(from + 32 * i);
+            UNROLL for (int i = 0; i < COUNT * ACROSS; i++) {
+                if (late[i]) values[i / ACROSS][i % ACROSS] = poll(from + 32 * i);
+            }
             any = false;
             UNROLL for (int i = 0; i < COUNT * ACROSS; i++) any |= late[i] = is_late(values[i / ACROSS][i % ACROSS]);
             if (++tries == 1 << 24) __trap();  // after seconds: an error is better than a GPU that hangs
@@ -132,8 +147,9 @@ template <typename T, typename Shape> struct StepGemm {
         }
         UNROLL for (int i = 0; i < 4 * DOWN * ACROSS; i++) {
             int down = i / 4 / ACROSS, across = i / 4 % ACROSS;
-            float sum = CHAINS == 1 ? sums[0][down][across][i % 4] : sums[0][down][across][i % 4] + sums[CHAINS - 1][down][across][i % 4];
-            shared.sums[round % 2][Shape::sum_warp()][8 * across + column_of(i % 4)][Shape::first_row() + 16 * down + row_of(i % 4)] = sum;
+            int sample = 8 * across + column_of(i % 4), row = Shape::first_row() + 16 * down + row_of(i % 4);
+            if constexpr (CHAINS == 2) sums[0][down][across][i % 4] += sums[1][down][across][i % 4];
+            shared.sums[round % 2][Shape::sum_warp()][sample][row] = sums[0][down][across][i % 4];
         }
         __syncthreads();
     }
@@ -143,7 +159,8 @@ template <typename T, typename Shape> struct StepGemm {
         int sample = min(Shape::owned_sample(nth), SAMPLES - 1);
         UNROLL for (int i = 0; i < Shape::OUTPUTS * Shape::SUM_WARPS; i++) {
             int output = i % Shape::OUTPUTS;
-            totals[output] += shared.sums[round % 2][i / Shape::OUTPUTS][sample][output * Shape::UNITS + Shape::owned_unit(nth)];
+            totals[output] +=
+                shared.sums[round % 2][i / Shape::OUTPUTS][sample][output * Shape::UNITS + Shape::owned_unit(nth)];
         }
         return totals;
     }
@@ -153,7 +170,8 @@ template <typename T, typename Shape> struct StepGemm {
 
 // Round t of the exchange is the hidden state before step t.
 template <typename T, typename Cell, typename Shape>
-__global__ void __launch_bounds__(THREADS, 1) scan_forward(const __grid_constant__ Sequence sequence, const void* packed, void* exchange) {
+__global__ void __launch_bounds__(THREADS, 1)
+    scan_forward(const __grid_constant__ Sequence sequence, const void* packed, void* exchange) {
     StepGemm<T, Shape> gemm(packed, exchange);
     ForwardUnit<T, Cell> units[Shape::OWNED];
     FOR_OWNED {
@@ -178,7 +196,8 @@ __global__ void __launch_bounds__(THREADS, 1) scan_forward(const __grid_constant
 
 // Round t of the exchange is the gradient of step t's own gates.
 template <typename T, typename Cell, typename Shape>
-__global__ void __launch_bounds__(THREADS, 1) scan_backward(const __grid_constant__ Sequence sequence, const void* packed, void* exchange) {
+__global__ void __launch_bounds__(THREADS, 1)
+    scan_backward(const __grid_constant__ Sequence sequence, const void* packed, void* exchange) {
     StepGemm<T, Shape> gemm(packed, exchange);
     BackwardUnit<T, Cell> units[Shape::OWNED];
     float through_weight[Shape::OWNED] = {};
@@ -192,7 +211,8 @@ __global__ void __launch_bounds__(THREADS, 1) scan_backward(const __grid_constan
         FOR_OWNED {
             gemm.prepare_to_publish(ahead, nth);
             if (!units[nth].spot.exists()) continue;
-            units[nth].write(sequence, step), units[nth].read_ahead(sequence, ahead), units[nth].read(sequence, max(step - 1, 0));
+            units[nth].write(sequence, step), units[nth].read_ahead(sequence, ahead);
+            units[nth].read(sequence, max(step - 1, 0));
         }
         gemm.multiply(step);
         FOR_OWNED through_weight[nth] = gemm.result(step, nth)[0];

@@ -50,7 +50,9 @@ template <typename T, typename Shape> struct SharedBias {
     }
 
     // Past the last key it gives any value.
-    static float of(const T* first, int query, int key) { return widen(first[min(query, Shape::MASK_ROWS - 1) * PITCH + key]); }
+    static float of(const T* first, int query, int key) {
+        return widen(first[min(query, Shape::MASK_ROWS - 1) * PITCH + key]);
+    }
 };
 
 // `logsumexp` gets each query's log₂ of the sum of its exponentials. With a mask, it is two arrays: the largest scores,
@@ -90,7 +92,8 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
                     multiply<T>(scores[i], queries[across], shared.k.tile(first + i, across));
                 }
                 UNROLL for (int e = 0; e < 8 * Shape::MASKED; e++) {
-                    scores[i][e] = fma(scores[i][e], scale, shared.bias.of(bias, 16 * down + row_of(e), 16 * (first + i) + column_of(e)));
+                    scores[i][e] = fma(scores[i][e], scale,
+                                       shared.bias.of(bias, 16 * down + row_of(e), 16 * (first + i) + column_of(e)));
                 }
                 if (Shape::has_hidden(down, first + i)) {
                     UNROLL for (int e = 0; e < 8; e++) {
@@ -113,7 +116,8 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
                 if (first + i >= end) continue;
                 UNROLL for (int e = 0; e < 8; e++) {
                     float score = scores[i][e], offset = level[e / 2 % 2];
-                    float weight = quick_exp2(Shape::MASKED ? (score - offset) * to_base_2 : score * to_base_2 - offset * to_base_2);
+                    float weight = quick_exp2(Shape::MASKED ? (score - offset) * to_base_2
+                                                            : score * to_base_2 - offset * to_base_2);
                     total[e / 2 % 2] += weight;
                     int query = 16 * down + row_of(e), key = 16 * (first + i) + column_of(e);
                     scores[i][e] = !DROPOUT || Shape::keeps(mask, stream, blockIdx.x, query, key) ? weight : 0;
@@ -133,7 +137,8 @@ __global__ void __launch_bounds__(Shape::THREADS, 2) attend(
             if (query >= LENGTH || lane() % 4) continue;
             float* to = logsumexp + i64(blockIdx.x) * LENGTH + query;
             if constexpr (Shape::MASKED) {
-                to[0] = blind ? infinity<float>() : largest[row], to[i64(gridDim.x) * LENGTH] = blind ? 0 : log2(total[row]);
+                to[0] = blind ? infinity<float>() : largest[row];
+                to[i64(gridDim.x) * LENGTH] = blind ? 0 : log2(total[row]);
             } else {
                 to[0] = largest[row] * to_base_2 + log2(total[row]);
             }
@@ -152,7 +157,8 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
     struct Shared {
         SharedTiles<T, DOWN, ACROSS> q, k, v, g;
         u32 grad_scores[Shape::CAUSAL ? DOWN * (DOWN + 1) / 2 : DOWN * DOWN][4][32];
-        float offset[16 * DOWN], remainder[16 * DOWN * Shape::MASKED + 4], g_dot_out[16 * DOWN];  // the first two are `logsumexp`
+        float offset[16 * DOWN], remainder[16 * DOWN * Shape::MASKED + 4];  // the terms of `logsumexp`
+        float g_dot_out[16 * DOWN];
         SharedBias<T, Shape> bias;
     };
     const BackwardArrays& arrays;
@@ -161,13 +167,17 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
     const T* bias = nullptr;
     Sums grad_bias[LEARNED ? DOWN : 1] = {};
 
-    T* own(const Heads& array, u32 later = 0) const { return array.row<T>((nth + later) / heads, (nth + later) % heads, 0); }
+    T* own(const Heads& array, u32 later = 0) const {
+        return array.row<T>((nth + later) / heads, (nth + later) % heads, 0);
+    }
     auto grad_scores(int query_tile, int key_tile) const {
         return shared.grad_scores[(Shape::CAUSAL ? query_tile * (query_tile + 1) / 2 : query_tile * DOWN) + key_tile];
     }
 
     void start_loading() const {
-        auto fill = [&](auto& tiles, const Heads& array) { tiles.template start_fill<THREADS>(own(array), array.row_stride, LENGTH); };
+        auto fill = [&](auto& tiles, const Heads& array) {
+            tiles.template start_fill<THREADS>(own(array), array.row_stride, LENGTH);
+        };
         fill(shared.q, arrays.q), fill(shared.k, arrays.k), fill(shared.v, arrays.v), fill(shared.g, arrays.g);
     }
 
@@ -210,8 +220,9 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
     }
 
     float weight_of(float score, float scale, int query, int key) const {
-        if constexpr (!Shape::MASKED) return quick_exp2(score * (scale * LOG2_E) - shared.offset[query]);
-        else return quick_exp2((fma(score, scale, shared.bias.of(bias, query, min(key, LENGTH - 1))) - shared.offset[query]) * LOG2_E - shared.remainder[query]);
+        if (!Shape::MASKED) return quick_exp2(score * (scale * LOG2_E) - shared.offset[query]);
+        score = fma(score, scale, shared.bias.of(bias, query, min(key, LENGTH - 1)));
+        return quick_exp2((score - shared.offset[query]) * LOG2_E - shared.remainder[query]);
     }
 
     // Recomputes the weights of a row of keys, sums their gradients and their values', and leaves the scores' gradient.
@@ -222,7 +233,8 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
             keys[across] = shared.k.tile(down, across), values[across] = shared.v.tile(down, across);
         }
         Sums grad_keys[ACROSS] = {}, grad_values[ACROSS] = {};
-        _Pragma("unroll UNROLLED") for (int query_tile = Shape::CAUSAL && !LEARNED ? down : 0; query_tile < DOWN; query_tile++) {
+        _Pragma("unroll UNROLLED") for (int query_tile = Shape::CAUSAL && !LEARNED ? down : 0; query_tile < DOWN;
+                                         query_tile++) {
             if (Shape::CAUSAL && LEARNED && query_tile < down) continue;
             Sums weights = {}, slopes = {};  // rows are keys, and columns queries
             UNROLL for (int across = 0; across < ACROSS; across++) {
@@ -275,10 +287,13 @@ template <typename T, typename Shape, bool DROPOUT, bool LEARNED> struct Backwar
     }
 };
 
+template <typename Shape, bool LEARNED>
+constexpr int resident_blocks = Shape::DOWN <= 4 && Shape::ACROSS <= 2 ? 4 : Shape::DOWN <= 5 ? 3 - LEARNED : 1;
+
 // A block has one head, or with a bias that the samples share, the same head of several. `grad_bias` is (blocks, length,
 // length). `resident` is about how many blocks run at once.
 template <typename T, typename Shape, bool DROPOUT, bool LEARNED, typename G>
-__global__ void __launch_bounds__(Shape::THREADS, Shape::DOWN <= 4 && Shape::ACROSS <= 2 ? 4 : Shape::DOWN <= 5 ? 3 - LEARNED : 1) attend_backward(
+__global__ void __launch_bounds__(Shape::THREADS, resident_blocks<Shape, LEARNED>) attend_backward(
     const __grid_constant__ BackwardArrays arrays, MaskView view, const float* logsumexp, G* grad_bias, Mask mask,
     u32 heads, u32 count, float scale, u32 resident) {
     Backward<T, Shape, DROPOUT, LEARNED> pass{arrays, heads, count, blockIdx.x};
