@@ -15,7 +15,7 @@ from fastnn.ops.attention import heads_inside
 from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SHORTEST_FUSED = 16  # under this, the scores are smaller than the heads
-_MOST_SCORES = 1 << 27  # that the explicit form holds at once
+_MOST_SCORES = 1 << 24  # that the explicit form holds at once
 
 
 class _Form(NamedTuple):
