@@ -10,7 +10,17 @@ from fastnn.errors import UserError
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.zoo.published.files import weight_files
 
-_ARCHITECTURES = ("convnet", "gpt", "resnet", "vit")
+_ARCHITECTURES = ("convnet", "gpt", "llama", "lstm", "mobilenet_v2", "resnet", "vit")
+_LLAMA_EXTRAS = (
+    "dropout",
+    "attention_dropout",
+    "attention_bias",
+    "qkv_bias",
+    "qk_norm",
+    "window",
+    "mlp_bias",
+    "rope_scaling",
+)
 _OPTIMIZERS = ("sgd", "adam", "adamw")
 # Those that `torch.nn` has under the same name, with the same arguments.
 _LAYERS = re.compile(
@@ -51,8 +61,12 @@ def _describe_model(setup: TrainSetup) -> dict[str, Any]:
         return {"folder": str(folder), "lora": adapters | {"target_modules": lora.targets or "all-linear"}}
     if settings.layers:
         return {"name": "layers", **_describe_layer(setup.model)}
+    if settings.file:
+        return {"name": "file", "file": str(settings.file), "options": settings.options}
+    if settings.name == "llama" and (extras := [key for key in _LLAMA_EXTRAS if settings.options.get(key)]):
+        _refuse(f"Llama with `{extras[0]}`", "model", extras[0])
     if settings.name not in _ARCHITECTURES:
-        _refuse(f"this model (it has `layers` lists and {', '.join(_ARCHITECTURES)})", "model")
+        _refuse(f"this model (it has `layers` lists, your own file, and {', '.join(_ARCHITECTURES)})", "model")
     return {"name": settings.name, **settings.options}
 
 

@@ -65,5 +65,5 @@ def profile(ops: Sequence[Row]) -> list[str]:
 
 
 def ceilings(row: Row) -> str:
-    product, copy = row["peak_tflops"], row["peak_gbs"]
-    return f"peak {product:.3g} TFLOP/s in a large matrix product, {copy:,.0f} GB/s in a large copy"
+    gemm, copy = row["peak_tflops"], row["peak_gbs"]
+    return f"peak {gemm:.3g} TFLOP/s in a large GEMM, {copy:,.0f} GB/s in a large copy"

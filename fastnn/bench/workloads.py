@@ -1,6 +1,7 @@
 """The named workloads: ordinary configs, each with the shape of the random data that it trains on."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastnn.data.base import DataInfo, ModelNeeds
@@ -27,9 +28,21 @@ def _images(channels: int, side: int, classes: int) -> DataInfo:
     return DataInfo("classification", "image", (channels, side, side), classes)
 
 
-def _gpt(vocabulary: int, batch_size: int, context: int, **options: Any) -> Workload:
+def _text(model: dict[str, Any], vocabulary: int, batch_size: int, context: int) -> Workload:
     info = DataInfo("language_model", "tokens", (context,), vocabulary, vocabulary)
-    return _workload({"name": "gpt", "context": context, **options}, info, batch_size, _ADAMW, clip_norm=1.0)
+    return _workload({**model, "context": context}, info, batch_size, _ADAMW, clip_norm=1.0)
+
+
+def _gpt(vocabulary: int, batch_size: int, context: int, **options: Any) -> Workload:
+    return _text({"name": "gpt", **options}, vocabulary, batch_size, context)
+
+
+def _llama(batch_size: int, context: int, **options: Any) -> Workload:
+    return _text({"name": "llama", **options}, 50257, batch_size, context)
+
+
+def _own(file: str, name: str) -> dict[str, Any]:
+    return {"file": str(Path(__file__).parent / "own" / f"{file}.py"), "class": name}
 
 
 _ADAMW = {"type": "adamw", "lr": 3e-4, "weight_decay": 0.1}
@@ -44,9 +57,24 @@ WORKLOADS = {
     "gpt-char": _gpt(65, 64, 256, depth=6, heads=6, width=384, bias=False, dropout=0.2),
     "gpt2-124m": _gpt(50257, 16, 1024, depth=12, heads=12, width=768),
     "gpt-mini": _gpt(65, 12, 64, depth=4, heads=4, width=128),
+    "llama-135m": _llama(16, 1024, depth=30, width=576, heads=9, kv_heads=3, mlp_width=1536),
+    "llama-1b": _llama(4, 2048, depth=16, width=2048, heads=32, kv_heads=8, mlp_width=8192),
+    "vit-base-224": _workload({"name": "vit-base"}, _images(3, 224, 1000), 128, _ADAMW, clip_norm=1.0),
+    "mobilenet-224": _workload({"name": "mobilenet-v2"}, _images(3, 224, 1000), 256, _SGD),
+    "lstm-512": _text({"name": "lstm", "depth": 2, "width": 512}, 65, 64, 256),
+    "own-speedrun": _text(_own("text", "Speedrun"), 50304, 16, 1024),
+    "own-masked": _text(_own("text", "MaskedEncoder"), 50304, 32, 512),
+    "own-convnext": _workload(_own("images", "ConvNeXt"), _images(3, 224, 1000), 128, _SGD),
+    "own-efficientnet": _workload(_own("images", "EfficientNet"), _images(3, 224, 1000), 128, _SGD),
+    "own-unet": _workload(_own("images", "UNet"), _images(3, 32, 10), 256, _SGD),
+    "own-textbook": _text(_own("text", "Textbook"), 50304, 32, 512),
+    "own-gated": _text(_own("text", "Gated"), 32000, 16, 1024),
+    "own-swin": _workload(_own("images", "Swin"), _images(3, 224, 1000), 128, _ADAMW, clip_norm=1.0),
+    "own-mixer": _workload(_own("images", "Mixer"), _images(3, 224, 1000), 256, _ADAMW, clip_norm=1.0),
+    "own-densenet": _workload(_own("images", "DenseNet"), _images(3, 32, 10), 256, _SGD),
 }
 
 DEFAULTS = {
     "cpu": ["cnn-small", "gpt-mini"],
-    "cuda": ["cnn-small", "resnet18-32", "resnet50-224", "vit-tiny-32", "gpt-char", "gpt2-124m"],
+    "cuda": [name for name in WORKLOADS if name != "gpt-mini"],
 }

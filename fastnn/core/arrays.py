@@ -14,6 +14,7 @@ from fastnn.core.blocks import column_sums
 from fastnn.core.dtypes import DType
 from fastnn.core.expression import Formula as Formula
 from fastnn.core.expression import Scalar as Scalar
+from fastnn.core.modes import modes
 from fastnn.core.random import Noise
 
 Reduction = Literal["sum", "max", "min"]
@@ -30,6 +31,7 @@ class Destination(NamedTuple):
 
 
 IDENTITY = Formula(lambda x: x)
+ROUNDED = Formula(lambda x: x)  # a conversion that the user asked for: fusion must not skip its rounding
 SUM = Formula(lambda x, y: x + y)
 MULTIPLY = Formula(lambda x, y: x * y)
 
@@ -46,6 +48,27 @@ def result_dtype(*operands: Any) -> DType:
     if any(isinstance(operand, float | Noise) for operand in operands):
         return dtypes.float32
     return dtypes.int64 if dtype == dtypes.boolean and int in map(type, operands) else dtype
+
+
+def arithmetic_type(operands: Sequence[Any], result: DType) -> DType:
+    """That in which compiled code computes a formula."""
+    kinds = {operand.dtype for operand in operands if hasattr(operand, "dtype")}
+    if dtypes.float64 in (*kinds, result):
+        return dtypes.float64
+    if dtypes.is_float(result):
+        return dtypes.float32
+    if not any(map(dtypes.is_float, kinds)) and not any(isinstance(each, float | Noise) for each in operands):
+        return dtypes.int64
+    # Wide integers beside floats, on their way to an integer or a comparison, must keep their digits.
+    return dtypes.float64 if any(kind.kind in "iu" and kind.itemsize > 2 for kind in kinds) else dtypes.float32
+
+
+def result_layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
+    """The shape that they broadcast to, and the order in memory of the first that has it."""
+    shape = np.broadcast_shapes(*(each.shape for each in operands if not is_scalar(each)))
+    full = [each for each in operands if hasattr(each, "strides") and each.shape == shape]
+    full.sort(key=lambda each: any(size > 1 and not stride for size, stride in zip(shape, each.strides, strict=True)))
+    return shape, memory_order(full[0]) if full else tuple(range(len(shape)))
 
 
 def pointwise(formula: Formula, *operands: Any, dtype: DType | None = None, out: Array = None) -> Array:
@@ -107,6 +130,12 @@ def gemm(a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destin
     return result if out is None or direct else store(out, result)
 
 
+@Kernel
+def positions(like: Array, count: int) -> Array:
+    """0 to `count` - 1, as int64, on the device of `like`."""
+    return np.arange(count, dtype=np.int64)
+
+
 def store(out: Destination, values: Any) -> Array:
     """Copy or add `values`, which broadcast and are converted, into `out`."""
     if out.add:
@@ -120,7 +149,7 @@ def assign(array: Array, values: Any) -> Array:
 
 def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
     """A new row-major array on the device of `like`."""
-    return backend_of(like).empty(shape, like.dtype if dtype is None else dtype)
+    return (modes.kernel_recorder or backend_of(like)).empty(shape, like.dtype if dtype is None else dtype)
 
 
 def zeros(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:

@@ -39,7 +39,7 @@ class Context:
         self.saved: Any = ()
         self.output_count = 1
         self.age = next(_ages)
-        self._modes = {"tf32": modes.tf32, "deterministic": modes.deterministic}
+        self._modes = {"tf32": modes.tf32, "deterministic": modes.deterministic, "source_line": modes.source_line}
         self._written: dict[int, Array] = {}
 
     def save(self, *values: Any) -> None:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from fastnn.core.dtypes import DType
+from fastnn.core.modes import modes
+from fastnn.core.strided import StridedArray
 from fastnn.errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    from fastnn.core.expression import Formula
 
 # A NumPy array, or a device's array. All have shape, dtype, strides (in bytes), ndim and size, and make
 # views with transpose, swapaxes, .T and basic indexing. Everything else goes through kernels.
@@ -43,6 +49,7 @@ class Timing:
     seconds: float
     bytes: int
     flops: int
+    line: str = ""  # of the model
 
 
 class Backend(ABC):
@@ -51,6 +58,8 @@ class Backend(ABC):
     device: str
     float_dtypes: tuple[DType, ...]
     fastest_dtype: DType
+    compiles = True
+    array_type: type[StridedArray] = StridedArray  # of the stand-ins for its arrays in a recording
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
@@ -107,7 +116,25 @@ class Backend(ABC):
 
     def side_stream(self, *reads: Array) -> AbstractContextManager[None]:
         """Work that may overlap with what follows it, until `join`. It keeps `reads` alive meanwhile."""
+        return modes.kernel_recorder.side_stream() if modes.kernel_recorder else self._side_stream(reads)
+
+    def _side_stream(self, reads: Sequence[Array]) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def for_real(self) -> AbstractContextManager[None]:
+        """Work that runs, and may be read on the host, even inside a rehearsal or a replayed step's first call."""
+        return nullcontext()
+
+    def can_fuse(self, formula: Formula) -> bool:
+        return formula.is_traceable
+
+    def takes_epilogue(self, a: Any, b: Any, loop: Any, place: int) -> bool:
+        """Whether one kernel for `a @ b` and the fused loop that reads it, as array `place`, beats two."""
+        return False
+
+    def without_memory(self, empty: Callable[[Shape, DType], Array]) -> AbstractContextManager[None]:
+        """Kernels only start to build, and `empty` makes their arrays. NumPy cannot run so."""
+        raise NotImplementedError
 
     def join(self) -> None:  # noqa: B027 - nothing to do where nothing overlaps
         """Make later work wait for everything on the side stream."""
@@ -116,8 +143,13 @@ class Backend(ABC):
 class Kernel(Generic[P, R]):
     """A function on arrays: its NumPy form, and its form on each other kind of device.
 
-    The first argument is an array, and decides the device.
+    The first argument is an array, and decides the device. It writes only to an argument that is named `out`, is a
+    `Destination`, or is in `in_place`.
     """
+
+    in_place: tuple[str, ...] = ()
+    is_composite = False  # its NumPy form only calls other kernels, so a recording on the CPU looks into it
+    any_strides = False  # it is as fast with gaps between the rows of `out`
 
     def __init__(self, numpy_form: Callable[P, R]) -> None:
         self.name = numpy_form.__name__
@@ -125,7 +157,18 @@ class Kernel(Generic[P, R]):
         functools.update_wrapper(self, numpy_form)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if modes.kernel_recorder:
+            return modes.kernel_recorder.call(self, {**dict(zip(self._parameters, args, strict=False)), **kwargs})
         return backend_of(args[0]).run(self, args, kwargs)
+
+    def by_name(self, arguments: dict[str, Any]) -> R:
+        """The call. Each form may have its own names for the parameters, so they are passed by position."""
+        given = [arguments.get(name, parameter.default) for name, parameter in self._parameters.items()]
+        return backend_of(given[0]).run(self, tuple(given), {})
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.forms["cpu"]).parameters)
 
     def cuda(self, form: Callable[P, R]) -> Callable[P, R]:
         """Decorator that gives this kernel its CUDA form."""
@@ -136,6 +179,17 @@ class Kernel(Generic[P, R]):
         if kind not in self.forms:
             raise NotImplementedError(f"the kernel {self.name} has no {kind} form")
         return self.forms[kind]
+
+
+def writing(*names: str) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+    """Decorator for a `Kernel` that changes these arguments in place."""
+
+    def decorate(numpy_form: Callable[P, R]) -> Kernel[P, R]:
+        kernel = Kernel(numpy_form)
+        kernel.in_place = names
+        return kernel
+
+    return decorate
 
 
 def memory_order(array: Array) -> Shape:

@@ -6,7 +6,8 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ class CpuBackend(Backend):
     float_dtypes = (dtypes.float32, dtypes.float64)
     fastest_dtype = dtypes.float32
 
+    compiles = False
+
     def __init__(self) -> None:
         self._replaying = False
         self._timings: list[Timing] | None = None
@@ -38,7 +41,7 @@ class CpuBackend(Backend):
         destination[...] = values
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        if self._replaying:  # a GPU could not do it, so a test on the CPU must fail too
+        if self._replaying or modes.kernel_recorder:  # a GPU could not do it, so a test on the CPU must fail too
             raise HostReadError("a value was read on the host inside a replayed step")
         snapshot = np.array(array)
         return lambda: snapshot
@@ -69,7 +72,7 @@ class CpuBackend(Backend):
         touched = [*args, *(result if isinstance(result, tuple) else [result])]
         size = sum({id(array): array.nbytes for array in touched if isinstance(array, np.ndarray)}.values())
         flops = 2 * args[0].shape[-1] * touched[-1].size if kernel.name == "gemm" else 0
-        timings.append(Timing(modes.running_op, kernel.name, seconds, size, flops))
+        timings.append(Timing(modes.running_op, kernel.name, seconds, size, flops, modes.source_line))
         return result
 
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
@@ -84,6 +87,14 @@ class CpuBackend(Backend):
                 self._replaying = False
 
         return replay
+
+    @contextmanager
+    def for_real(self) -> Iterator[None]:
+        before, self._replaying = self._replaying, False
+        try:
+            yield
+        finally:
+            self._replaying = before
 
     def profile(self, work: Callable[[], None]) -> list[Timing]:
         timings = self._timings = []

@@ -25,6 +25,7 @@ class Modes(threading.local):
     shapes_only = False  # new parameters get a shape and no memory
     recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
     kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run
+    watching = False  # an enclosing call looks for Python state that the recording would freeze
     observer: Callable[[str, tuple[Any, ...]], None] | None = None  # sees each op's name and results
     running_op = ""  # for profiles
     source_line = ""  # of the model, which called that op

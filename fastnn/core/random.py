@@ -10,10 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from fastnn.core.backend import Array, Backend, Shape
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _MASK_64 = 2**64 - 1
 _HOST_CHUNK = 1 << 18
@@ -27,17 +31,23 @@ class Noise:
     site: int
     first: int  # position of the first element in the whole batch
     shape: Shape
+    per_sample: int = 0  # `first` is this many for each sample before the micro-batch
 
     def to_numpy(self) -> np.ndarray:
         """The numbers themselves, as float32. The key must be a NumPy array."""
+        return self.at(np.arange(math.prod(self.shape))).reshape(self.shape)
+
+    @property
+    def stream(self) -> int:
         seed, step = (int(word) & _MASK_64 for word in self.key)
-        stream = _mix(_mix(_mix(seed) + step) + self.site)
-        count = math.prod(self.shape)
-        bits = np.arange(count, dtype=np.uint32)
+        return _mix(_mix(_mix(seed) + step) + self.site)
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        stream, bits = self.stream, positions.astype(np.uint32)
         bits += np.uint32(self.first & 0xFFFFFFFF)
         high: np.ndarray | np.uint32 = np.uint32(stream >> 32)
-        if self.first + count > 2**32:
-            high = high + (np.arange(self.first, self.first + count) >> 32).astype(np.uint32)
+        if self.first + positions.max(initial=0) >= 2**32:
+            high = high + (self.first + positions >> 32).astype(np.uint32)
         bits *= np.uint32(0x9E3779B1)
         bits += np.uint32(stream & 0xFFFFFFFF)
         bits ^= bits >> 16
@@ -46,7 +56,7 @@ class Noise:
         bits ^= bits >> 15
         bits *= np.uint32(0x735A2D97)
         bits >>= 8
-        return np.multiply(bits, 2.0**-24, dtype=np.float32).reshape(self.shape)
+        return np.multiply(bits, 2.0**-24, dtype=np.float32)
 
 
 def _mix(word: int) -> int:
@@ -88,6 +98,39 @@ def keyed(backend: Backend, key: Array, first_site: int = 0, first_sample: int =
         _stream = outer
 
 
+def sites_used() -> int:
+    return _stream.next_site
+
+
+def samples() -> int:
+    return _stream.samples
+
+
+@contextmanager
+def from_site(site: int) -> Iterator[None]:
+    """Draw the same numbers again."""
+    before, _stream.next_site = _stream.next_site, site
+    try:
+        yield
+    finally:
+        _stream.next_site = before
+
+
+def bound(function: Callable[[T], R]) -> Callable[[T], R]:
+    """`function`, drawing as code here does, wherever it is called."""
+    own = _stream
+
+    def call(argument: T) -> R:
+        global _stream
+        outer, _stream = _stream, own
+        try:
+            return function(argument)
+        finally:
+            _stream = outer
+
+    return call
+
+
 def next_site() -> int:
     """A number for one random call. A step counts from the same start each time; plain code counts on."""
     _stream.next_site += 1
@@ -96,10 +139,13 @@ def next_site() -> int:
 
 def noise(backend: Backend, site: int, shape: Sequence[int], shared: bool = False) -> Noise:
     """Noise whose outermost axis runs over the samples, or, if `shared`, that is one for the whole batch."""
+    return noise_at(backend, site, 0 if shared else math.prod(shape) // _stream.samples, tuple(shape))
+
+
+def noise_at(backend: Backend, site: int, per_sample: int, shape: Shape) -> Noise:
     if backend not in _stream.keys:
         _stream.keys[backend] = backend.upload(np.array([_stream.seed, 0], np.int64))
-    first = 0 if shared else _stream.first_sample * (math.prod(shape) // _stream.samples)
-    return Noise(_stream.keys[backend], site, first, tuple(shape))
+    return Noise(_stream.keys[backend], site, _stream.first_sample * per_sample, shape, per_sample)
 
 
 def host_values(shape: Sequence[int], fill: Callable[[np.random.Generator, np.ndarray], object]) -> np.ndarray:

@@ -9,17 +9,22 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fastnn.compiler.graph import View
+from fastnn.compiler.loop import Loop
 from fastnn.core import arrays, dtypes
-from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Timing, inverse, memory_order
+from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Shape, Timing, inverse, memory_order
+from fastnn.core.expression import Formula
 from fastnn.core.modes import modes
+from fastnn.core.strided import Slot
 from fastnn.cuda import ops
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch
+from fastnn.cuda.ops import gemm_epilogue
 from fastnn.cuda.plan import Launchable, Plan
 from fastnn.errors import HostReadError
 from fastnn.ops.embedding import out_of_range
@@ -28,8 +33,8 @@ for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
 
 # Work on the side stream keeps its inputs alive. The main stream waits for the oldest once there is more than this.
-_ASIDE_BLOCKS = 16
-_ASIDE_BYTES = 128 << 20
+_SIDE_BLOCKS = 16
+_SIDE_BYTES = 128 << 20
 _HEAD_START_CYCLES = 500_000
 _FAULT = np.dtype([("value", np.int64), ("position", np.int32), ("limit", np.int32)])
 
@@ -50,6 +55,7 @@ class _Allocation:
 
 class CudaBackend(Backend):
     float_dtypes = dtypes.FLOATS
+    array_type = DeviceArray
 
     def __init__(self, runtime: Any) -> None:
         self.runtime, self.device = runtime, f"cuda:{runtime.index}"
@@ -58,6 +64,7 @@ class CudaBackend(Backend):
         self.bytes_in_use = self.peak_bytes = 0
         self.rehearsing = self.capturing = False
         self._plans: dict[Launchable, Future[Plan]] = {}
+        self._stand_in: Callable[[Shape, dtypes.DType], Array] | None = None
         self._building: list[Future[Plan]] = []
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "fastnn-build")
         self._held: list[Any] | None = None  # what the current block of `side_stream` needs kept
@@ -72,6 +79,8 @@ class CudaBackend(Backend):
 
     def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> DeviceArray:
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
+        if self._stand_in:
+            return self._stand_in(shape, dtype)
         allocation = _Allocation(self, math.prod(shape) * dtype.itemsize)
         if self._held is not None:
             self._held.append(allocation)
@@ -82,7 +91,7 @@ class CudaBackend(Backend):
         return DeviceArray(self, array, array.data.ptr, array.shape, array.dtype, array.strides)
 
     def write(self, destination: Array, values: np.ndarray) -> None:
-        if self.capturing:
+        if self.capturing or isinstance(destination.owner, Slot):
             raise HostReadError("a value was sent from the host inside a replayed step")
         if not arrays.is_contiguous(destination):
             arrays.assign(destination, self.upload(np.asarray(values)))
@@ -91,7 +100,7 @@ class CudaBackend(Backend):
             self.runtime.write(destination.pointer, data, self.stream)
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        if self.capturing or self.rehearsing:
+        if self.capturing or self.rehearsing or modes.kernel_recorder:
             raise HostReadError("a value was read on the host inside a replayed step")
         order = memory_order(array)
         dense = arrays.contiguous(array.transpose(order))
@@ -128,6 +137,7 @@ class CudaBackend(Backend):
 
     def execute(self, problem: Launchable, arguments: Any, touched: Sequence[DeviceArray]) -> None:
         """Queue one kernel or library call. In a rehearsal, only start to build it."""
+        assert not modes.kernel_recorder, f"{problem.label} is launched outside a `Kernel`, where a recording misses it"
         if problem not in self._plans:
             self._plans[problem] = self._builders.submit(self.runtime.build, problem)
             self._building.append(self._plans[problem])
@@ -147,14 +157,15 @@ class CudaBackend(Backend):
             self._building.clear()
 
     @contextmanager
-    def side_stream(self, *reads: Array) -> Iterator[None]:
+    def _side_stream(self, reads: Sequence[Array]) -> Iterator[None]:
         if self._held is not None or self._timings is not None or self.rehearsing:
             if self._held is not None:
                 self._held.extend(reads)
             yield
             return
-        while len(self._unjoined) >= _ASIDE_BLOCKS or sum(size for *_, size in self._unjoined) > _ASIDE_BYTES:
-            self.runtime.main.wait_event(self._unjoined.popleft()[0])
+        while len(self._unjoined) >= _SIDE_BLOCKS or sum(size for *_, size in self._unjoined) > _SIDE_BYTES:
+            self.runtime.main.wait_event(self._unjoined[0][0])
+            self._unjoined.popleft()
         self.runtime.side.wait_event(self.runtime.mark(self.runtime.main))
         held = self._held = list(reads)
         self.stream = self.runtime.side
@@ -166,9 +177,28 @@ class CudaBackend(Backend):
             self._unjoined.append((self.runtime.mark(self.runtime.side), held, size))
 
     def join(self) -> None:
-        if self._unjoined:
+        if self._unjoined and not modes.kernel_recorder:
             self.runtime.main.wait_event(self._unjoined[-1][0])
             self._unjoined.clear()
+
+    def for_real(self) -> AbstractContextManager[None]:
+        return self._flagged("rehearsing", False)
+
+    def can_fuse(self, formula: Formula) -> bool:
+        return True
+
+    def takes_epilogue(self, a: View, b: View, loop: Loop, place: int) -> bool:
+        is_hopper = self.runtime.generation.capability == self.runtime.capability == 90
+        return is_hopper and gemm_epilogue.takes(a, b, loop, place, self.runtime.multiprocessors)
+
+    @contextmanager
+    def without_memory(self, empty: Callable[[Shape, dtypes.DType], Array]) -> Iterator[None]:
+        self._stand_in = empty
+        try:
+            with self._flagged("rehearsing"):
+                yield
+        finally:
+            self._stand_in = None
 
     def rehearse(self, work: Callable[[], None]) -> None:
         with self._flagged("rehearsing"):
@@ -202,12 +232,13 @@ class CudaBackend(Backend):
         return replay
 
     @contextmanager
-    def _flagged(self, flag: str) -> Iterator[None]:
-        setattr(self, flag, True)
+    def _flagged(self, flag: str, value: bool = True) -> Iterator[None]:
+        before = getattr(self, flag)
+        setattr(self, flag, value)
         try:
             yield
         finally:
-            setattr(self, flag, False)
+            setattr(self, flag, before)
 
     def profile(self, work: Callable[[], None]) -> list[Timing]:
         self.synchronize()
@@ -240,7 +271,9 @@ class CudaBackend(Backend):
         self._timings = timings
         start = self.runtime.mark(self.stream, timed=True)
         yield
-        timing = Timing(modes.running_op, problem.label, 0, sum(map(_stored_bytes, touched)), problem.flops)
+        timing = Timing(
+            modes.running_op, problem.label, 0, sum(map(_stored_bytes, touched)), problem.flops, modes.source_line
+        )
         timings.append((timing, start, self.runtime.mark(self.stream, timed=True)))
 
 

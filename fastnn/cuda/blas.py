@@ -1,4 +1,4 @@
-"""Matrix products through cuBLASLt. CuPy's own `@` cannot be captured in a graph."""
+"""GEMMs through cuBLASLt. CuPy's own `@` cannot be captured in a graph."""
 
 import ctypes
 import functools
@@ -53,22 +53,18 @@ class GemmArguments(NamedTuple):
     out: int
     scale: float = 1.0
     bias: int = 0
-    before_activation: int = 0
 
 
 @dataclass(frozen=True)
 class GemmProblem(Launchable):
-    """`out = epilogue(scale × a @ b)`, or with `add` that plus `out`, which is row-major.
-
-    `epilogue` is the name of one of cuBLASLt's.
-    """
+    """`out = scale × a @ b + bias`, or with `add` that plus `out`, which is row-major."""
 
     a: Matrix
     b: Matrix
     out: Matrix
     batch: int
     add: bool = False
-    epilogue: str = "DEFAULT"
+    has_bias: bool = False
     tf32: bool = False
 
     @property
@@ -90,13 +86,9 @@ class GemmProblem(Launchable):
         configure = _setter(lt.matmul_desc_set_attribute, operation)
         configure(attribute.TRANSA, ctypes.c_int32(self.b.column_major))
         configure(attribute.TRANSB, ctypes.c_int32(self.a.column_major))
-        configure(attribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue[self.epilogue]))
-        pointers = {"bias": attribute.BIAS_POINTER} if "BIAS" in self.epilogue else {}
-        if "AUX" in self.epilogue:
-            pointers["before_activation"] = attribute.EPILOGUE_AUX_POINTER
-            configure(attribute.EPILOGUE_AUX_LD, ctypes.c_int64(self.out.stride))
-        for pointer in pointers.values():
-            configure(pointer, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
+        if self.has_bias:
+            configure(attribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue.BIAS))
+            configure(attribute.BIAS_POINTER, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
         b, a, out = (self._layout(matrix) for matrix in (self.b, self.a, self.out))
         result, found = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         preference = self._preference()
@@ -109,8 +101,8 @@ class GemmProblem(Launchable):
         size = int(result["workspace_size"][0])
 
         def run(given: GemmArguments, workspace: int, stream: Any) -> None:
-            for name, pointer in pointers.items():
-                configure(pointer, ctypes.c_void_p(getattr(given, name)))
+            if self.has_bias:
+                configure(attribute.BIAS_POINTER, ctypes.c_void_p(given.bias))
             alpha, beta = number(given.scale), number(self.add)
             lt.matmul(
                 *(handle, operation, ctypes.addressof(alpha), given.b, b, given.a, a, ctypes.addressof(beta)),
@@ -134,7 +126,7 @@ class GemmProblem(Launchable):
         preference, attribute = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
         configure = _setter(lt.matmul_preference_set_attribute, preference)
         configure(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(_WORKSPACE_BYTES))
-        # By default, a product that is split along its inner axis may add the parts up in 16 bits.
+        # By default, a GEMM that is split along its inner axis may add the parts up in 16 bits.
         schemes = lt.ReductionScheme.COMPUTE_TYPE if self.out.dtype in dtypes.HALVES else lt.ReductionScheme.MASK
         configure(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(schemes))
         for letter, matrix in zip("ABCD", (self.b, self.a, self.out, self.out), strict=True):

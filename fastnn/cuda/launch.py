@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Formula
 from fastnn.cuda import compiler
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.plan import Launchable, Plan
-from fastnn.cuda.render import c_formula
 
 THREADS = 256
 
@@ -52,14 +50,16 @@ class KernelProblem(Launchable):
     file: str
     name: str
     template: tuple[str, ...]
-    formula: tuple[tuple[str, ...], str] | None = None
+    functions: str = ""  # generated C, which goes before the file
     shared_bytes: int = 0  # allocated at launch
     work: int = field(default=0, compare=False)  # in FLOPs, for profiles
     cooperative: bool = False  # its blocks wait for each other, so all must run at once
+    text: str | None = None  # generated from the template in `file`
+    title: str | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
-        return self.name
+        return self.title or self.name
 
     @property
     def flops(self) -> int:
@@ -71,10 +71,7 @@ class KernelProblem(Launchable):
 
     @property
     def source(self) -> str:
-        if self.formula is None:
-            return compiler.source_of(self.file)
-        arguments, expression = ", ".join(f"real {name}" for name in self.formula[0]), self.formula[1]
-        return f"#define ARGUMENTS {arguments}\n#define EXPRESSION {expression}\n{compiler.source_of(self.file)}"
+        return self.text or self.functions + compiler.source_of(self.file)
 
     def build(self, runtime: Any) -> Plan:
         binary, name = compiler.cached_kernel(self.source, self.instance, runtime.capability)
@@ -137,7 +134,7 @@ def launch(
     grid: int | Sequence[int],
     block: int | Sequence[int],
     *arguments: Any,
-    formula: Formula | None = None,
+    functions: str = "",
     touched: Sequence[DeviceArray] = (),
     shared_bytes: int = 0,
     flops: int = 0,
@@ -149,8 +146,9 @@ def launch(
     lists the arrays that only a structure points at.
     """
     file, name = kernel.split(".")
-    text = (formula.arguments, c_formula(formula)) if formula else None
-    problem = KernelProblem(f"{file}.cu", name, tuple(map(c_name, template)), text, shared_bytes, flops, cooperative)
+    problem = KernelProblem(
+        f"{file}.cu", name, tuple(map(c_name, template)), functions, shared_bytes, flops, cooperative
+    )
     values = []
     for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
         try:
@@ -160,10 +158,10 @@ def launch(
     unwrapped = [value.array if isinstance(value, Strided) else value for value in arguments]
     used = [*touched, *(value for value in unwrapped if isinstance(value, DeviceArray))]
     if all(_three(grid)):
-        used[0].backend.execute(problem, (_three(grid), _three(block), _parameter_block(values)), used)
+        used[0].backend.execute(problem, (_three(grid), _three(block), parameter_block(values)), used)
 
 
-def _parameter_block(values: Sequence[Any]) -> Any:
+def parameter_block(values: Sequence[Any]) -> Any:
     """A C array of the addresses of ctypes values. It keeps them alive."""
     addresses: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     addresses.values = values
@@ -186,12 +184,6 @@ def is_aligned(array: DeviceArray) -> bool:
 def vector_width(width: int, *operands: DeviceArray | None) -> int:
     """How many elements a thread may load at once from contiguous rows of `width`."""
     return 8 if width % 8 == 0 and all(each is None or is_aligned(each) for each in operands) else 1
-
-
-def fits_fused_product(rows: DeviceArray, weight: DeviceArray) -> bool:
-    """A product with an activation built in needs 16-bit values, and rows that are whole 16-byte vectors."""
-    whole = not (weight.shape[0] % 8 or weight.shape[1] % 8)
-    return rows.size > 0 and weight.size > 0 and rows.dtype in dtypes.HALVES and whole
 
 
 def aligned(array: DeviceArray) -> DeviceArray:

@@ -41,15 +41,19 @@ def c_number(value: Scalar, kind: str) -> str:
 
 
 @functools.cache
-def c_formula(formula: Formula) -> str:
-    """In the formula's argument names, and the type `real`."""
-    return " ".join(formula.cuda.split()) if formula.cuda else _c_expr(formula.expr)
+def c_function(name: str, formula: Formula, quick: bool = False) -> str:
+    """A function template on the type `real`, with the header that it needs."""
+    arguments = ", ".join(f"real {each}" for each in formula.arguments)
+    body = " ".join(formula.cuda.split()) if formula.cuda else _c_expr(formula.expr, quick)
+    return f'#include "special.cuh"\ntemplate <typename real> inline real {name}({arguments}) {{ return {body}; }}\n'
 
 
-def _c_expr(expr: Expr) -> str:
+def _c_expr(expr: Expr, quick: bool) -> str:
     if isinstance(expr.value, str):
         return expr.value
     if expr.value is not None:
         return c_number(expr.value, "real")
-    text = c_primitive(expr.op, [_c_expr(operand) for operand in expr.operands])
+    if quick and expr.op == "divide" and isinstance(divisor := expr.operands[1].value, int | float) and divisor:
+        return f"({_c_expr(expr.operands[0], quick)} * {c_number(1 / divisor, 'real')})"
+    text = c_primitive(expr.op, [_c_expr(operand, quick) for operand in expr.operands], quick)
     return f"real({text})" if expr.op in PREDICATES else f"({text})"

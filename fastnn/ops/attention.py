@@ -3,17 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.modes import modes
-from fastnn.core.op import FusedOp, Op, Spec, register
-from fastnn.core.tensor import Tensor, apply
+from fastnn.core.op import Op, Spec, register
 from fastnn.ops import explicit_attention
 from fastnn.ops.dropout import Dropout
 from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
@@ -37,6 +33,9 @@ def attend(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended) -> Non
 @Kernel
 def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, kept: Attended, out: Gradients) -> None:
     explicit_attention.backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
+
+
+attend.is_composite = attend_backward.is_composite = attend_backward.any_strides = True
 
 
 def _room_for_mask_gradient(ctx: Context, position: int, g: Array) -> Array:
@@ -113,50 +112,3 @@ class Attention(Op):
         yield Case(cls(), (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), Integers((2, 1, 3, 5), 2, bool))
         yield Case(cls(dropout=Dropout(0.3, site=1)), (2, 1, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), (3, 5))
         yield Case(cls(window=3), packed, packed, packed, None, Integers((2, 5), 2))
-
-
-@register
-@dataclass(frozen=True)
-class PackedAttention(FusedOp):
-    """Attention on one (B, T, (heads + 2 × key_heads) × D) array: nothing is split, moved or joined."""
-
-    name = "packed_attention"
-    autocast = True
-    attention: Attention
-    heads: int
-    key_heads: int
-
-    def unpack(self, packed: Any) -> list[Any]:
-        """Views of q, k and v, for an array or a tensor."""
-        split = packed.reshape((*packed.shape[:2], self.heads + 2 * self.key_heads, -1))
-        split = split.transpose(1, 2) if isinstance(packed, Tensor) else split.swapaxes(1, 2)
-        values = self.heads + self.key_heads
-        return [split[:, : self.heads], split[:, self.heads : values], split[:, values:]]
-
-    def infer(self, packed: Spec, mask: Spec | None) -> Spec:
-        parts = self.unpack(np.broadcast_to(False, packed.shape))
-        q, k, v = (Spec(part.shape, packed.dtype) for part in parts)
-        return self.attention.infer(q, k, v, mask)
-
-    def plain(self, packed: Tensor, mask: Tensor | None) -> Tensor:
-        return apply(self.attention, *self.unpack(packed), mask)
-
-    def forward(self, ctx: Context, packed: Array, mask: Array) -> Array:
-        q, k, v = self.unpack(arrays.contiguous(packed))
-        return self.attention.forward(ctx, q, k, v, mask)
-
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
-        grad_packed = arrays.empty(g, ctx.inputs[0].shape)
-        grad_mask = _room_for_mask_gradient(ctx, 1, g)
-        attend_backward(g, *ctx.saved, out=Gradients(*self.unpack(grad_packed), grad_mask))
-        return grad_packed, None if grad_mask is None else grad_mask.reshape(ctx.inputs[1].shape)
-
-    @classmethod
-    def cases(cls) -> Iterator[Case]:
-        yield Case(cls(Attention(causal=True), 2, 2), (2, 6, 48), None)
-        yield Case(cls(Attention(), 2, 1), (2, 5, 16), Integers((2, 1, 1, 5), 2, bool))
-
-    @classmethod
-    def bench_cases(cls) -> Iterator[Case]:
-        yield Case(cls(Attention(causal=True), 12, 12), (16, 1024, 2304), None)
-        yield Case(cls(Attention(), 3, 3), (512, 65, 576), None)

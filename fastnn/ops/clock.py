@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnn.core import arrays
-from fastnn.core.backend import Array, Backend, Kernel
+from fastnn.core.backend import Array, Backend, Kernel, writing
 
 
 @Kernel
@@ -15,7 +15,7 @@ def read_step_row(table: Array, key: Array, out: Array) -> Array:
     return out
 
 
-@Kernel
+@writing("table")
 def write_step_row(table: Array, key: Array, values: Array) -> None:
     table[key[1] % len(table)] = values
 

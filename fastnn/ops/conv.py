@@ -1,8 +1,8 @@
-"""Convolution as im2col and a matrix product, explicit (our kernels) or implicit (inside cuDNN's)."""
+"""Convolution as im2col and a GEMM, explicit (our kernels) or implicit (inside cuDNN's)."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,79 +50,102 @@ def col2im(patches: Array, window: Window, shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class ExplicitForm:
-    """The three products of a convolution. Images are (N, H, W, C), and filters (out, H, W, in / groups)."""
+    """The three GEMMs of a convolution. Images are (N, H, W, C), and filters (out, H, W, in / groups)."""
 
     window: Window
     groups: int
 
-    def _filter_rows(self, filters: Array) -> Array:
+    def filter_rows(self, filters: Array) -> Array:
         """(groups, filters of a group, patch width). Tensor cores want that width in multiples of 8."""
         rows = filters.reshape((self.groups, filters.shape[0] // self.groups, -1))
         multiple = 8 if filters.dtype in dtypes.HALVES else 1
         return arrays.padded(rows, (*rows.shape[:2], arrays.round_up(rows.shape[2], multiple)))
 
-    def _by_group(self, images: Array) -> Array:
+    def by_group(self, images: Array) -> Array:
         return images.reshape((-1, self.groups, images.shape[3] // self.groups)).swapaxes(0, 1)
 
     def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
         """The result, and what `filter_gradient` needs of the images."""
-        rows = self._filter_rows(filters)
+        rows = self.filter_rows(filters)
         patches = im2col(images, self.window, self.groups, rows.shape[2])
         output = self.window.output_size(images.shape[1:3])
         result = arrays.empty(images, (images.shape[0], *output, filters.shape[0]))
-        gemm(patches, rows.swapaxes(1, 2), out=Destination(self._by_group(result)))
+        gemm(patches, rows.swapaxes(1, 2), out=Destination(self.by_group(result)))
         return result, patches
 
     def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
-        return col2im(gemm(self._by_group(g), self._filter_rows(filters)), self.window, shape)
+        return col2im(gemm(self.by_group(g), self.filter_rows(filters)), self.window, shape)
 
     def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
         shape = out.array.shape
         rows = arrays.empty(out.array, (self.groups, shape[0] // self.groups, kept.shape[2]))
-        gemm(self._by_group(g).swapaxes(1, 2), kept, out=Destination(rows))
+        gemm(self.by_group(g).swapaxes(1, 2), kept, out=Destination(rows))
         unpadded = rows[..., : shape[1] * shape[2] * shape[3]]
         arrays.store(out, arrays.reshape(unpadded, shape))
 
 
-class BlockedForm(ExplicitForm):
-    """The CPU's way: a few images at a time, so that their patches never leave the cache, and are never kept."""
+def _image_runs(results: np.ndarray, window: Window, channels: int) -> Iterator[slice]:
+    """The CPU takes a few images at a time, so that their patches never leave the cache, and are never kept."""
+    pixels = max(_BLOCK_PIXELS, _BLOCK_PATCHES // max(1, window.taps * channels + results.shape[3]))
+    return blocks(len(results), math.prod(results.shape[1:3]), pixels)
 
-    def _parts(self, results: Array, channels: int) -> Iterator[slice]:
-        """Runs of images, for patches of so many `channels` at each pixel of `results`."""
-        pixels = max(_BLOCK_PIXELS, _BLOCK_PATCHES // max(1, self.window.taps * channels + results.shape[3]))
-        return blocks(len(results), math.prod(results.shape[1:3]), pixels)
+
+@Kernel
+def convolve(images: Array, filters: Array, form: ExplicitForm) -> Array:
+    columns = np.ascontiguousarray(form.filter_rows(filters).swapaxes(1, 2))
+    result = np.empty((len(images), *form.window.output_size(images.shape[1:3]), len(filters)), images.dtype)
+    for part in _image_runs(result, form.window, images.shape[3]):
+        gemm(im2col(images[part], form.window, form.groups), columns, out=Destination(form.by_group(result[part])))
+    return result
+
+
+@Kernel
+def convolve_to_images(g: Array, filters: Array, form: ExplicitForm, shape: Shape) -> Array:
+    result = np.empty(shape, g.dtype)
+    for part in _image_runs(g, form.window, shape[3]):
+        result[part] = ExplicitForm.image_gradient(form, g[part], filters, result[part].shape)
+    return result
+
+
+@Kernel
+def convolve_to_filters(g: Array, images: Array, form: ExplicitForm, shape: Shape) -> Array:
+    """(parts, *shape): terms that add up to the filters' gradient."""
+    total = Destination(np.zeros((form.groups, shape[0] // form.groups, math.prod(shape[1:])), g.dtype), add=True)
+    for part in _image_runs(g, form.window, images.shape[3]):
+        gemm(form.by_group(g[part]).swapaxes(1, 2), im2col(images[part], form.window, form.groups), out=total)
+    return total.array.reshape((1, *shape))
+
+
+@dataclass(frozen=True)
+class ImplicitForm(ExplicitForm):
+    """The patches are never whole in memory. For images of up to `mirrored_channels`, the gradient is a convolution
+    too, with the filters turned round: there the forward kernels are faster."""
+
+    mirrored_channels: float = math.inf
 
     def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
-        columns = np.ascontiguousarray(self._filter_rows(filters).swapaxes(1, 2))
-        result = np.empty((len(images), *self.window.output_size(images.shape[1:3]), len(filters)), images.dtype)
-        for part in self._parts(result, images.shape[3]):
-            patches = im2col(images[part], self.window, self.groups)
-            gemm(patches, columns, out=Destination(self._by_group(result[part])))
-        return result, images
+        return convolve(images, filters, self), images
 
     def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
-        if mirrored := self.window.mirrored():
-            # It is a convolution too, with the filters turned round. Gathering is much faster than `col2im`.
-            turned = filters.reshape(self.groups, -1, *filters.shape[1:])[:, :, ::-1, ::-1].transpose(0, 4, 2, 3, 1)
-            form = BlockedForm(mirrored, self.groups)
-            return form.forward(g, turned.reshape(shape[3], *turned.shape[2:]))[0]
-        result = np.empty(shape, g.dtype)
-        for part in self._parts(g, shape[3]):
-            result[part] = super().image_gradient(g[part], filters, result[part].shape)
-        return result
+        mirrored = self.window.mirrored()
+        if not mirrored or shape[3] > self.mirrored_channels:
+            return convolve_to_images(g, filters, self, shape)
+        grouped = filters.reshape((self.groups, -1, *filters.shape[1:]))
+        turned = arrays.contiguous(grouped[:, :, ::-1, ::-1].transpose(0, 4, 2, 3, 1))
+        return convolve(g, turned.reshape((shape[3], *turned.shape[2:])), replace(self, window=mirrored))
 
     def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
-        shape = out.array.shape
-        total = Destination(np.zeros((self.groups, shape[0] // self.groups, math.prod(shape[1:])), g.dtype), add=True)
-        for part in self._parts(g, kept.shape[3]):
-            gemm(self._by_group(g[part]).swapaxes(1, 2), im2col(kept[part], self.window, self.groups), out=total)
-        arrays.store(out, total.array.reshape(shape))
+        parts = convolve_to_filters(g, kept, self, out.array.shape)
+        if len(parts) == 1:
+            arrays.store(out, parts[0])
+        else:
+            arrays.reduce(parts, "sum", (0,), out)
 
 
 @Kernel
 def fastest_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
     """The device's best way to convolve: an object with the methods of `ExplicitForm`."""
-    return BlockedForm(window, groups)
+    return ImplicitForm(window, groups)
 
 
 def convolution_form(filters: Array, window: Window, groups: int) -> ExplicitForm:

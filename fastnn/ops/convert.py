@@ -26,7 +26,7 @@ class Cast(Op):
         return Spec(x.shape, self.dtype)
 
     def forward(self, ctx: Context, x: Array) -> Array:
-        return arrays.cast(x, self.dtype)
+        return arrays.pointwise(arrays.ROUNDED, x, dtype=self.dtype)
 
     def backward(self, ctx: Context, g: Array) -> Array:
         return g

@@ -8,13 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from fastnn.core import arrays, dtypes, random
-from fastnn.core.arrays import Formula, Scalar
+from fastnn.core.arrays import Formula, Scalar, positions
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Shape, backend_of
 from fastnn.core.cases import Case, Integers
 from fastnn.core.op import Op, Spec, register
 from fastnn.core.tensor import check_dtype
-from fastnn.ops.reduce import positions
 
 _ANCHOR = Integers((1,), 2)
 _ALONG_LINE = Formula(lambda position, start, step: start + position * step)

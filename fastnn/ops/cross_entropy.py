@@ -1,27 +1,39 @@
 """Cross-entropy against class numbers, alone or fused with the linear layer that makes the logits."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import MULTIPLY, Destination, as_matrix, gemm
+from fastnn.core.arrays import MULTIPLY, Destination, Formula, as_matrix, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Array, writing
 from fastnn.core.cases import Case, Floats, Integers
+from fastnn.core.expression import argument, from_expr
 from fastnn.core.op import FusedOp, Op, Spec, register
 from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.embedding import check_range
 from fastnn.ops.matmul import Linear, linear_spec, require_same_floats
 
+_CAPPED = Formula(lambda x: 2 * np.tanh(x / 2))
 
-@Kernel
+
+@functools.cache
+def _slope_of(transform: Formula) -> Formula:
+    slope = transform.derivative("x").expr
+    return from_expr(slope.replaced({argument("out"): transform.expr}), ("g", "x"))
+
+
+@writing("slopes")
 def score_rows(logits: Array, targets: Array, classes: int, op: "CrossEntropy", slopes: Array) -> Array:
     """(3, rows): each row's loss, whether it counts, and whether its first largest logit is the target's.
 
     Columns past `classes` are padding. `slopes`, if given, gets d loss / d logits, and may be `logits` itself.
     """
+    raw, logits = logits, logits if op.transform is None else arrays.pointwise(op.transform, logits)
+    chain = None if op.transform is None or slopes is None else arrays.pointwise(op.slope, 1.0, raw)
     counted = targets != op.ignore_index
     check_range(targets, classes, ~counted)
     rows, targets = np.arange(len(logits)), np.where(counted, targets, 0)
@@ -37,6 +49,8 @@ def score_rows(logits: Array, targets: Array, classes: int, op: "CrossEntropy", 
         if op.smoothing:
             slopes -= op.smoothing / classes
         slopes[rows, targets] -= 1 - op.smoothing
+        if chain is not None:
+            slopes *= chain
         slopes[~counted] = slopes[:, classes:] = 0
     return np.stack([np.where(counted, losses, 0), counted, counted & (guesses == targets)], dtype=logits.dtype)
 
@@ -45,12 +59,18 @@ def score_rows(logits: Array, targets: Array, classes: int, op: "CrossEntropy", 
 @dataclass(frozen=True)
 class CrossEntropy(Op):
     """Inputs: logits (..., classes) and targets (...). Returns the loss, the targets that count and the
-    right guesses: for each target or, if `summed`, over all."""
+    right guesses: for each target or, if `summed`, over all. `transform` is applied to each logit first."""
 
     name = "cross_entropy"
     smoothing: float = 0.0
     ignore_index: int = -100
     summed: bool = True
+    transform: Formula | None = None
+
+    @property
+    def slope(self) -> Formula:
+        """The gradient of a logit, from `g` and `x`."""
+        return _slope_of(self.transform or arrays.IDENTITY)
 
     def infer(self, logits: Spec, targets: Spec) -> tuple[Spec, ...]:
         require_same_floats(self, logits)
@@ -80,6 +100,7 @@ class CrossEntropy(Op):
     def cases(cls) -> Iterator[Case]:
         yield Case(cls(), (6, 10), Integers((6,), 10))
         yield Case(cls(0.1, ignore_index=2), (2, 5, 16), Integers((2, 5), 4))
+        yield Case(cls(0.1, transform=_CAPPED), (6, 10), Integers((6,), 10))
         yield Case(cls(ignore_index=1, summed=False), (2, 3, 33), Integers((2, 3), 3, np.int32))
 
 
@@ -112,7 +133,7 @@ class LinearCrossEntropy(FusedOp):
         return self.loss.score(logits, targets, classes, logits if any(ctx.needs) else None)
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        # Scaling by g is left to the narrow side of each product, which spares a pass over the logits.
+        # Scaling by g is left to the narrow side of each GEMM, which spares a pass over the logits.
         rows, weight, slopes = ctx.saved
         classes, g = ctx.inputs[1].shape[0], arrays.reshape(g, (g.size, 1))
         if ctx.needs[2]:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, as_rows, gemm, pointwise
+from fastnn.core.arrays import Destination, Formula, as_rows, gemm, pointwise, positions
 from fastnn.core.backend import Array
 from fastnn.ops.dropout import Mask
-from fastnn.ops.reduce import positions
 from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
 
 _HIDE = Formula(lambda score, seen: np.where(seen, score, -np.inf))

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastnn.core import arrays
-from fastnn.core.arrays import Destination, Formula, Scalar
+from fastnn.core.arrays import Destination, Formula, Scalar, positions
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Shape, inverse, memory_order
 from fastnn.core.cases import Case, Integers, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.embedding import MOST_IDS_TO_SEARCH, add_rows, combine_rows, take_rows
-from fastnn.ops.reduce import positions
 from fastnn.ops.shape import Slice, broadcasts_to
 
 _ADVANCED = Formula(lambda start, count, stride: start + count * stride)

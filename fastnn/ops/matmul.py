@@ -1,4 +1,4 @@
-"""Matrix products and linear layers."""
+"""Matmuls and linear layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, as_matrix, gemm
+from fastnn.core.arrays import Destination, as_matrix, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Array
 from fastnn.core.cases import Case, Floats
-from fastnn.core.op import FusedOp, Op, Spec, register
-from fastnn.core.tensor import Tensor, apply
-from fastnn.ops.pointwise import Gelu, GeluTanh, Pointwise, Relu, Silu
+from fastnn.core.op import Op, Spec, register
 from fastnn.ops.shape import broadcasts_to
 
 
@@ -22,7 +20,7 @@ def require_same_floats(op: Op, *operands: Spec | None) -> None:
         op.require(False, f"it needs floats of one dtype, and got {' and '.join(sorted(map(str, kinds)))}")
 
 
-def _product_spec(op: Op, a: Spec, b: Spec) -> Spec:
+def _matmul_spec(op: Op, a: Spec, b: Spec) -> Spec:
     require_same_floats(op, a, b)
     problem = f"{a.shape} and {b.shape} cannot be multiplied"
     op.require(min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2], problem)
@@ -31,19 +29,19 @@ def _product_spec(op: Op, a: Spec, b: Spec) -> Spec:
     return Spec((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
 
 
-def _batched_product(a: Array, b: Array, scale: float = 1.0, out: Destination | None = None) -> Array:
-    if b.ndim == 2 and out is None:  # one tall product is faster than many short ones
+def _batched_gemm(a: Array, b: Array, scale: float = 1.0, out: Destination | None = None) -> Array:
+    if b.ndim == 2 and out is None:  # one tall GEMM is faster than many short ones
         return gemm(as_matrix(a), b, scale=scale).reshape((*a.shape[:-1], b.shape[1]))
     batch = out.array.shape[:-2] if out else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (arrays.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
     return gemm(a, b, scale=scale, out=out)
 
 
-def _product_gradients(a: Array, b: Array, g: Array, needs: list[bool], scale: float) -> tuple[Array, Array]:
-    grad_a = _batched_product(g, b.swapaxes(-1, -2), scale) if needs[0] else None
+def _matmul_gradients(a: Array, b: Array, g: Array, needs: list[bool], scale: float) -> tuple[Array, Array]:
+    grad_a = _batched_gemm(g, b.swapaxes(-1, -2), scale) if needs[0] else None
     if b.ndim == 2:
         a, g = as_matrix(a), as_matrix(g)
-    return grad_a, _batched_product(a.swapaxes(-1, -2), g, scale) if needs[1] else None
+    return grad_a, _batched_gemm(a.swapaxes(-1, -2), g, scale) if needs[1] else None
 
 
 @register
@@ -53,15 +51,15 @@ class Matmul(Op):
     autocast = True
 
     def infer(self, a: Spec, b: Spec) -> Spec:
-        return _product_spec(self, a, b)
+        return _matmul_spec(self, a, b)
 
     def forward(self, ctx: Context, a: Array, b: Array) -> Array:
         ctx.save(a, b)
-        return _batched_product(a, b)
+        return _batched_gemm(a, b)
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
         a, b = ctx.saved
-        return _product_gradients(a, b, g, ctx.needs, 1.0)
+        return _matmul_gradients(a, b, g, ctx.needs, 1.0)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -88,7 +86,7 @@ class AddMatmul(Op):
 
     def infer(self, base: Spec, a: Spec, b: Spec) -> Spec:
         require_same_floats(self, base, a)
-        spec = _product_spec(self, a, b)
+        spec = _matmul_spec(self, a, b)
         self.require(broadcasts_to(base.shape, spec.shape), f"{base.shape} cannot be added to {spec.shape}")
         return spec
 
@@ -97,12 +95,12 @@ class AddMatmul(Op):
         result = arrays.empty(a, self.infer(base, a, b).shape)
         if self.beta:
             arrays.pointwise(arrays.MULTIPLY, base, self.beta, out=result)
-        return _batched_product(a, b, self.alpha, Destination(result, add=bool(self.beta)))
+        return _batched_gemm(a, b, self.alpha, Destination(result, add=bool(self.beta)))
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         a, b = ctx.saved
         grad_base = arrays.pointwise(arrays.MULTIPLY, g, self.beta) if ctx.needs[0] else None
-        return grad_base, *_product_gradients(a, b, g, ctx.needs[1:], self.alpha)
+        return grad_base, *_matmul_gradients(a, b, g, ctx.needs[1:], self.alpha)
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -118,14 +116,6 @@ def linear_spec(op: Op, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
     )
     op.require(bias is None or bias.shape == weight.shape[:1], f"the bias must have shape {weight.shape[:1]}")
     return Spec((*x.shape[:-1], weight.shape[0]), x.dtype)
-
-
-def _linear_gradients(ctx: Context, rows: Array, weight: Array, g: Array, bias_terms: Array) -> Array:
-    ctx.sum_into(2, bias_terms)
-    if ctx.needs[1]:
-        with ctx.gradient_of(1, g, rows) as out:
-            gemm(g.T, rows, out=out)
-    return gemm(g, weight).reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
 
 
 @register
@@ -145,7 +135,11 @@ class Linear(Op):
     def backward(self, ctx: Context, g: Array) -> Array:
         rows, weight = ctx.saved
         g = as_matrix(g)
-        return _linear_gradients(ctx, rows, weight, g, g)
+        ctx.sum_into(2, g)
+        if ctx.needs[1]:
+            with ctx.gradient_of(1, g, rows) as out:
+                gemm(g.T, rows, out=out)
+        return gemm(g, weight).reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
 
     @classmethod
     def cases(cls) -> Iterator[Case]:
@@ -156,62 +150,3 @@ class Linear(Op):
     @classmethod
     def bench_cases(cls) -> Iterator[Case]:
         yield Case(cls(), (16384, 768), (2304, 768), (2304,))
-
-
-@Kernel
-def activated_product(rows: Array, weight: Array, bias: Array, activation: Pointwise) -> tuple[Array, Array]:
-    """`activation(rows @ weight.T + bias)`, and the one array that its derivative reads."""
-    before = gemm(rows, weight.T, bias)
-    after = arrays.pointwise(activation.value, before)
-    return after, after if "out" in derivative_of(activation).arguments else before
-
-
-@Kernel
-def activation_gradient(g: Array, kept: Array, activation: Pointwise, summed: bool) -> tuple[Array, Array]:
-    """The gradient before the activation and, if `summed`, rows that add up to its column sums."""
-    gradient = arrays.pointwise(derivative_of(activation), g, kept)
-    return gradient, gradient
-
-
-def derivative_of(activation: Pointwise) -> Formula:
-    (formula,) = activation.derivatives
-    assert formula is not None
-    return formula
-
-
-@register
-@dataclass(frozen=True)
-class LinearActivation(FusedOp):
-    """The activation rides on the product, and the bias gradient on the activation's backward pass."""
-
-    name = "linear_activation"
-    autocast = True
-    activation: Pointwise
-
-    def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
-        return linear_spec(self, x, weight, bias)
-
-    def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return apply(self.activation, apply(Linear(), x, weight, bias))
-
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
-        rows = as_matrix(x)
-        result, kept = activated_product(rows, weight, bias, self.activation)
-        ctx.save(rows if ctx.needs[1] else None, weight, kept)
-        return result.reshape((*x.shape[:-1], weight.shape[0]))
-
-    def backward(self, ctx: Context, g: Array) -> Array:
-        rows, weight, kept = ctx.saved
-        g, bias_terms = activation_gradient(arrays.as_rows(g), kept, self.activation, ctx.needs[2])
-        return _linear_gradients(ctx, rows, weight, g, bias_terms)
-
-    @classmethod
-    def cases(cls) -> Iterator[Case]:
-        for activation in (Relu, GeluTanh, Gelu, Silu):
-            yield Case(cls(activation()), (2, 4, 8), Floats((16, 8), scale=0.3), (16,))
-        yield Case(cls(GeluTanh()), (8, 8), Floats((8, 8), scale=0.3), None)
-        yield Case(cls(GeluTanh()), (5, 3), (7, 3), (7,))
-
-    @classmethod
-    def bench_cases(cls) -> Iterator[Case]:
-        yield Case(cls(GeluTanh()), (16384, 768), Floats((3072, 768), scale=0.03), (3072,))

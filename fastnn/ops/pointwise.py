@@ -27,6 +27,7 @@ class Pointwise(Op):
 
     value: ClassVar[Formula]
     derivatives: ClassVar[Sequence[Formula | None]]
+    is_derived: ClassVar[bool]  # they follow from `value`, with no convention of their own
     result: ClassVar[str]
     samples: ClassVar[Sequence[Sequence[Any]]]
 
@@ -92,7 +93,8 @@ def define(
     assert formula is not None
     if not slopes and result != "bool":
         slopes = [formula.derivative(name) for name in formula.arguments]
-    fields = {"name": name, "value": formula, "derivatives": slopes, "result": result}
+    fields: dict[str, object] = {"name": name, "value": formula, "derivatives": slopes, "result": result}
+    fields["is_derived"] = not derivatives and result != "bool"
     fields["samples"] = samples or (_ANY if len(formula.arguments) == 1 else _PAIRS)
     return register(type(name.title().replace("_", ""), (Pointwise,), fields))
 

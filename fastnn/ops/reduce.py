@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Formula, Reduction
+from fastnn.core.arrays import Formula, Reduction, positions
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel, Shape, memory_order
+from fastnn.core.backend import Array, Shape, memory_order
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 
@@ -19,12 +19,6 @@ _SHARE = Formula(lambda g, x, best, ties: np.where((x == best) | (x != x), g / t
 _WHERE_WON = Formula(lambda won, position, past: np.where(won, position, past))
 _AT = Formula(lambda g, chosen: np.where(chosen, g, 0))
 _EQUAL = Formula(lambda x, y: x == y)
-
-
-@Kernel
-def positions(like: Array, count: int) -> Array:
-    """0 to `count` - 1, as int64, on the device of `like`."""
-    return np.arange(count, dtype=np.int64)
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,13 @@ from typing import Literal
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Formula, Reduction, pointwise
+from fastnn.core.arrays import Formula, Reduction, pointwise, positions
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array
 from fastnn.core.cases import Case, Integers
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.embedding import combine_rows, take_rows
 from fastnn.ops.index import as_table, require_index, row_numbers
-from fastnn.ops.reduce import positions
 
 _OR_FIRST = Formula(lambda writer: np.maximum(writer, 0))
 _IF_WRITTEN = Formula(lambda writer, value, old: np.where(writer < 0, old, value))

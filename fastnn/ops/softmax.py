@@ -1,54 +1,60 @@
 """Softmax and its logarithm, over the last axis."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from fastnn.core.arrays import as_rows
+from fastnn.compiler.pipeline import fused
+from fastnn.core import arrays, dtypes
+from fastnn.core.arrays import MULTIPLY, Formula, pointwise, positions
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel
-from fastnn.core.blocks import row_sums
+from fastnn.core.backend import Array
 from fastnn.core.cases import Case
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 
-
-@Kernel
-def softmax_rows(x: Array, log: bool = False, causal_rows: int = 0, masked_to_zero: bool = False) -> Array:
-    """With `causal_rows`, the rows come in blocks of that many, and a block's row i sees columns 0 to i.
-
-    With `masked_to_zero`, a row of nothing but -inf gives zeros, not NaN.
-    """
-    if causal_rows:
-        future = _future(causal_rows, x.shape[1], x.dtype)
-        x = (x.reshape(-1, *future.shape) + future).reshape(x.shape)
-    largest = x[np.arange(len(x)), x.argmax(1), None]  # twice as fast as `max` on short rows
-    if masked_to_zero:
-        largest[largest == -np.inf] = 0
-    shifted = np.subtract(x, largest, out=x if causal_rows else None)
-    powers = np.exp(shifted, out=None if log else shifted)
-    total = row_sums(powers)
-    if log:
-        return shifted - np.log(total)
-    powers /= np.maximum(total, 1)  # under 1 only for a masked row
-    return powers
+_UP_TO_DIAGONAL = Formula(lambda x, row, column: np.where(column <= row, x, -np.inf))
+_FINITE_SHIFT = Formula(lambda largest: np.where(largest == -np.inf, 0, largest))
+_POWER = Formula(lambda x, shift: np.exp(x - shift))
+_SHARE = Formula(lambda total: 1 / np.maximum(total, 1))  # it is under 1 only for a row that is all masked
+_LOG = Formula(lambda total: np.log(total))
+_LOG_SHARE = Formula(lambda x, largest, log_total: x - largest - log_total)
+_SLOPE = Formula(lambda g, result, along: (g - along) * result)
+_LOG_SLOPE = Formula(lambda g, result, total: g - np.exp(result) * total)
 
 
-@functools.lru_cache(maxsize=2)
-def _future(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
-    return np.triu(np.full((rows, columns), -np.inf, dtype), 1)
+def _powers(x: Array, shift: Array) -> tuple[Array, Array]:
+    powers = pointwise(_POWER, x, shift, dtype=dtypes.accumulator(x.dtype))
+    return powers, arrays.reduce(powers, "sum", (x.ndim - 1,))
 
 
-@Kernel
-def softmax_rows_backward(g: Array, result: Array, log: bool = False) -> Array:
-    if log:
-        return g - np.exp(result) * row_sums(g)
-    grad_x = g - np.vecdot(g, result)[:, None]
-    grad_x *= result
-    return grad_x
+@fused
+def softmax_rows(x: Array, causal: bool = False, masked_to_zero: bool = False) -> Array:
+    """With `causal`, row i sees columns 0 to i. With `masked_to_zero`, a row of -inf gives zeros, not NaN."""
+    if causal:
+        x = pointwise(_UP_TO_DIAGONAL, x, positions(x, x.shape[-2])[:, None], positions(x, x.shape[-1]), dtype=x.dtype)
+    largest = arrays.reduce(x, "max", (x.ndim - 1,))
+    powers, total = _powers(x, pointwise(_FINITE_SHIFT, largest) if masked_to_zero else largest)
+    return pointwise(MULTIPLY, powers, pointwise(_SHARE, total), dtype=x.dtype)
+
+
+@fused
+def softmax_rows_backward(g: Array, result: Array) -> Array:
+    terms = pointwise(MULTIPLY, result, g, dtype=dtypes.accumulator(g.dtype))
+    return pointwise(_SLOPE, g, result, arrays.reduce(terms, "sum", (g.ndim - 1,)), out=arrays.empty_like(result))
+
+
+@fused
+def log_softmax_rows(x: Array) -> Array:
+    largest = arrays.reduce(x, "max", (x.ndim - 1,))
+    return pointwise(_LOG_SHARE, x, largest, pointwise(_LOG, _powers(x, largest)[1]), dtype=x.dtype)
+
+
+@fused
+def log_softmax_rows_backward(g: Array, result: Array) -> Array:
+    return pointwise(_LOG_SLOPE, g, result, arrays.reduce(g, "sum", (g.ndim - 1,)), out=arrays.empty_like(result))
 
 
 @register
@@ -63,11 +69,11 @@ class Softmax(Op):
         return Spec(x.shape, x.dtype)
 
     def forward(self, ctx: Context, x: Array) -> Array:
-        ctx.save(result := softmax_rows(as_rows(x), self.log))
-        return result.reshape(x.shape)
+        ctx.save(result := log_softmax_rows(x) if self.log else softmax_rows(x))
+        return result
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        return softmax_rows_backward(as_rows(g), ctx.saved[0], self.log).reshape(g.shape)
+        return (log_softmax_rows_backward if self.log else softmax_rows_backward)(g, ctx.saved[0])
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Array, writing
 from fastnn.core.blocks import BLOCK
 
 ALIGNMENT = 128  # elements: 256 bytes in a 16-bit copy
@@ -63,7 +63,7 @@ class GradScaling:
     growth_interval: int = 0  # good steps after which the loss scale doubles; 0 keeps it fixed
 
 
-@Kernel
+@writing("control")
 def supervise_update(gradients: Array, totals: Array, control: Array, grad_scaling: GradScaling) -> None:
     """From the gradients and `totals` (summed loss, summed weight), decide whether and how far to move."""
     chunks = np.array_split(gradients, max(1, len(gradients) // BLOCK))
@@ -80,7 +80,7 @@ def supervise_update(gradients: Array, totals: Array, control: Array, grad_scali
         control[Control.GOOD_STEPS] = good % grad_scaling.growth_interval
 
 
-@Kernel
+@writing("values", "half_values", "states")
 def apply_update(
     values: Array,
     half_values: Array,

@@ -21,6 +21,7 @@ class Compute:
     explicit_attention: bool = False
     fusion: bool = True
     replay: bool = True
+    recompute: bool = False
 
     @property
     def half(self) -> dtypes.DType | None:

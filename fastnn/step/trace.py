@@ -1,7 +1,10 @@
 """Record a function of tensors as a list of ops, without running any."""
 
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from fastnn.core.dtypes import DType
@@ -9,6 +12,8 @@ from fastnn.core.modes import modes, using
 from fastnn.core.op import Op, Spec
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import HostReadError
+
+_LIBRARY = ("fastnn.core", "fastnn.ops", "fastnn.nn", "fastnn.step", "fastnn.zoo.recording", "contextlib")
 
 
 @dataclass(eq=False)
@@ -20,6 +25,8 @@ class Node:
     outputs: Sequence[Tensor]
     grad_enabled: bool
     half: DType | None
+    line: str = ""  # of the model
+    replaces: Sequence["Node"] = ()  # those whose results a rewrite did away with
 
 
 @dataclass
@@ -27,7 +34,15 @@ class Recorder:
     nodes: list[Node] = field(default_factory=list)
 
     def add(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        self.nodes.append(Node(op, inputs, outputs, modes.grad_enabled, modes.half))
+        self.nodes.append(Node(op, inputs, outputs, modes.grad_enabled, modes.half, _calling_line()))
+
+
+def _calling_line() -> str:
+    """The innermost that is not in fastnn's own layers and ops."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARY):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def is_symbolic(value: Any) -> bool:
@@ -45,27 +60,40 @@ class Program:
     outputs: Sequence[Tensor]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Run the ops, with autograd. A value is let go after its last use."""
-        values = dict(zip(self.inputs, inputs, strict=True))
-        last_use = {value: node for node in self.nodes for value in (*node.outputs, *node.inputs)}
+        return self.run(inputs, {})
+
+    def stored_tensors(self) -> list[Tensor]:
+        """The weights, buffers and constants that it reads."""
+        values = [*(value for node in self.nodes for value in node.inputs), *self.outputs]
+        return list(dict.fromkeys(value for value in values if isinstance(value, Tensor) and not is_symbolic(value)))
+
+    def run(self, inputs: Sequence[Tensor], stand_ins: Mapping[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        """Run the ops, with autograd, and with `stand_ins` for stored tensors. A value is let go after its last use."""
+        values = {**stand_ins, **dict(zip(self.inputs, inputs, strict=True))}
+        last_use = {value: node for node in self.nodes for value in _tensors_of(node)}
         kept = set(self.outputs)
-
-        def known(value: Any) -> Any:
-            if is_symbolic(value) and value not in values:
-                raise HostReadError("it keeps a tensor from one call for the next: use a buffer and copy_")
-            return values[value] if is_symbolic(value) else value
-
-        def run(node: Node) -> None:
-            with using(grad_enabled=node.grad_enabled, half=node.half):
-                results = apply(node.op, *map(known, node.inputs))
-            values.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
-
         for node in self.nodes:
-            run(node)
-            for value in (*node.inputs, *node.outputs):
+            run_node(node, values)
+            for value in _tensors_of(node):
                 if last_use[value] is node and value not in kept:
                     values.pop(value, None)
-        return tuple(map(known, self.outputs))
+        return tuple(_known(output, values) for output in self.outputs)
+
+
+def _tensors_of(node: Node) -> list[Tensor]:
+    return [value for value in (*node.inputs, *node.outputs) if isinstance(value, Tensor)]
+
+
+def _known(value: Any, values: Mapping[Tensor, Tensor]) -> Any:
+    if is_symbolic(value) and value not in values:
+        raise HostReadError("it keeps a tensor from one call for the next: use a buffer and copy_")
+    return values.get(value, value) if isinstance(value, Tensor) else value
+
+
+def run_node(node: Node, values: dict[Tensor, Tensor]) -> None:
+    with using(grad_enabled=node.grad_enabled, half=node.half, source_line=node.line):
+        results = apply(node.op, *(_known(value, values) for value in node.inputs))
+    values.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
 
 
 def trace(function: Callable[..., Any], *examples: Tensor) -> Program:

@@ -2,22 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fastnn.compiler import memory
+from fastnn.compiler.pipeline import Schedule, compile_graph, recording
 from fastnn.core import arrays, autograd, random
 from fastnn.core.arrays import Destination, Formula
 from fastnn.core.backend import Array
 from fastnn.core.modes import modes, no_grad
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
-from fastnn.errors import UserError
+from fastnn.errors import HostReadError, UserError
 from fastnn.ops.clock import StepTable, write_step_row
 from fastnn.ops.update import Control, GradScaling
 from fastnn.optim import FusedOptimizer
-from fastnn.step.compile import Compiled
+from fastnn.step.compile import Compiled, can_compile
 from fastnn.step.options import Compute
 
 HISTORY = 1024  # steps whose records the device keeps
@@ -77,7 +79,8 @@ class TrainStep:
     ) -> None:
         self.optimizer, self.batches, self.compute, self.seed = optimizer, batches, compute, seed
         self.backend, self.after_update = optimizer.backend, after_update
-        self.loss = Compiled(loss, compute.fusion)
+        self.loss = Compiled(loss, compute.fusion, constant_buffers=True)
+        self.schedules: dict[Hashable, tuple[Schedule, list[Tensor]]] = {}  # each with the parameters that it reaches
         self.samples, self.logged = next(iter(batches.specs.values())).shape[0], logged
         nominal_weight = batches.specs["target"].size if "target" in batches.specs else self.samples
         bounds = [self.samples * micro_step // accumulate for micro_step in range(accumulate + 1)]
@@ -101,8 +104,7 @@ class TrainStep:
         self.history = self.backend.upload(np.zeros((HISTORY, len(Control)), dtype))
         self.seek(0)
         self._record()
-        replayed = compute.replay and self.loss.recordable and optimizer.replayable
-        self._launch = self.backend.replayable(self.work) if replayed else self.work
+        self._launch = self._replayed() if compute.replay and self.loss.recordable else self.work
 
     def seek(self, step: int) -> None:
         """Go on from `step` steps done."""
@@ -116,7 +118,14 @@ class TrainStep:
             self._unread.append(self._read_history())
         self.batches.prepare(self.step)
         self.rates.prepare(self.step)
-        (self.work if eagerly else self._launch)()
+        try:
+            (self.work if eagerly else self._launch)()
+        except HostReadError as reason:  # in a backward pass of the user's own, found before the first kernel ran
+            if self.schedules or not self.loss.recordable:
+                raise
+            self.loss.give_up(reason)
+            self._launch = self.work
+            self.work()
         self.step += 1
 
     def collect(self) -> Callable[[], list[Record]]:
@@ -150,8 +159,29 @@ class TrainStep:
             with self.compute.active(), random.keyed(self.backend, self.key):
                 self.loss.record(*map(Tensor, specs))
 
+    def _replayed(self) -> Callable[[], None]:
+        if self.optimizer.replayable:
+            return self.backend.replayable(self.work)
+        replay, parameters = self.backend.replayable(self._find_gradients), self.optimizer.flat.parameters
+        reached: list[Tensor] = []
+
+        def launch() -> None:
+            """An optimizer of the user's own keeps state in Python, so it runs after the graph."""
+            self.optimizer.zero_grad()
+            replay()
+            reached[:] = reached or [parameter for parameter in parameters if parameter.grad is not None]
+            for parameter in reached:
+                parameter.gradient_destination()
+            self._finish()
+
+        return launch
+
     def work(self) -> None:
         """Everything that a step does on the device."""
+        self._find_gradients()
+        self._finish()
+
+    def _find_gradients(self) -> None:
         first_sample = self.batches.first_sample
         modes.running_op = "batch"
         with self.backend.side_stream():
@@ -161,8 +191,12 @@ class TrainStep:
         self.optimizer.zero_grad()
         for start, end in self.micro_batches:
             with self.compute.active(), random.keyed(self.backend, self.key, 0, first_sample + start, end - start):
-                sums = self.loss(*inputs.pop(0))[: 2 + self.logged]  # popped, so that backward runs without the inputs
-                self._learn_from(sums, first=start == 0, last=end == self.samples)
+                compiles = self.compute.fusion and self.loss.recordable and can_compile(inputs[0])
+                # Popped, so that backward runs without the inputs.
+                (self._learn_compiled if compiles else self._learn)(inputs.pop(0), start == 0, end == self.samples)
+        self.gradients_queued()
+
+    def _finish(self) -> None:
         modes.running_op = "update"
         self.update()
         if self.after_update:
@@ -175,8 +209,26 @@ class TrainStep:
     def _cut(self, batch: Mapping[str, Tensor]) -> list[list[Tensor]]:
         return [[batch[name][start:end] for name in self.batches.specs] for start, end in self.micro_batches]
 
-    def _learn_from(self, sums: Sequence[Tensor], first: bool, last: bool) -> None:
-        loss = sums[0]
+    def _learn_compiled(self, inputs: list[Tensor], first: bool, last: bool) -> None:
+        """Forward, the loss and backward as one schedule, so that kernels fuse across all three."""
+        parameters, layouts = self.optimizer.flat.parameters, tuple(memory.layout_of(each.array) for each in inputs)
+        if (key := (layouts, first, last)) not in self.schedules:
+            with recording(self.backend) as recorder:
+                self._learn([Tensor(recorder.input(layout)) for layout in layouts], first, last)
+                graph = recorder.finish(None)
+            reached = [parameter for parameter in parameters if parameter.grad is not None]
+            self.schedules[key] = compile_graph(graph, self.compute.recompute), reached
+        schedule, reached = self.schedules[key]
+        arrays_in = [each.array for each in inputs]
+        inputs.clear()
+        schedule.start(arrays_in)
+        for parameter in reached:
+            parameter.gradient_destination()
+
+    def _learn(self, inputs: list[Tensor], first: bool, last: bool) -> None:
+        sums = self.loss(*inputs)[: 2 + self.logged]
+        inputs.clear()
+        loss, modes.running_op = sums[0], "loss"
         if loss.origin is None:
             raise UserError("the loss depends on no parameter that is being trained", ("model",))
         with self.backend.side_stream(*(each.array for each in sums)):
@@ -190,6 +242,9 @@ class TrainStep:
     def backward(self, root: autograd.Output, seed: Array, last: bool) -> None:
         """`last` marks the micro-batch after which the gradients are whole."""
         autograd.backward(root, seed)
+
+    def gradients_queued(self) -> None:
+        """After the last backward pass of a step."""
 
     def update(self) -> None:
         self.optimizer.scaled_step(self.totals, self.grad_scaling)

@@ -73,6 +73,7 @@ def choose_compute(config: RunConfig, backend: Backend) -> Compute:
         explicit_convolution=config.compute.convolution == "explicit",
         explicit_attention=config.compute.attention == "explicit",
         fusion=config.compute.fusion,
+        recompute=config.compute.recompute,
         replay=config.compute.replay,
     )
 

@@ -97,7 +97,9 @@ class ComputeSettings(Settings):
     generation: Literal["auto", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx"] = "auto"
     """Choose kernels as for this generation of GPU, to try its routes on another card."""
     fusion: bool = True
-    """Merge neighbouring memory-bound ops."""
+    """Compile the step into fused kernels."""
+    recompute: bool = False
+    """Keep only each block's input, and run the block again in backward: less memory, more time, the same bits."""
     replay: bool = True
     """Run each step as one CUDA graph."""
 

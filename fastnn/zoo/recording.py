@@ -1,34 +1,28 @@
 """What the user's own `forward` may do that a recording of it would get wrong in silence."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from fastnn import nn
-from fastnn.core.modes import modes
+from fastnn.core.modes import modes, using
 from fastnn.core.tensor import Tensor
 from fastnn.errors import HostReadError, UserError
+from fastnn.step.python_state import Change, Snapshot
+from fastnn.step.repeatable import ChangingStateError, record_repeatable
 from fastnn.step.trace import is_symbolic
 
 _KEY = ("model", "file")
-Attributes = dict[nn.Module, dict[str, Any]]
 
 
 @contextmanager
-def attributes_restored(model: nn.Module) -> Iterator[Attributes]:
+def attributes_restored(model: nn.Module) -> Iterator[None]:
     """A tensor that a recording leaves behind, such as a cached mask, has no values."""
-    before = {module: dict(vars(module)) for module in model.modules()}
+    before = Snapshot([model])
     try:
-        yield before
+        yield
     finally:
-        for module, attributes in before.items():
-            vars(module).update(attributes)
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
+        before.restore()
 
 
 class Watched:
@@ -40,35 +34,46 @@ class Watched:
         self.unrecordable: str | None = None  # kept, since evaluation may read what only training changes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if modes.recorder is None:
+        if modes.recorder is None or modes.watching:
             return self.forward(*args, **kwargs)
-        first_node, generators = len(modes.recorder.nodes), _generators(self.model)
-        with attributes_restored(self.model) as before:
-            result = self.forward(*args, **kwargs)
-            changes = list(_changes(before))
-        for module, name, _, _ in changes:
-            if name in vars(module).get("_buffers", {}):
-                raise UserError(
-                    f"{type(module).__name__}.forward assigns to the buffer `{name}`, which must stay one tensor: "
-                    f"write self.{name}.copy_(...) inside fastnn.no_grad()",
-                    _KEY,
-                )
-        owned = set(self.model.parameters())
-        for value in (value for node in modes.recorder.nodes[first_node:] for value in node.inputs):
-            if _is_weight(value) and value not in owned:
-                raise UserError(
-                    f"`forward` uses a weight of shape {value.shape} that would be neither trained nor saved: "
-                    "make its layer in __init__, as an attribute",
-                    _KEY,
-                )
-        for module, name, old, new in changes:
-            if isinstance(old, int | float) and isinstance(new, int | float) and new != old:
-                self.unrecordable = f"it changes the number {type(module).__name__}.{name}: use a buffer and copy_"
-        if _generators(self.model) != generators:
-            self.unrecordable = "it draws from Python's or NumPy's generator: use fastnn.rand, which also repeats"
         if self.unrecordable:
             raise HostReadError(self.unrecordable)
-        return result
+        first_node = len(modes.recorder.nodes)
+
+        def check(changes: list[Change]) -> None:
+            _refuse_assigned_buffers(changes)
+            _refuse_stray_weights(
+                self.model, [value for node in modes.recorder.nodes[first_node:] for value in node.inputs]
+            )
+
+        try:
+            with using(watching=True):
+                return record_repeatable(lambda: self.forward(*args, **kwargs), [self.model], check)
+        except ChangingStateError as reason:
+            self.unrecordable = str(reason)
+            raise
+
+
+def _refuse_assigned_buffers(changes: list[Change]) -> None:
+    for change in changes:
+        name = change.name.rpartition(".")[2]
+        if isinstance(change.holder, nn.Module) and name in vars(change.holder).get("_buffers", {}):
+            raise UserError(
+                f"{type(change.holder).__name__}.forward assigns to the buffer `{name}`, which must stay one tensor: "
+                f"write self.{name}.copy_(...) inside fastnn.no_grad()",
+                _KEY,
+            )
+
+
+def _refuse_stray_weights(model: nn.Module, inputs: list[Any]) -> None:
+    owned = set(model.parameters())
+    for value in inputs:
+        if _is_weight(value) and value not in owned:
+            raise UserError(
+                f"`forward` uses a weight of shape {value.shape} that would be neither trained nor saved: "
+                "make its layer in __init__, as an attribute",
+                _KEY,
+            )
 
 
 def watch(model: nn.Module) -> None:
@@ -108,18 +113,3 @@ def _weights_in(value: Any) -> Iterator[Tensor]:
             yield from _weights_in(item)
     elif _is_weight(value):
         yield value
-
-
-def _changes(before: Attributes) -> Iterator[tuple[nn.Module, str, Any, Any]]:
-    """Each attribute that was assigned to, with its old value, which may be the class's, and its new one."""
-    for module, attributes in before.items():
-        for name, value in vars(module).items():
-            if value is not (old := attributes.get(name, getattr(type(module), name, None))):
-                yield module, name, old, value
-
-
-def _generators(model: nn.Module) -> bytes:
-    """The state of the global generators, and of those that the model holds."""
-    kinds = random.Random | np.random.Generator | np.random.RandomState
-    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
-    return pickle.dumps([random.getstate(), np.random.get_state(), *held])

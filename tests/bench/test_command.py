@@ -36,7 +36,7 @@ def test_both_engines_report_the_promised_keys():
     assert theirs["speedup"] == pytest.approx(theirs["ms"] / ours["ms"])
     assert theirs["parameters"] == ours["parameters"]
     kernels = {row["op"]: [kernel["kernel"] for kernel in row["kernels"]] for row in ours["profile"]}
-    assert "gemm" in kernels["packed_attention backward"]
+    assert "gemm" in kernels["attention backward"]
 
 
 def test_a_failing_peer_is_named_and_fastnn_never_imports_it(tmp_path):
@@ -102,7 +102,7 @@ def test_every_large_case_fits_its_op_whole_and_in_part(case):
         assert case.op.infer(*specs)
 
 
-@pytest.mark.parametrize("name", ["linear_cross_entropy", "residual_layer_norm", "fused_batch_norm", "embedding"])
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "layer_norm", "pooled_norm", "embedding"])
 def test_ops_with_several_outputs_or_integer_inputs_can_be_timed(name, device):
     case = next(OPS[name].cases())
     rows = ops.case_rows(case, get_backend(device), dtypes.float32, Ceilings(1, 1))

@@ -71,7 +71,7 @@ def test_an_op_without_a_gradient_is_not_counted_as_checked():
     assert text.splitlines()[2] == "1 passed; 1 had no gradient to check"
 
 
-@pytest.mark.parametrize("name", ["relu", "max_pool2d", "conv2d", "embedding", "attention", "residual_layer_norm"])
+@pytest.mark.parametrize("name", ["relu", "max_pool2d", "conv2d", "embedding", "attention", "layer_norm"])
 def test_a_backward_that_is_one_percent_off_fails_and_is_named(name, monkeypatch):
     spoil(monkeypatch, name)
     status, rows, errors = gradcheck("tanh", name, "--json")
@@ -105,7 +105,7 @@ def test_inputs_next_to_a_kink_pass_and_still_show_a_fault(monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "parameter", "fused"),
-    [(CNN, "0.weight", "fused_batch_norm"), (GPT, "h.0.attn.c_attn.weight", "packed_attention")],
+    [(CNN, "0.weight", "pooled_norm"), (GPT, "h.0.attn.c_attn.weight", "linear_cross_entropy")],
     ids=["cnn", "gpt"],
 )
 def test_a_whole_model_is_checked_as_it_is_fused(text, parameter, fused, config, monkeypatch):
@@ -116,7 +116,7 @@ def test_a_whole_model_is_checked_as_it_is_fused(text, parameter, fused, config,
     status, rows, _ = gradcheck("--config", config(text), "--json")
     assert status == 1
     assert {parameter, fused} <= {row["op"] for row in rows if not row["passed"]}
-    assert gradcheck("--config", config(text), "compute.fusion=false")[0] == (1 if fused == "fused_batch_norm" else 0)
+    assert gradcheck("--config", config(text), "compute.fusion=false")[0] == 0
 
 
 @pytest.mark.parametrize(

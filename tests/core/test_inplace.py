@@ -8,7 +8,7 @@ import fastnn.nn.functional as F
 from fastnn import nn
 from fastnn.errors import HostReadError, ShapeError
 from fastnn.step.compile import Compiled
-from fastnn.step.fuse import count_fusions, fuse
+from fastnn.step.rewrite import rewrite
 from fastnn.step.trace import trace
 from tests.ops.reference import assert_like_torch
 
@@ -52,7 +52,7 @@ def without_gradients(F, x, y):
 @pytest.mark.parametrize("function", [residual, filled_piece_by_piece, masked, without_gradients])
 def test_like_pytorch_eagerly_and_recorded(function):
     def recorded(F, *inputs):
-        return fuse(trace(lambda *each: function(F, *each), *inputs))(*inputs)
+        return rewrite(trace(lambda *each: function(F, *each), *inputs))(*inputs)
 
     assert_like_torch(function, (3, 4), (4,))
     assert_like_torch(recorded, (3, 4), (4,), theirs=function)
@@ -123,7 +123,7 @@ def test_data_can_be_swapped_out_and_back_under_an_optimizer():
 
 
 @pytest.mark.parametrize("mode", [fastnn.enable_grad, fastnn.no_grad])
-def test_a_residual_written_in_place_still_fuses(device, mode):
+def test_a_residual_written_in_place_is_recorded_with_no_write(device, mode):
     norm, x = nn.BatchNorm2d(2).to(device), fastnn.tensor(np.zeros((2, 2, 3, 3), np.float32), device=device)
 
     def block(x):
@@ -133,7 +133,7 @@ def test_a_residual_written_in_place_still_fuses(device, mode):
 
     with mode(), fastnn.autocast(enabled=device == "cuda"):
         program = Compiled(block).record(x.bfloat16() if device == "cuda" else x)
-    assert len(program.nodes) == sum(count_fusions(program).values()) == 1
+    assert [node.op.name for node in program.nodes] == ["batch_norm", "add", "relu"]
 
 
 def test_a_recorded_function_updates_a_buffer_on_every_call():

@@ -8,11 +8,10 @@ from hypothesis.extra.numpy import array_shapes, basic_indices, mutually_broadca
 
 import fastnn
 from fastnn.core.cases import Case, Floats, image
-from fastnn.ops.batch_norm import FusedBatchNorm
-from fastnn.ops.dropout import Dropout
-from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
+from fastnn.ops.batch_norm import BatchNorm
+from fastnn.ops.pooled_norm import PooledNorm
 from fastnn.ops.window import Window
-from fastnn.step.fuse import fuse
+from fastnn.step.rewrite import rewrite
 from fastnn.step.trace import trace
 from tests.ops.reference import assert_like_torch, normal
 from tests.ops.test_registry import assert_fused_like_plain
@@ -93,19 +92,13 @@ def test_attention(data, heads, queries, keys, width, causal):
 
 
 @seeded
-@given(sizes, pairs(3, 7), st.booleans(), st.booleans(), st.none() | st.tuples(pairs(2, 3), pairs(1, 3), pairs(0, 1)))
-def test_fused_batch_norm_against_plain(channels, size, training, relu, window):
+@given(sizes, pairs(3, 7), st.booleans(), st.booleans(), st.tuples(pairs(2, 3), pairs(1, 3), pairs(0, 1)))
+def test_pooled_norm_against_plain(channels, size, training, relu, window):
     x, vector = image(2, channels, *size), (channels,)
     statistics = Floats(vector, grad=False), Floats(vector, (0.5, 2), grad=False)
-    op = FusedBatchNorm(training, residual=not window, relu=relu, pool=window and Window(*window))
-    assert_fused_like_plain(Case(op, x, vector, vector, *statistics, *([] if window else [x])))
-
-
-@seeded
-@given(array_shapes(max_dims=3, max_side=9), st.booleans(), st.booleans(), st.tuples(*[st.booleans()] * 3))
-def test_residual_layer_norm_against_plain(shape, centered, dropped, present):
-    op = ResidualLayerNorm(LayerNorm(centered=centered), Dropout(0.4, site=5) if dropped else None)
-    assert_fused_like_plain(Case(op, shape, *(shape[-1:] if each else None for each in present), shape))
+    assert_fused_like_plain(
+        Case(PooledNorm(BatchNorm(training), relu, Window(*window)), x, vector, vector, *statistics)
+    )
 
 
 # Every layer keeps the channels, so that any may follow any.
@@ -149,7 +142,7 @@ def test_a_fused_stack_of_layers_against_pytorch(drawn):
     for package, modules, layers in ((fastnn, our_stack, ours), (torch, their_stack, theirs)):
         x = package.tensor(normal(*shape), requires_grad=True)
         if package is fastnn:
-            (y,) = fuse(trace(lambda x, modules=modules: run_stack(modules, x), x))(x)
+            (y,) = rewrite(trace(lambda x, modules=modules: run_stack(modules, x), x))(x)
         else:
             y = run_stack(modules, x)
         y.backward(package.tensor(normal(*y.shape, seed=1)))

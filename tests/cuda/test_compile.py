@@ -12,6 +12,7 @@ from fastnn.cuda import compiler, generations
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
 from fastnn.cuda.launch import KernelProblem
+from tests.compiler import test_epilogues
 from tests.cuda import steps, test_attention, test_recurrent
 from tests.cuda.test_parity import LARGER, evaluate
 from tests.emulator import IdleRuntime
@@ -28,6 +29,7 @@ def problems():
         cases = [case for name, op in OPS.items() if name != "transfer" for case in op.cases()]
         for case in [*cases, *LARGER.values(), *test_attention.CASES.values(), *test_recurrent.CASES.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
+        test_epilogues.run_mlp("cuda", fastnn.bfloat16)
         steps.touch_the_other_kernels()
         patch.setattr(generations, "_chosen", "ampere")
         for name in ("wide", "padding"):
@@ -44,11 +46,15 @@ def compile_together(problems, capability):
 
 
 def test_every_kernel_and_formula_compiles(problems):
-    kernels = {(each.file, each.name, each.formula): each for each in problems if isinstance(each, KernelProblem)}
+    kernels = {
+        (each.file, each.name, each.functions, each.title): each for each in problems if isinstance(each, KernelProblem)
+    }
     declared = {
         (path.name, name)
         for path in compiler.KERNELS.glob("*.cu")
-        for name in re.findall(r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)", path.read_text())
+        for name in re.findall(
+            r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(?:\$\S+ )?(\w+)", path.read_text()
+        )
     }
     assert {key[:2] for key in kernels} == declared
     rules = {each.template: each for each in problems if getattr(each, "name", "") == "apply_update"}
@@ -56,7 +62,7 @@ def test_every_kernel_and_formula_compiles(problems):
 
 
 def test_a_kernel_compiles_for_a_card_without_bf16(problems):
-    compile_together([each for each in problems if getattr(each, "name", "") == "normalize_rows"][:1], 75)
+    compile_together([each for each in problems if getattr(each, "name", "") == "fused"][:1], 75)
 
 
 def test_flash_attention_compiles_for_ampere(problems):

@@ -9,49 +9,27 @@ from fastnn.core.cases import Case, Floats, Integers, image
 from fastnn.core.modes import using
 from fastnn.core.op import OPS
 from fastnn.core.tensor import apply
-from fastnn.ops.batch_norm import BatchNorm, FusedBatchNorm, per_channel
+from fastnn.ops.batch_norm import BatchNorm, per_channel
 from fastnn.ops.conv import Conv2d
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.depthwise import DepthwiseConv2d
-from fastnn.ops.dropout import Dropout
 from fastnn.ops.embedding import Embedding
-from fastnn.ops.feed_forward import FeedForward
-from fastnn.ops.layer_norm import LayerNorm, ResidualLayerNorm
-from fastnn.ops.matmul import LinearActivation
-from fastnn.ops.pointwise import GeluTanh
+from fastnn.ops.group_norm import GroupNorm
+from fastnn.ops.layer_norm import LayerNorm
+from fastnn.ops.matmul import Linear
 from fastnn.ops.pool import MaxPool2d
+from fastnn.ops.pooled_norm import PooledNorm
 from fastnn.ops.reduce import Amax, Sum
 from fastnn.ops.scan import Cumsum
 from fastnn.ops.scatter import Scatter
 from fastnn.ops.softmax import Softmax
 from fastnn.ops.sort import Argsort
-from fastnn.ops.twin_batch_norm import TwinBatchNorm
 from fastnn.ops.window import Window
 
 pytestmark = pytest.mark.gpu
 
 # Of the error's norm over the result's: a few roundings of each type.
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
-
-
-def batch_norm_case(x, **settings):
-    return Case(FusedBatchNorm(**settings), x, *per_channel(x.shape[1]), *[x] * settings.get("residual", 0))
-
-
-def twin_case(x):
-    return Case(
-        TwinBatchNorm(FusedBatchNorm(residual=True, relu=True), BatchNorm()), *[x, *per_channel(x.shape[1])] * 2
-    )
-
-
-def residual_norm_case(rows, width):
-    vector = (width,)
-    return Case(ResidualLayerNorm(LayerNorm(), Dropout(0.2, 5)), (rows, width), vector, vector, vector, (rows, width))
-
-
-def feed_forward_case(rows, width, hidden):
-    weights = Floats((hidden, width), scale=width**-0.5), Floats((width, hidden), scale=hidden**-0.5)
-    return Case(FeedForward(GeluTanh()), (rows, width), weights[0], (hidden,), weights[1], (width,))
 
 
 def depthwise_case(channels, window):
@@ -72,18 +50,19 @@ LARGER = {
     "long_sum": Case(Sum((0, 1)), Floats((3, 40000), (0, 1))),
     "tall_sum": Case(Sum((0,)), (5000, 216)),
     "tall_max": Case(Amax((1,)), (2, 3000, 3)),
-    "batch_norm": batch_norm_case(image(6, 96, 15, 15), relu=True),
-    "batch_norm_residual": batch_norm_case(image(3, 512, 9, 9), relu=True, residual=True),
-    "batch_norm_pool": batch_norm_case(image(3, 64, 22, 21), relu=True, pool=Window((3, 3), (2, 2), (1, 1))),
-    "twin_batch_norm": twin_case(image(3, 256, 9, 9)),
-    **{f"layer_norm_{width}": residual_norm_case(120, width) for width in (192, 384, 768, 1600)},
+    "batch_norm": Case(BatchNorm(), image(6, 96, 15, 15), *per_channel(96)),
+    "pooled_norm": Case(
+        PooledNorm(BatchNorm(), True, Window((3, 3), (2, 2), (1, 1))), image(3, 64, 22, 21), *per_channel(64)
+    ),
+    "group_norm": Case(GroupNorm(8), image(3, 96, 20, 20), (96,), (96,)),
+    **{f"layer_norm_{width}": Case(LayerNorm(), (120, width), (width,), (width,)) for width in (192, 768, 1600)},
     "wide_pool": Case(MaxPool2d(Window((5, 4), (3, 2), (2, 1), (1, 2))), image(2, 8, 13, 14)),
     "huge_window": Case(MaxPool2d(Window((17, 16), (1, 9))), image(1, 3, 19, 30)),
     "softmax": Case(Softmax(), (5, 4104)),
     "head": Case(
         LinearCrossEntropy(CrossEntropy()), (9, 16), Floats((50257, 16), scale=0.2), None, Integers((9,), 50257)
     ),
-    "gelu": Case(LinearActivation(GeluTanh()), (700, 16), Floats((264, 16), scale=0.3), (264,)),
+    "linear": Case(Linear(), (700, 16), Floats((264, 16), scale=0.3), (264,)),
     "common_ids": Case(Embedding(3), Integers((300,), 7), (600, 1032)),
     "rare_and_common_ids": Case(Embedding(), Integers((1100,), 70), (600, 24)),
     "rare_ids": Case(Embedding(3), Integers((301,), 200), (600, 1032)),
@@ -98,10 +77,7 @@ LARGER = {
     "tiny_narrow": narrow_case(2, 5, 4),
     "resnet_stem": stem_case(2, 60, 44),
     "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
-    "feed_forward": feed_forward_case(300, 200, 264),
-    "wide_feed_forward": feed_forward_case(4500, 136, 2048),  # several tiles for each warpgroup
 }
-SLOW_TO_EMULATE = {"wide_feed_forward": pytest.mark.real_gpu}
 
 
 def evaluate(case, device, dtype, rounded_to):
@@ -147,7 +123,7 @@ def test_every_op(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW_TO_EMULATE.get(name, ())) for name in LARGER])
+@pytest.mark.parametrize("name", LARGER)
 def test_larger_sizes(name, dtype):
     assert_parity(LARGER[name], dtype)
 
@@ -172,7 +148,7 @@ def test_explicit_forms(name):
         assert_parity(LARGER[name], "bfloat16")
 
 
-@pytest.mark.parametrize("name", ["convolution", "gelu"])
+@pytest.mark.parametrize("name", ["convolution", "linear"])
 def test_tf32(name):
     with using(tf32=True):
         assert_parity(LARGER[name], "float32", TOLERANCES["float16"])  # it has float16's 10 bits

@@ -17,6 +17,7 @@ struct Barrier {
 
     void init(int arrivals) const { shared_at<State>(address) = {0, 0, arrivals, arrivals}; }
     void arrive() const { arrive_expecting(0); }
+    template <int CLUSTER> void arrive_in(int) const { arrive(); }
     void arrive_expecting(int bytes) const { require(shared_at<State>(address).awaited-- > 0), receive(-bytes); }
     void receive(int bytes) const {
         State& state = shared_at<State>(address);
@@ -41,7 +42,6 @@ inline void sync_named(int name, int threads) {
 
 template <int COUNT> void give_up_registers() {}
 template <int COUNT> void take_registers() {}
-inline float quick_tanh(float x) { return tanh(x); }
 inline void publish_shared() {}
 inline void wait_until_stores_have_read() {}
 inline void wait_until_stores_are_done() {}
@@ -166,3 +166,11 @@ template <typename T, bool A_BY_ROWS, bool B_BY_ROWS, int COUNT> void multiply(V
     int row = threadIdx.x % 128 / 32 * 16 + lane_in_warp() / 4;
     for (int i = 0; i < 32; i++) product.a[i / 16][i % 16] = operand_value<T>(a, A_BY_ROWS, row + i / 16 * 8, i % 16);
 }
+
+// Blocks run one at a time, so a cluster is one block.
+template <int CLUSTER> void multicast_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
+    static_assert(CLUSTER == 1);
+    load_box(to, map, row, column, arrival);
+}
+
+template <int CLUSTER> void sync_cluster() { __syncthreads(); }

@@ -30,13 +30,9 @@ def gemm(problem, given):
     result = given.scale * wide(matrices(given.a, problem.a)) @ wide(matrices(given.b, problem.b))
     if problem.add:
         result += wide(out)
-    if "BIAS" in problem.epilogue:
+    if problem.has_bias:
         result += wide(view(given.bias, (problem.out.columns,), (1,), problem.out.dtype))
-    if "AUX" in problem.epilogue:
-        matrices(given.before_activation, problem.out)[...] = result.numpy()
-    if "GELU" in problem.epilogue:
-        result = F.gelu(result, approximate="tanh")
-    out[...] = (result.relu() if "RELU" in problem.epilogue else result).numpy()
+    out[...] = result.numpy()
 
 
 def _operands(problem, pointers):

@@ -4,8 +4,6 @@ import torch
 
 import fastnn
 from fastnn import nn
-from fastnn.step.compile import Compiled
-from fastnn.step.fuse import count_fusions
 from tests.nn.twins import assert_twins_agree
 from tests.ops.reference import normal
 
@@ -60,13 +58,6 @@ def test_a_row_with_every_key_masked_gives_zeros_and_finite_gradients(device, hi
     out.sum().backward()
     assert not out[1].numpy().any() and out[0].numpy().all()
     assert all(np.isfinite(each.grad.numpy()).all() for each in (x, *layer.parameters()))
-
-
-@pytest.mark.parametrize("options", [{}, {"num_kv_heads": 1}])
-def test_an_encoder_block_fuses(options):
-    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True, **options)
-    program = Compiled(lambda x, padding: block(x, None, padding)).record(fastnn.zeros(2, 5, 8), fastnn.tensor(PADDING))
-    assert count_fusions(program) == {"packed_attention": 1, "residual_layer_norm": 1, "linear_activation": 1}
 
 
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu", "bias": False}])

@@ -180,7 +180,7 @@ def test_rotary_positions_multiply_pairs_by_complex_numbers():
         lambda: nn.Embedding(3, 2, max_norm=1.0),
         lambda: nn.LSTM(3, 4, proj_size=2),
         lambda: nn.MultiheadAttention(4, 2, add_bias_kv=True),
-        lambda: F.interpolate(fastnn.zeros(IMAGES), 3, mode="area"),
+        lambda: F.interpolate(fastnn.zeros(IMAGES), 3, mode="lanczos"),
         lambda: F.interpolate(fastnn.zeros(IMAGES), 3, mode="bilinear", antialias=True),
     ],
 )

@@ -8,7 +8,7 @@ from fastnn.errors import UserError
 from fastnn.nn.loss_registry import LOSSES
 from fastnn.nn.objective import ClassObjective, LossSettings, ValueObjective
 from fastnn.step.compile import Compiled
-from fastnn.step.fuse import count_fusions
+from fastnn.step.rewrite import count_fusions
 from tests.ops.reference import assert_like_torch, normal
 
 BUILT_IN = [name for name, loss in LOSSES.items() if loss.built_in]

@@ -6,6 +6,7 @@ import fastnn.nn.functional as F
 from fastnn.core.tensor import apply
 from fastnn.errors import ShapeError
 from fastnn.ops import batch_norm
+from fastnn.ops.pooled_norm import PooledNorm
 from fastnn.ops.window import Window
 from tests.ops.reference import assert_like_torch, image, normal
 
@@ -20,15 +21,13 @@ def test_batch_norm_and_its_running_statistics(x, training, affine):
     assert_like_torch(lambda F, *inputs: F.batch_norm(*inputs, training, 0.3, 1e-3), *inputs, constant=(1, 2))
 
 
-@pytest.mark.parametrize("window", [Window((2, 2), (2, 2)), Window((3, 3), (2, 2), (1, 1)), None])
-def test_fused_batch_norm_over_several_uneven_blocks(window, monkeypatch):
-    monkeypatch.setattr(batch_norm, "BLOCK", 24)
-
+@pytest.mark.parametrize("window", [Window((2, 2), (2, 2)), Window((3, 3), (2, 2), (1, 1))])
+def test_pooled_norm(window):
     def theirs(F, x, weight, bias):
         result = F.batch_norm(x, None, None, weight, bias, training=True).relu()
-        return F.max_pool2d(result, window.size, window.stride, window.padding) if window else result
+        return F.max_pool2d(result, window.size, window.stride, window.padding)
 
-    op = batch_norm.FusedBatchNorm(relu=True, pool=window)
+    op = PooledNorm(batch_norm.BatchNorm(), True, window)
     inputs = image(5, 3, 6, 5), np.array([0.5, -1, 2]), (3,)
     assert_like_torch(lambda F, *inputs: apply(op, *inputs, None, None), *inputs, theirs=theirs)
 

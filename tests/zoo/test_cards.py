@@ -1,49 +1,33 @@
 import numpy as np
 import pytest
 
-import fastnn.nn.functional as F
-from fastnn import Tensor, shipped
+from fastnn import shipped
 from fastnn.config import to_mapping, validate
 from fastnn.core.modes import using
-from fastnn.core.op import Spec
 from fastnn.errors import UserError
-from fastnn.step.fuse import count_fusions, fuse
-from fastnn.step.trace import trace
 from fastnn.zoo import ModelSettings, build_model, describe_layers, model_needs, resolve_model
 from fastnn.zoo.cards import read_card
-from fastnn.zoo.shapes import symbolic_input
 from tests.zoo.helpers import batch, build, count, images, text
 
-HEAD = {"linear_cross_entropy": 1}
-
-
-def transformer(depth, norms):
-    return {"packed_attention": depth, "feed_forward": depth, "residual_layer_norm": norms, **HEAD}
-
-
-# The counts of ResNet, ViT and GPT-2 are those of timm's and transformers' models.
-CARDS = {
-    "mlp": (269_322, {"linear_activation": 2, **HEAD}),
-    "convnet": (421_738, {"fused_batch_norm": 2, "linear_activation": 1, **HEAD}),
-    "resnet18": (11_689_512, {"fused_batch_norm": 14, "twin_batch_norm": 3, **HEAD}),
-    "resnet34": (21_797_672, {"fused_batch_norm": 30, "twin_batch_norm": 3, **HEAD}),
-    "resnet50": (25_557_032, {"fused_batch_norm": 45, "twin_batch_norm": 4, **HEAD}),
-    "vit-tiny": (5_717_416, transformer(12, 23)),
-    "vit-small": (22_050_664, transformer(12, 23)),
-    "vit-base": (86_567_656, transformer(12, 23)),
-    "mobilenet-v2": (3_504_872, {"fused_batch_norm": 45, **HEAD}),
-    "text-classifier": (826_370, transformer(4, 8)),
-    "lstm": (1_086_017, HEAD),
-    "llama": (10_646_784, {"residual_layer_norm": 12, **HEAD}),
-    "gpt": (10_770_816, transformer(6, 12)),
-    "gpt2": (124_439_808, transformer(12, 24)),
-    "gpt2-medium": (354_823_168, transformer(24, 48)),
-    "gpt2-large": (774_030_080, transformer(36, 72)),
-    "gpt2-xl": (1_557_611_200, transformer(48, 96)),
-}
-
-
+# Where timm or transformers has the model, the count is theirs.
 PARAMETERS = {
+    "mlp": 269_322,
+    "convnet": 421_738,
+    "resnet18": 11_689_512,
+    "resnet34": 21_797_672,
+    "resnet50": 25_557_032,
+    "vit-tiny": 5_717_416,
+    "vit-small": 22_050_664,
+    "vit-base": 86_567_656,
+    "mobilenet-v2": 3_504_872,
+    "text-classifier": 826_370,
+    "lstm": 1_086_017,
+    "llama": 10_646_784,
+    "gpt": 10_770_816,
+    "gpt2": 124_439_808,
+    "gpt2-medium": 354_823_168,
+    "gpt2-large": 774_030_080,
+    "gpt2-xl": 1_557_611_200,
     "convnext-atto": 3_695_520,
     "convnext-tiny": 28_589_128,
     "convnext-small": 50_223_688,
@@ -62,24 +46,12 @@ PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(shipped.files("models").keys() - CARDS.keys()))
+@pytest.mark.parametrize("name", sorted(shipped.files("models")))
 def test_each_card_has_its_originals_parameters(name):
     info = read_card(name).typical_data()
     with using(shapes_only=True):
         model = build(info, name=name)
     assert sum(row.parameters for row in describe_layers(model, info)) == count(model) == PARAMETERS[name]
-
-
-@pytest.mark.parametrize("name", CARDS)
-def test_each_card_has_its_parameters_and_fusions(name):
-    info = read_card(name).typical_data()
-    with using(shapes_only=True):
-        model = build(info, name=name)
-    x = symbolic_input(info)
-    targets = Tensor(Spec((x.numel() if info.task == "language_model" else len(x),), np.dtype(np.int64), x.backend))
-    program = fuse(trace(lambda x, y: F.cross_entropy(model(x).flatten(0, -2), y), x, targets))
-    assert (count(model), count_fusions(program)) == CARDS[name]
-    assert sum(row.parameters for row in describe_layers(model, info)) == count(model)
 
 
 def test_a_resolved_block_needs_no_card(monkeypatch):

@@ -1,13 +1,20 @@
 """The zoo's architectures in plain PyTorch, under the same parameter names, so that weights carry over."""
 
+import builtins
+import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import SimpleNamespace as Options
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from fastnn.zoo.architectures.base import rounded_channels
+from fastnn.zoo.architectures.mobilenet_v2 import STAGES
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -38,8 +45,8 @@ def convnet(options: Options, info: Options) -> nn.Module:
     )
 
 
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv
 
@@ -173,6 +180,110 @@ class GPT(nn.Module):
         return self.lm_head(self.ln_f(self.h(x)))
 
 
+class LlamaBlock(nn.Module):
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        width, self.head_width = options.width, options.head_width
+        queries, keys, inner = options.heads * self.head_width, options.kv_heads * self.head_width, options.mlp_width
+        sizes = {
+            "q_proj": (width, queries),
+            "k_proj": (width, keys),
+            "v_proj": (width, keys),
+            "o_proj": (queries, width),
+        }
+        self.input_layernorm = nn.RMSNorm(width, options.norm_eps)
+        self.self_attn = nn.ModuleDict({name: _linear(*size, bias=False) for name, size in sizes.items()})
+        sizes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
+        self.post_attention_layernorm = nn.RMSNorm(width, options.norm_eps)
+        self.mlp = nn.ModuleDict({name: _linear(*size, bias=False) for name, size in sizes.items()})
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        def rotated(heads: Tensor) -> Tensor:
+            first, second = heads.chunk(2, dim=3)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3).type_as(heads)
+
+        h = self.input_layernorm(x)
+        q, k, v = (
+            self.self_attn[f"{name}_proj"](h).unflatten(2, (-1, self.head_width)).transpose(1, 2) for name in "qkv"
+        )
+        mixed = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
+        x = x + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
+        h = self.post_attention_layernorm(x)
+        return x + self.mlp["down_proj"](F.silu(self.mlp["gate_proj"](h)) * self.mlp["up_proj"](h))
+
+
+class Llama(nn.Module):
+    """Its vocabulary is padded as GPT's is."""
+
+    def __init__(self, options: Options, info: Options) -> None:
+        super().__init__()
+        unused = -options.vocabulary % 64 if options.vocabulary > _PADDED_ABOVE else 0
+        self.padding = unused * options.width * (1 if options.tied else 2)
+        self.embed_tokens = nn.Embedding(options.vocabulary + unused, options.width)
+        nn.init.normal_(self.embed_tokens.weight, std=0.02)
+        self.layers = nn.ModuleList(LlamaBlock(options) for _ in range(options.depth))
+        self.norm = nn.RMSNorm(options.width, options.norm_eps)
+        self.lm_head = _linear(options.width, options.vocabulary + unused, bias=False)
+        if options.tied:
+            self.lm_head.weight = self.embed_tokens.weight
+        speeds = options.rope_base ** -(torch.arange(0, options.head_width, 2) / options.head_width)
+        angles = torch.outer(torch.arange(options.context), speeds)
+        self.cos, self.sin = nn.Buffer(angles.cos(), persistent=False), nn.Buffer(angles.sin(), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.embed_tokens(ids)
+        for block in self.layers:
+            x = block(x, self.cos[: ids.shape[1]], self.sin[: ids.shape[1]])
+        return self.lm_head(self.norm(x))
+
+
+class LSTMLanguageModel(nn.Module):
+    def __init__(self, options: Options, info: Options) -> None:
+        super().__init__()
+        width, between = options.width, options.dropout if options.depth > 1 else 0.0
+        self.embedding, self.drop = nn.Embedding(info.outputs, width), nn.Dropout(options.dropout)
+        self.lstm = nn.LSTM(width, width, options.depth, batch_first=True, dropout=between)
+        self.head = nn.Linear(width, info.outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.drop(self.lstm(self.drop(self.embedding(ids)))[0]))
+
+
+def mobilenet_v2(options: Options, info: Options) -> nn.Module:
+    def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+        return nn.Sequential(_conv(inputs, outputs, kernel, stride, groups), nn.BatchNorm2d(outputs), nn.ReLU6(True))
+
+    early_stride, inputs = 1 if options.stem == "small" else 2, rounded_channels(32 * options.width_multiplier)
+    features = nn.Sequential(unit(info.input_shape[0], inputs, 3, early_stride))
+    for number, (expansion, channels, blocks, first_stride) in enumerate(STAGES):
+        outputs = rounded_channels(channels * options.width_multiplier)
+        for stride in [early_stride if number == 1 else first_stride] + [1] * (blocks - 1):
+            inner, kind = inputs * expansion, Residual if stride == 1 and inputs == outputs else nn.Sequential
+            widening = [unit(inputs, inner, 1)] if expansion > 1 else []
+            narrowing = _conv(inner, outputs, 1), nn.BatchNorm2d(inputs := outputs)
+            features.append(kind(*widening, unit(inner, inner, 3, stride, inner), *narrowing))
+    last = rounded_channels(1280 * max(1.0, options.width_multiplier))
+    return _named(
+        features=features.append(unit(inputs, last, 1)),
+        pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        classifier=nn.Sequential(nn.Dropout(options.dropout), _linear(last, info.outputs)),
+    )
+
+
+def own_model(model: Options, info: Options) -> nn.Module:
+    """The user's file, run with `torch` for each import of `fastnn`."""
+
+    def swapped(name: str, *others: Any, **options: Any) -> Any:
+        return __import__(re.sub(r"^fastnn\b", "torch", name), *others, **options)
+
+    names = {"__name__": "own_model", "__builtins__": {**vars(builtins), "__import__": swapped}}
+    exec(compile(Path(model.file).read_bytes(), model.file, "exec"), names)
+    factory: Any = names[model.options["class"]]
+    offered = {"input_shape": tuple(info.input_shape), "outputs": info.outputs, "vocabulary": info.vocabulary}
+    taken = inspect.signature(factory).parameters
+    return factory(**{name: value for name, value in (offered | model.options).items() if name in taken})
+
+
 class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
@@ -186,7 +297,11 @@ def _layer(described: Mapping[str, Any]) -> nn.Module:
 
 _BUILDERS: dict[str, Callable[[Options, Options], nn.Module]] = {
     "convnet": convnet,
+    "file": own_model,
     "gpt": GPT,
+    "llama": Llama,
+    "lstm": LSTMLanguageModel,
+    "mobilenet_v2": mobilenet_v2,
     "layers": lambda options, info: _layer(vars(options)),
     "resnet": resnet,
     "vit": ViT,
@@ -200,4 +315,6 @@ def build_model(model: Mapping[str, Any], info: Mapping[str, Any]) -> nn.Module:
 
 def parameter_count(model: nn.Module) -> int:
     """Without the rows that only pad a vocabulary."""
-    return sum(parameter.numel() for parameter in model.parameters()) - (model.padding if isinstance(model, GPT) else 0)
+    return sum(parameter.numel() for parameter in model.parameters()) - (
+        model.padding if isinstance(model, GPT | Llama) else 0
+    )

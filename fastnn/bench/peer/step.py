@@ -46,7 +46,8 @@ class PeerStep:
             return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten(), label_smoothing=smoothing)
 
         # Compiled with the model, the loss never writes float32 logits to memory.
-        self.loss_of = loss_of if mode == "eager" else torch.compile(loss_of, fullgraph=True, dynamic=False)
+        whole = not any(isinstance(layer, nn.RNNBase) for layer in model.modules())  # it leaves those to cuDNN
+        self.loss_of = loss_of if mode == "eager" else torch.compile(loss_of, fullgraph=whole, dynamic=False)
 
     def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
         self.optimizer.zero_grad(set_to_none=True)

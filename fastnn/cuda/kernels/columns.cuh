@@ -10,7 +10,7 @@ template <int V> inline i64 first_column() { return thread_number() * V; }
 // Call use(row, read(row)) for this thread's rows, with DEPTH reads in flight before the first use.
 // A REVERSED walk starts where the kernel before it ended, on what is still in the L2 cache.
 template <int DEPTH, bool REVERSED = false, typename Read, typename Use>
-inline void grad_rows(i64 rows, Read read, Use use) {
+inline void for_rows(i64 rows, Read read, Use use) {
     i64 stride = i64(gridDim.y) * blockDim.y * DEPTH;
     for (i64 base = i64(blockIdx.y) * blockDim.y * DEPTH + threadIdx.y; base < rows; base += stride) {
         auto row = [&](int i) { return REVERSED ? rows - 1 - (base + i * blockDim.y) : base + i * blockDim.y; };

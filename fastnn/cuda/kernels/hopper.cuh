@@ -33,6 +33,12 @@ struct Barrier {
 
     void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
     void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    // On the same barrier of one of the cluster's blocks.
+    template <int CLUSTER> void arrive_in(int block) const {
+        if constexpr (CLUSTER == 1) return arrive();
+        asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }"
+                     ::"r"(address), "r"(block) : "memory");
+    }
     void arrive_expecting(int bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
@@ -56,16 +62,23 @@ inline void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %
 template <int COUNT> inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Good to 11 bits, as in cuBLASLt's epilogues.
-inline float quick_tanh(float x) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 // Past the array's edge, loads give zeros and stores are dropped.
 inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(arrival.address) : "memory");
+}
+
+// The same, to this place in each block of the cluster, and with an arrival at each.
+template <int CLUSTER> inline void multicast_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
+    if constexpr (CLUSTER == 1) return load_box(to, map, row, column, arrival);
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(arrival.address), "h"(u16((1 << CLUSTER) - 1)) : "memory");
+}
+
+template <int CLUSTER> inline void sync_cluster() {
+    if constexpr (CLUSTER == 1) return __syncthreads();
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 inline void store_box(const TensorMap& map, int row, int column, u32 from) {

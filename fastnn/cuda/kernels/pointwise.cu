@@ -1,6 +1,6 @@
 // Any `Formula`, over arrays of any strides. Axes are merged beforehand, so most calls have RANK 1.
+// The launcher defines `formula`.
 #include "random.cuh"
-#include "special.cuh"
 
 constexpr int MAX_RANK = 8, MAX_OPERANDS = 10;
 

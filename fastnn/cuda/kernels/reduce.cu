@@ -34,7 +34,7 @@ reduce_columns(const T* __restrict__ x, Out* out, i64 length, i64 inner, int til
     i64 matrix = blockIdx.x / tiles, column = (i64(blockIdx.x % tiles) * blockDim.x + threadIdx.x) * V;
     x += matrix * length * inner + column;
     Vec<R, V> totals = filled<V>(How::template start<R>());
-    grad_rows<8, true>(
+    for_rows<8, true>(
         column < inner ? length : 0, [&](i64 row) { return fetch<V>(x + row * inner); },
         [&](i64, Packed<T, V> values) { UNROLL for (int i = 0; i < V; i++) totals[i] = How::of(totals[i], values[i]); });
     totals = down_the_block<How>(totals);

@@ -65,8 +65,3 @@ inline float tanh(float x) {
 #endif
 }
 }  // namespace quick
-
-// The launcher defines both macros for a kernel that applies a `Formula`.
-#ifdef EXPRESSION
-template <typename real> inline real formula(ARGUMENTS) { return EXPRESSION; }
-#endif

@@ -11,7 +11,7 @@ from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_widt
 from fastnn.cuda.ops import narrow_conv
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import conv
-from fastnn.ops.conv import ExplicitForm
+from fastnn.ops.conv import ExplicitForm, ImplicitForm
 from fastnn.ops.window import Window
 
 _ONE_PIXEL = Window((1, 1))
@@ -48,35 +48,32 @@ def col2im(patches: Any, window: Window, shape: Shape) -> Any:
     return images
 
 
-@dataclass(frozen=True)
-class ImplicitForm(ExplicitForm):
-    """The patches are never in memory: cuDNN gathers them as it loads its tiles, or our narrow kernels do."""
+def _in_cudnn(direction: Literal["forward", "images", "filters"], a: Any, b: Any, window: Window, shape: Shape) -> Any:
+    operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
+    tf32 = modes.tf32 and a.dtype == dtypes.float32
+    problem = ConvolutionProblem(tuple(map(_layout, operands)), modes.deterministic, direction, window, tf32)
+    a.backend.execute(problem, [each.pointer for each in operands], operands)
+    return operands[2]
 
-    def _convolve(self, direction: Literal["forward", "images", "filters"], a: Any, b: Any, shape: Shape) -> Any:
-        operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
-        tf32 = modes.tf32 and a.dtype == dtypes.float32
-        problem = ConvolutionProblem(tuple(map(_layout, operands)), modes.deterministic, direction, self.window, tf32)
-        a.backend.execute(problem, [each.pointer for each in operands], operands)
-        return operands[2]
 
-    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
-        if narrow_conv.takes(images, filters.shape, self.window):
-            return narrow_conv.convolve(images, filters, self.window), images
-        shape = (len(images), *self.window.output_size(images.shape[1:3]), len(filters))
-        return self._convolve("forward", images, filters, shape), images
+@conv.convolve.cuda
+def convolve(images: Any, filters: Any, form: ExplicitForm) -> Any:
+    if narrow_conv.takes(images, filters.shape, form.window):
+        return narrow_conv.convolve(images, filters, form.window)
+    shape = (len(images), *form.window.output_size(images.shape[1:3]), len(filters))
+    return _in_cudnn("forward", images, filters, form.window, shape)
 
-    def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
-        mirrored = self.window.mirrored()
-        if mirrored and self.groups == 1 and shape[3] <= _NARROW and shape[3] % 8 == 0:
-            # It is a convolution too, and for these the forward kernels are faster.
-            return ImplicitForm(mirrored, 1).forward(g, filters[:, ::-1, ::-1].transpose(3, 1, 2, 0))[0]
-        return self._convolve("images", g, filters, shape)
 
-    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
-        if narrow_conv.takes(kept, out.array.shape, self.window):
-            narrow_conv.filter_gradient(g, kept, self.window, out)
-        else:
-            arrays.store(out, self._convolve("filters", kept, g, out.array.shape))
+@conv.convolve_to_images.cuda
+def convolve_to_images(g: Any, filters: Any, form: ExplicitForm, shape: Shape) -> Any:
+    return _in_cudnn("images", g, filters, form.window, shape)
+
+
+@conv.convolve_to_filters.cuda
+def convolve_to_filters(g: Any, images: Any, form: ExplicitForm, shape: Shape) -> Any:
+    if narrow_conv.takes(images, shape, form.window):
+        return narrow_conv.filter_gradient(g, images, form.window, shape)
+    return _in_cudnn("filters", images, g, form.window, shape)[None]
 
 
 def _layout(array: DeviceArray) -> Layout:
@@ -97,14 +94,16 @@ class StemForm(ExplicitForm):
     @property
     def _inner(self) -> ImplicitForm:
         height, width = map(blocks_for, self.window.size, self.window.stride)
-        return ImplicitForm(Window((height, width)), 1)
+        return ImplicitForm(Window((height, width)), 1, 0)
 
     def _blocks(self, padding: tuple[int, int] = (0, 0)) -> Window:
         return Window(self.window.stride, self.window.stride, padding)
 
     def _deepened(self, images: Any, blocks: Window) -> Any:
         depth = arrays.round_up(blocks.taps * images.shape[3], 8)
-        return im2col(images, blocks, 1, depth).reshape((len(images), *blocks.output_size(images.shape[1:3]), depth))
+        return conv.im2col(images, blocks, 1, depth).reshape(
+            (len(images), *blocks.output_size(images.shape[1:3]), depth)
+        )
 
     def _whole_blocks(self, filters: Shape) -> Shape:
         return (filters[0], *map(arrays.round_up, self.window.size, self.window.stride), filters[3])
@@ -115,33 +114,33 @@ class StemForm(ExplicitForm):
         blocks = self._blocks(padding)
         output = self.window.output_size(images.shape[1:3])
         if whole != images.shape[1:3] or self._inner.window.output_size(blocks.output_size(whole)) != output:
-            return ImplicitForm(self.window, 1).forward(images, filters)
+            return ImplicitForm(self.window, 1, 0).forward(images, filters)
         grown = arrays.padded(filters, self._whole_blocks(filters.shape))
         return self._inner.forward(self._deepened(images, blocks), self._deepened(grown, self._blocks()))
 
     def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
-        return ImplicitForm(self.window, 1).image_gradient(g, filters, shape)
+        return ImplicitForm(self.window, 1, 0).image_gradient(g, filters, shape)
 
     def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
         shape = out.array.shape
         if kept.shape[3] == shape[3]:  # forward found that the blocks do not fit these images
-            return ImplicitForm(self.window, 1).filter_gradient(g, kept, out)
+            return ImplicitForm(self.window, 1, 0).filter_gradient(g, kept, out)
         deep = arrays.empty(g, (shape[0], *self._inner.window.size, kept.shape[3]), dtypes.float32)
         self._inner.filter_gradient(g, kept, Destination(deep))
-        grown = col2im(deep.reshape((1, -1, kept.shape[3])), self._blocks(), self._whole_blocks(shape))
+        grown = conv.col2im(deep.reshape((1, -1, kept.shape[3])), self._blocks(), self._whole_blocks(shape))
         arrays.store(out, grown[:, : shape[1], : shape[2]])
         return None
 
 
 @dataclass(frozen=True)
 class OnePixelForm(ExplicitForm):
-    """A 1×1 convolution is a plain product, on the pixels that its stride picks. They are cheap to pick again."""
+    """A 1×1 convolution is a plain GEMM, on the pixels that its stride picks. They are cheap to pick again."""
 
     def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
         return super().forward(images, filters)[0], images
 
     def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
-        pixels = im2col(kept, self.window)[0]
+        pixels = conv.im2col(kept, self.window)[0]
         arrays.gemm(arrays.as_matrix(g).T, pixels, out=out.viewed(lambda filters: filters[:, 0, 0]))
 
 
@@ -159,4 +158,4 @@ def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
         return OnePixelForm(window, groups)
     if stem and half and channels <= 4 and window.stride == (2, 2) and window.dilation == (1, 1):
         return StemForm(window, groups)
-    return ImplicitForm(window, groups)
+    return ImplicitForm(window, groups, _NARROW if groups == 1 and not stem else 0)

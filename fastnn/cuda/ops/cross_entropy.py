@@ -2,6 +2,7 @@ from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.cuda.launch import launch, vector_width
+from fastnn.cuda.render import c_function
 from fastnn.cuda.tiling import tile_rows
 from fastnn.ops import cross_entropy
 from fastnn.ops.cross_entropy import CrossEntropy
@@ -16,6 +17,8 @@ def score_rows(logits: Any, targets: Any, classes: int, op: CrossEntropy, slopes
     backend = logits.backend
     extent = (rows, width, classes)
     settings = (backend.fault_address, *extent, op.ignore_index, op.smoothing, backend.runtime.multiprocessors)
+    quick = logits.dtype in dtypes.HALVES
+    functions = c_function("transform", op.transform or arrays.IDENTITY, quick) + c_function("slope", op.slope, quick)
     launch(
         "cross_entropy.score_rows",
         template,
@@ -26,5 +29,6 @@ def score_rows(logits: Any, targets: Any, classes: int, op: CrossEntropy, slopes
         slopes,
         scores,
         *settings,
+        functions=functions,
     )
     return scores

@@ -1,14 +1,13 @@
 import math
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, Reduction
+from fastnn.core.arrays import Destination, Formula, Reduction, positions
 from fastnn.core.backend import Array
 from fastnn.core.dtypes import DType
 from fastnn.cuda.launch import Strided, blocks_for, launch, launch_flat, vector_width
 from fastnn.cuda.ops.sort import sort_rows
 from fastnn.cuda.tiling import Rows
 from fastnn.ops import embedding
-from fastnn.ops.reduce import positions
 
 _FEW_ROWS = 512  # with so few, each id comes often, and a GEMM with a one-hot matrix is faster than a search
 _WARPS = 8  # as in `kernels/embedding.cu`

@@ -6,11 +6,8 @@ from fastnn.core.arrays import Destination
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
-from fastnn.cuda.launch import aligned, fits_fused_product, launch, vector_width
-from fastnn.cuda.ops import gemm_gelu, skinny_gemm
-from fastnn.cuda.tiling import summing_columns
-from fastnn.ops import matmul
-from fastnn.ops.pointwise import GeluTanh, Pointwise, Relu
+from fastnn.cuda.launch import aligned
+from fastnn.cuda.ops import skinny_gemm
 
 
 def _as_matrices(array: DeviceArray) -> Matrix | None:
@@ -31,19 +28,15 @@ def _as_matrices(array: DeviceArray) -> Matrix | None:
     return None
 
 
-def _multiply(
-    a: DeviceArray, b: DeviceArray, out: Destination, scale: float = 1.0, epilogue: str = "DEFAULT", **extras: Any
-) -> None:
-    """`out` must be row-major. `extras` are the epilogue's arrays, named as in `GemmArguments`."""
+def _multiply(a: DeviceArray, b: DeviceArray, out: Destination, scale: float, bias: DeviceArray | None = None) -> None:
+    """`out` must be row-major."""
     a, b = (each if _as_matrices(each) else arrays.contiguous(each) for each in (a, b))
     left, right, result = map(_as_matrices, (a, b, out.array))
     assert left and right and result and not result.column_major
     tf32 = modes.tf32 and a.dtype == dtypes.float32
-    problem = GemmProblem(left, right, result, math.prod(a.shape[:-2]), out.add, epilogue, tf32)
-    extras = {name: array for name, array in extras.items() if array is not None}
-    pointers = {name: array.pointer for name, array in extras.items()}
-    arguments = GemmArguments(a.pointer, b.pointer, out.array.pointer, scale, **pointers)
-    a.backend.execute(problem, arguments, [a, b, out.array, *extras.values()])
+    problem = GemmProblem(left, right, result, math.prod(a.shape[:-2]), out.add, bias is not None, tf32)
+    arguments = GemmArguments(a.pointer, b.pointer, out.array.pointer, scale, 0 if bias is None else bias.pointer)
+    a.backend.execute(problem, arguments, [a, b, out.array])
 
 
 @arrays.gemm.cuda
@@ -54,7 +47,7 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
     if out is None:
         out = Destination(arrays.empty(a, shape))
     elif out.array.shape != shape:
-        raise ValueError(f"gemm cannot put a product of shape {shape} into {out.array}")
+        raise ValueError(f"gemm cannot put a result of shape {shape} into {out.array}")
     plain = scale == 1 and not out.add and all(each is None or each.dtype == a.dtype for each in (bias, out.array))
     if plain and skinny_gemm.takes(a, b.T) and arrays.is_contiguous(out.array):
         return skinny_gemm.linear(a, b.T, bias, out.array)
@@ -64,44 +57,8 @@ def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination 
     elif not layout or layout.column_major or out.array.dtype not in (a.dtype, dtypes.accumulator(a.dtype)):
         arrays.store(out, gemm(a, b, scale=scale, out=Destination(arrays.empty(out.array, shape, a.dtype))))
     elif bias is not None and a.ndim == 2 and bias.dtype == out.array.dtype == a.dtype != dtypes.float64:
-        _multiply(a, b, out, scale, "BIAS", bias=aligned(bias))
+        _multiply(a, b, out, scale, aligned(bias))
         return out.array
     else:
         _multiply(a, b, out, scale)
     return out.array if bias is None else arrays.store(Destination(out.array, add=True), bias)
-
-
-_EPILOGUES = {Relu: "RELU", GeluTanh: "GELU_AUX"}
-
-
-@matmul.activated_product.cuda
-def activated_product(rows: Any, weight: Any, bias: Any, activation: Pointwise) -> tuple[Any, Any]:
-    skinny = skinny_gemm.takes(rows, weight)
-    if gemm_gelu.takes(rows, weight, activation) and not skinny:
-        return gemm_gelu.forward(rows, weight, bias)
-    epilogue = _EPILOGUES.get(type(activation))
-    if skinny or not (
-        epilogue and fits_fused_product(rows, weight) and rows.backend.runtime.generation.capability >= 80
-    ):
-        before = gemm(rows, weight.T, bias)
-        after = arrays.pointwise(activation.value, before)
-        return after, after if "out" in matmul.derivative_of(activation).arguments else before
-    after = arrays.empty(rows, (rows.shape[0], weight.shape[0]))
-    before = arrays.empty_like(after) if "AUX" in epilogue else None
-    if bias is not None:
-        epilogue, bias = f"{epilogue}_BIAS", aligned(bias)
-    _multiply(aligned(rows), aligned(weight).T, Destination(after), 1.0, epilogue, bias=bias, before_activation=before)
-    return after, after if before is None else before
-
-
-@matmul.activation_gradient.cuda
-def activation_gradient(g: Any, kept: Any, activation: Pointwise, summed: bool) -> tuple[Any, Any]:
-    formula = matmul.derivative_of(activation)
-    if not summed:
-        return arrays.pointwise(formula, g, kept), None
-    rows, width = g.shape
-    vector = vector_width(width, g, kept)
-    tiles = summing_columns(g, rows, width // vector)
-    out, sums = arrays.empty_like(g), arrays.empty(g, (tiles.parts, width), dtypes.accumulator(g.dtype))
-    launch("matmul.activation_gradient", [g.dtype, vector], *tiles, g, kept, out, sums, rows, width, formula=formula)
-    return out, sums

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination
 from fastnn.core.backend import Shape
 from fastnn.cuda.launch import aligned, blocks_for, launch
 from fastnn.cuda.ops.window import sliding
@@ -72,7 +71,7 @@ def convolve(images: Any, filters: Any, window: Window) -> Any:
     return result
 
 
-def filter_gradient(g: Any, images: Any, window: Window, out: Destination) -> None:
-    parts = arrays.empty(g, (_blocks(g, resident=1), *out.array.shape), dtypes.float32)
+def filter_gradient(g: Any, images: Any, window: Window, shape: Shape) -> Any:
+    parts = arrays.empty(g, (_blocks(g, resident=1), *shape), dtypes.float32)
     _launch(images, aligned(g), parts, window, grad_filters=True)
-    arrays.reduce(parts, "sum", (0,), out)
+    return parts

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.core import arrays, dtypes
+from fastnn.core import arrays
 from fastnn.core.arrays import Formula
 from fastnn.core.backend import Shape, memory_order
 from fastnn.core.dtypes import DType
 from fastnn.core.random import Noise
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import C_TYPES, is_aligned, launch_flat
+from fastnn.cuda.render import c_function
 
 _MAX_RANK, _MAX_OPERANDS = 8, 10
 
@@ -34,9 +35,7 @@ def map_elements(anchor: Any, formula: Formula, operands: tuple[Any, ...], dtype
     operands = tuple(operand.item() if isinstance(operand, np.generic) else operand for operand in operands)
     inputs = [operand for operand in operands if isinstance(operand, DeviceArray)]
     if out is None:
-        shape = np.broadcast_shapes(*(each.shape for each in operands if not arrays.is_scalar(each)))
-        full = sorted((each for each in inputs if each.shape == shape), key=lambda each: 0 in each.strides)
-        out = arrays.empty_like(full[0], dtype) if full else arrays.empty(anchor, shape, dtype)
+        out = arrays.empty_in_order(anchor, *arrays.result_layout(operands), dtype)
     else:
         operands = tuple(_safe_to_read(operand, out) for operand in operands)
     if not out.size:
@@ -50,8 +49,15 @@ def map_elements(anchor: Any, formula: Formula, operands: tuple[Any, ...], dtype
     block = Operands(out.size // vector, (sizes[0] // vector, *sizes[1:]))
     kinds = [_describe(block.at[place], place, everything[place], strides[place]) for place in range(len(everything))]
     index = "u32" if block.count < 2**32 else "u64"
-    template = [_arithmetic_type(operands, out.dtype), out.dtype, vector, len(sizes), index, *kinds[1:]]
-    launch_flat("pointwise.map_elements", template, block.count, block, formula=formula, touched=[out, *inputs])
+    template = [arrays.arithmetic_type(operands, out.dtype), out.dtype, vector, len(sizes), index, *kinds[1:]]
+    launch_flat(
+        "pointwise.map_elements",
+        template,
+        block.count,
+        block,
+        functions=c_function("formula", formula),
+        touched=[out, *inputs],
+    )
     return out
 
 
@@ -115,15 +121,3 @@ def _describe(slot: Operand, place: int, operand: Any, strides: Shape) -> str:
         return f"Noise<{place}>"
     slot.real, slot.integer = operand, 0 if isinstance(operand, float) else operand
     return f"Number<{place}>"
-
-
-def _arithmetic_type(operands: Sequence[Any], result: DType) -> DType:
-    kinds = {operand.dtype for operand in operands if isinstance(operand, DeviceArray)}
-    if dtypes.float64 in (*kinds, result):
-        return dtypes.float64
-    if dtypes.is_float(result):
-        return dtypes.float32
-    if not any(map(dtypes.is_float, kinds)) and not any(isinstance(each, float | Noise) for each in operands):
-        return dtypes.int64
-    # Wide integers beside floats, on their way to an integer or a comparison, must keep their digits.
-    return dtypes.float64 if any(kind.kind in "iu" and kind.itemsize > 2 for kind in kinds) else dtypes.float32

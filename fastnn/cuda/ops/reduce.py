@@ -7,12 +7,11 @@ from fastnn.core.backend import Shape, inverse, memory_order
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import blocks_for, launch, launch_flat, vector_width
 from fastnn.cuda.tiling import PARTIAL_ROWS, SUM_BLOCKS, Rows, tile_columns, tile_partial_sums
-from fastnn.ops import reduce as reductions
 
 _SMALL = 1 << 20  # elements, up to which latency counts for more than bandwidth
 
 
-@reductions.positions.cuda
+@arrays.positions.cuda
 def positions(like: Any, count: int) -> Any:
     out = arrays.empty(like, (count,), dtypes.int64)
     launch_flat("reduce.positions", [], count, out, count)

@@ -276,6 +276,16 @@ def _layer_norm(g: Graph, op: LayerNorm, out: Value, x: Value, weight: Value | N
     return g.add("Add", g.add("Mul", normal, scale), bias) if bias else g.add("Mul", normal, scale)
 
 
+@translates("group_norm")
+def _group_norm(g: Graph, op: Any, out: Value, x: Value, weight: Value | None, bias: Value | None) -> str:
+    grouped, per_channel = g.add("Reshape", x, g.ints(0, op.groups, -1)), g.ints(-1, *[1] * (len(x.shape) - 2))
+    scale, shift = g.constant(np.ones(op.groups), out.dtype), g.constant(np.zeros(op.groups), out.dtype)
+    normal = g.add("InstanceNormalization", grouped, scale, shift, epsilon=float(op.eps))
+    result = g.add("Reshape", normal, g.add("Shape", x))
+    result = g.add("Mul", result, g.add("Reshape", weight, per_channel)) if weight else result
+    return g.add("Add", result, g.add("Reshape", bias, per_channel)) if bias else result
+
+
 @translates("rotary")
 def _rotary(g: Graph, op: Rotary, out: Value, x: Value, cos: Value, sin: Value) -> str:
     half = x.shape[-1] // 2

@@ -7,6 +7,7 @@ from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import ShapeError
 from fastnn.nn.arguments import Size
 from fastnn.ops.batch_norm import BatchNorm
+from fastnn.ops.group_norm import GroupNorm
 from fastnn.ops.layer_norm import LayerNorm
 
 
@@ -41,12 +42,7 @@ def rms_norm(input: Tensor, normalized_shape: Size, weight: Tensor | None = None
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
-        raise ShapeError(f"group_norm cannot split the channels of shape {input.shape} into {num_groups} groups")
-    result = apply(LayerNorm(eps), input.reshape(len(input), num_groups, -1), None, None).reshape(input.shape)
-    per_channel = (input.shape[1], *[1] * (input.ndim - 2))
-    result = result if weight is None else result * weight.reshape(per_channel)
-    return result if bias is None else result + bias.reshape(per_channel)
+    return apply(GroupNorm(num_groups, eps), input, weight, bias)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:

@@ -9,9 +9,11 @@ from fastnn.core.tensor import Tensor, apply, tensor
 from fastnn.errors import ShapeError
 from fastnn.nn.arguments import Size, refuse, spread
 from fastnn.ops.index import Pad
+from fastnn.ops.pool import AdaptiveAvgPool2d
 from fastnn.ops.shape import cat
 
-_SPATIAL_AXES = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,)}
+_SPATIAL_AXES = {"linear": (1,), "bilinear": (2,), "trilinear": (3,), "bicubic": (2,), "area": (1, 2)}
+_SPATIAL_AXES |= dict.fromkeys(("nearest", "nearest-exact"), (1, 2, 3))
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -25,6 +27,9 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if mode == "constant":
         input = apply(Pad(amounts, value or 0), input)
     for axis, (before, after) in enumerate(pairs):
+        if mode == "circular" and min(before, after) < 0:  # PyTorch crops first, and wraps what is left
+            input = input.narrow(axis, -min(before, 0), input.shape[axis] + min(before, 0) + min(after, 0))
+            before, after = amounts[axis]
         if mode != "constant" and max(before, after) > 0:
             input = _bordered(input, axis, *amounts[axis], mode)
         if min(before, after) < 0:
@@ -58,7 +63,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """Resample the dimensions after the channels."""
-    refuse("interpolate", recompute_scale_factor=recompute_scale_factor, antialias=antialias)
+    refuse("interpolate", antialias=antialias)
     count = input.ndim - 2
     if mode not in _SPATIAL_AXES:
         raise NotImplementedError(f"interpolate has no mode {mode!r}: use {', '.join(_SPATIAL_AXES)}")
@@ -74,9 +79,13 @@ def interpolate(
         new = [math.floor(length * factor) for length, factor in zip(old, spread(scale_factor, count), strict=True)]
     else:
         new = list(spread(size, count))
+    if size is not None or recompute_scale_factor:
         steps = [length / max(wanted, 1) for length, wanted in zip(old, new, strict=True)]
     if min(new) < 1:
         raise ShapeError(f"interpolate: nothing is left of shape {input.shape} at size {tuple(new)}")
+    if mode == "area":
+        images = input if count == 2 else input.unsqueeze(2)
+        return apply(AdaptiveAvgPool2d((new[0] if count == 2 else 1, new[-1])), images).reshape(*input.shape[:2], *new)
     x = input.permute(0, *range(2, input.ndim), 1)  # images are channels-last in memory, and stay so
     for axis, (length, step) in enumerate(zip(new, steps, strict=True), 1):
         x = _resampled(x, axis, length, step, mode, bool(align_corners))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fastnn.core import arrays, autograd
 from fastnn.core.backend import Array
+from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor
 from fastnn.optim import FusedOptimizer
 from fastnn.optim.flat import FlatBuffers
@@ -69,7 +70,7 @@ class ParallelStep(TrainStep):
         if not last:
             autograd.backward(root, seed)
             return
-        self.reducer.start(self.totals)
+        self._start(self.totals)
         missing = {index: set(bucket.parameters) for index, bucket in enumerate(self.buckets)}
         bucket_of = {parameter: index for index, parameters in missing.items() for parameter in parameters}
 
@@ -78,7 +79,7 @@ class ParallelStep(TrainStep):
                 missing[index].remove(parameter)
                 if not missing[index]:
                     del missing[index]
-                    self.reducer.start(self.buckets[index].gradients)
+                    self._start(self.buckets[index].gradients)
 
         # Ranks must start their sums in one order. Only a recorded model is sure to run alike on all of them.
         if self.loss.recordable:
@@ -87,7 +88,15 @@ class ParallelStep(TrainStep):
             autograd.backward(root, seed)
             self._agree_on_gradients()
         for index in missing:
-            self.reducer.start(self.buckets[index].gradients)
+            self._start(self.buckets[index].gradients)
+
+    def _start(self, array: Array) -> None:
+        if modes.kernel_recorder:
+            modes.kernel_recorder.notify(lambda: self.reducer.start(array), after=array)
+        else:
+            self.reducer.start(array)
+
+    def gradients_queued(self) -> None:
         self.reducer.finish()
 
     def _agree_on_gradients(self) -> None:

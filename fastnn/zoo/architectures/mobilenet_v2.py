@@ -15,7 +15,7 @@ from fastnn.zoo.architectures.base import (
 )
 
 # Each stage's expansion, channels, blocks and first stride.
-_STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
+STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 
 
 class MobileNetV2Settings(Architecture):
@@ -30,7 +30,7 @@ class MobileNetV2Settings(Architecture):
         early_stride = 1 if self.stem == "small" else 2
         inputs = rounded_channels(32 * self.width_multiplier)
         features = nn.Sequential(_unit(info.input_shape[0], inputs, 3, early_stride))
-        for number, (expansion, channels, blocks, stride) in enumerate(_STAGES):
+        for number, (expansion, channels, blocks, stride) in enumerate(STAGES):
             outputs = rounded_channels(channels * self.width_multiplier)
             for each in [early_stride if number == 1 else stride] + [1] * (blocks - 1):
                 features.append(_inverted_residual(inputs, inputs * expansion, outputs, each))

@@ -4,7 +4,7 @@ import pytest
 import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
-from fastnn.step.fuse import count_fusions, fuse
+from fastnn.step.rewrite import count_fusions, rewrite
 from fastnn.step.trace import trace
 
 
@@ -113,7 +113,7 @@ def test_fusion_changes_no_result(build, shape, targets, fusions):
             return (F.cross_entropy(model(x), y),)
 
         if fused:
-            loss_of = fuse(trace(loss_of, x, y))
+            loss_of = rewrite(trace(loss_of, x, y))
             assert count_fusions(loss_of) == fusions
         (loss,) = loss_of(x, y)
         loss.backward()
