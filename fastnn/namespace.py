@@ -88,6 +88,7 @@ from fastnn.ops.functions import (
     where,
 )
 from fastnn.ops.shape import cat
+from fastnn.step.function import compile
 
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 FloatTensor, DoubleTensor, IntTensor, LongTensor = map(_TensorType, (float32, float64, int32, int64))
@@ -100,7 +101,7 @@ Size = tuple
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "IntTensor", "LongTensor", "Size", "Tensor",
     "allclose", "arange", "as_tensor", "atleast_1d", "atleast_2d", "autocast", "bfloat16", "block_diag", "bool",
-    "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack",
+    "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack", "compile",
     "concat", "concatenate", "contiguous_format", "cosine_similarity", "cuda", "device", "double", "dstack", "dtype",
     "e", "einsum", "empty", "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16", "float32",
     "float64", "from_dlpack", "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack", "iinfo", "inf",

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 from fastnn import nn
 from fastnn.errors import UserError
 from fastnn.trainer.assemble import TrainSetup
+from fastnn.zoo import ModelSettings
 from fastnn.zoo.published.files import weight_files
 
-_ARCHITECTURES = ("convnet", "gpt", "llama", "lstm", "mobilenet_v2", "resnet", "vit")
+_ARCHITECTURES = ("convnet", "gpt", "llama", "lstm", "mobilenet-v2", "resnet", "vit")
 _LLAMA_EXTRAS = (
     "dropout",
     "attention_dropout",
@@ -51,16 +52,15 @@ def _describe_layer(layer: nn.Module) -> dict[str, Any]:
     return {"kind": kind, "arguments": arguments}
 
 
-def _describe_model(setup: TrainSetup) -> dict[str, Any]:
-    settings = setup.config.model
+def describe_model(settings: ModelSettings, model: nn.Module, task: str) -> dict[str, Any]:
     if lora := settings.lora:
-        if not settings.pretrained or setup.dataset.info.task != "language_model" or lora.also_train:
+        if not settings.pretrained or task != "language_model" or lora.also_train:
             _refuse("LoRA on anything but a pretrained language model, or with `also_train`", "model", "lora")
         adapters = {"r": lora.rank, "lora_alpha": lora.scale * lora.rank, "lora_dropout": lora.dropout}
         folder = weight_files(settings.pretrained)[0].parent
         return {"folder": str(folder), "lora": adapters | {"target_modules": lora.targets or "all-linear"}}
     if settings.layers:
-        return {"name": "layers", **_describe_layer(setup.model)}
+        return {"name": "layers", **_describe_layer(model)}
     if settings.file:
         return {"name": "file", "file": str(settings.file), "options": settings.options}
     if settings.name == "llama" and (extras := [key for key in _LLAMA_EXTRAS if settings.options.get(key)]):
@@ -91,7 +91,7 @@ def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
         if differs:
             _refuse(f"this `{'.'.join(key)}`", *key)
     return {
-        "model": _describe_model(setup),
+        "model": describe_model(config.model, setup.model, info.task),
         "info": asdict(info),
         "optimizer": {"type": config.optimizer.type, **config.optimizer.arguments()},
         "batch_size": config.train.batch_size,

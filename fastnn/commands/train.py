@@ -22,7 +22,7 @@ _FOLDER = click.Path()
 @click.option("--resume", type=_FOLDER, metavar="DIR", help="Go on with this run, or branch from this checkpoint.")
 @click.option("--out", type=_FOLDER, metavar="DIR", help="The run's folder. [default: runs/NAME-DATE-TIME]")
 @click.option("--stop-after", type=click.IntRange(1), metavar="STEP", help="Save and stop there, on the same schedule.")
-@click.option("--detect-anomaly", is_flag=True, help="Check every op, and name the first that makes a NaN. Slow.")
+@click.option("--detect-anomaly", is_flag=True, help="If a step fails, name the first op that makes a NaN.")
 @click.option("--allow-data-change", is_flag=True, help="Resume although the data is no longer the same.")
 @click.option("--trust-code", is_flag=True, help="Let --resume run the Python file that the run's config names.")
 def command(**options: Any) -> None:

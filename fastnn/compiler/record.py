@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,7 +37,7 @@ from fastnn.compiler.graph import (
 )
 from fastnn.compiler.index import Index
 from fastnn.compiler.probe import probe
-from fastnn.core import arrays, dtypes, trees
+from fastnn.core import arrays, dtypes, random, trees
 from fastnn.core.arrays import IDENTITY, Destination, Reduction
 from fastnn.core.backend import Array, Backend, Kernel, Shape, backend_of, memory_order
 from fastnn.core.dtypes import DType
@@ -60,6 +61,7 @@ class KernelRecorder:
 
         self._contents: dict[Slot, Buffer] = {}
         self._externals: dict[tuple[int, int, DType], Memory] = {}
+        self.before_each_run: list[Callable[[], None]] = []  # what the host must do, outside any graph
         self._on_side = False
         self._slots: set[Slot] = set()
         self._next_address = _FIRST_ADDRESS
@@ -141,6 +143,9 @@ class KernelRecorder:
             self._externals[key] = self.add(Memory(size, array.dtype, True, flat, id(slot), key[0]))
         return View(self._externals[key], offset, *layout[:2])
 
+    def has_used(self, array: Array) -> bool:
+        return any(each.owner == id(memory.owner_of(array)) for each in self._externals.values())
+
     def _give_memory(self, slot: Slot) -> None:
         """Make what `slot` holds writable in place."""
         value = self._contents.get(slot)
@@ -184,7 +189,9 @@ class KernelRecorder:
         def described(operand: Any) -> Operand:
             if isinstance(operand, Noise):
                 strides = tuple(math.prod(operand.shape[axis + 1 :]) for axis in range(len(operand.shape)))
-                return Draw(operand.site, operand.per_sample, walk.index(0, operand.shape, strides))
+                return Draw(
+                    operand.site, operand.per_sample, walk.index(random.skipped_by(operand), operand.shape, strides)
+                )
             if arrays.is_scalar(operand):
                 return operand
             view = self.view(operand)
@@ -242,7 +249,9 @@ class KernelRecorder:
         self.add(Call(kernel, views, written, results, {name: getattr(modes, name) for name in _KERNEL_MODES}))
 
     def _argument(self, value: Any) -> View | Noise:
-        return value if isinstance(value, Noise) else self.view(value)
+        return (
+            replace(value, key=None, first=random.skipped_by(value)) if isinstance(value, Noise) else self.view(value)
+        )
 
 
 def _is_written(kernel: Kernel[..., Any], name: str, value: object) -> bool:

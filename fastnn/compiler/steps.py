@@ -88,7 +88,7 @@ class CallStep(Step):
     def run(self, arrays: Arrays, backend: Backend) -> None:
         def bound(value: View | Noise) -> Array | Noise:
             if isinstance(value, Noise):
-                return random.noise_at(backend, value.site, value.per_sample, value.shape)
+                return random.noise_at(backend, value.site, value.per_sample, value.shape, value.first)
             return array_of(value, arrays)
 
         with using(**self.call.modes):

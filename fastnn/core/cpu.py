@@ -6,15 +6,15 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Timing
-from fastnn.core.modes import modes
+from fastnn.core.modes import modes, using
 from fastnn.errors import HostReadError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -28,7 +28,6 @@ class CpuBackend(Backend):
     compiles = False
 
     def __init__(self) -> None:
-        self._replaying = False
         self._timings: list[Timing] | None = None
 
     def describe(self) -> dict[str, str]:
@@ -41,7 +40,7 @@ class CpuBackend(Backend):
         destination[...] = values
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        if self._replaying or modes.kernel_recorder:  # a GPU could not do it, so a test on the CPU must fail too
+        if modes.replaying or modes.kernel_recorder:  # a GPU could not do it, so a test on the CPU must fail too
             raise HostReadError("a value was read on the host inside a replayed step")
         snapshot = np.array(array)
         return lambda: snapshot
@@ -79,22 +78,13 @@ class CpuBackend(Backend):
         _keep_freed_memory()
 
         def replay() -> None:
-            self._replaying = True
-            try:
-                with np.errstate(all="ignore"):  # as on a GPU, a NaN shows in the results
-                    work()
-            finally:
-                self._replaying = False
+            with using(replaying=True), np.errstate(all="ignore"):  # as on a GPU, a NaN shows in the results
+                work()
 
         return replay
 
-    @contextmanager
-    def for_real(self) -> Iterator[None]:
-        before, self._replaying = self._replaying, False
-        try:
-            yield
-        finally:
-            self._replaying = before
+    def for_real(self) -> AbstractContextManager[None]:
+        return using(replaying=False)
 
     def profile(self, work: Callable[[], None]) -> list[Timing]:
         timings = self._timings = []

@@ -31,7 +31,7 @@ def drawing_from(generator: Generator | None, device: str | None) -> Iterator[No
     if generator is None:
         yield
         return
-    if modes.recorder:
+    if modes.recorder or modes.kernel_recorder:
         raise HostReadError("it draws from a Generator of its own, which counts its draws in Python")
     backend = get_backend(device or "cpu")
     with random.keyed(backend, backend.upload(np.array([generator.seed, 0], np.int64)), generator.next_site):

@@ -74,6 +74,8 @@ class GradientMethods(SamplingMethods):
     ) -> None:
         if create_graph:
             raise NotImplementedError("create_graph: fastnn has no gradients of gradients")
+        if modes.recorder:
+            modes.recorder.flush()
         if not self.requires_grad:
             raise RuntimeError("backward: this tensor depends on no tensor that requires a gradient")
         if gradient is None:

@@ -26,6 +26,8 @@ class Modes(threading.local):
     recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
     kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run
     watching = False  # an enclosing call looks for Python state that the recording would freeze
+    random_stream: Any = None  # a `core.random._Stream`, inside a step
+    replaying = False  # a step is running on the CPU, which must refuse what a GPU's graph would
     observer: Callable[[str, tuple[Any, ...]], None] | None = None  # sees each op's name and results
     running_op = ""  # for profiles
     source_line = ""  # of the model, which called that op

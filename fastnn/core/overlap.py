@@ -58,11 +58,11 @@ def watch(context: Context) -> None:
     _waiting.contexts.add(context)
 
 
-def before_write(array: Array) -> None:
-    """Spoil every backward pass that would read the old values of `array`."""
+def before_write(*written: Array) -> None:
+    """Spoil every backward pass that would read the old values of these arrays."""
     for context in list(_waiting.contexts):
         kept = list(_arrays_in(context.saved))
         if not kept:
             _waiting.contexts.discard(context)
-        elif any(overlaps(array, each) for each in kept):
+        elif any(overlaps(array, each) for each in kept for array in written):
             context.saved = _Overwritten(context.op.name)

@@ -8,16 +8,13 @@ come from the host, as a function of the seed and the order in which they are as
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
 from fastnn.core.backend import Array, Backend, Shape
-
-T = TypeVar("T")
-R = TypeVar("R")
+from fastnn.core.modes import modes, using
 
 _MASK_64 = 2**64 - 1
 _HOST_CHUNK = 1 << 18
@@ -67,6 +64,13 @@ def _mix(word: int) -> int:
     return word ^ (word >> 31)
 
 
+def _unmix(word: int) -> int:
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        word &= _MASK_64
+        word = (word ^ word >> shift ^ word >> 2 * shift) * pow(factor, -1, 2**64)
+    return (word - 0x9E3779B97F4A7C15) & _MASK_64
+
+
 @dataclass
 class _Stream:
     seed: int = 0
@@ -76,76 +80,80 @@ class _Stream:
     keys: dict[Backend, Array] = field(default_factory=dict)
 
 
-_stream = _Stream()
+_plain = _Stream()
 _host_seeds = np.random.SeedSequence(0)
+
+
+def _stream() -> _Stream:
+    return modes.random_stream or _plain
 
 
 def manual_seed(seed: int) -> None:
     """Restart initial weights, dropout masks and the `rand` family from `seed`."""
-    global _stream, _host_seeds
-    _stream = _Stream(seed % 2**63)
+    global _plain, _host_seeds
+    _plain = _Stream(seed % 2**63)
     _host_seeds = np.random.SeedSequence(seed % 2**63)
 
 
-@contextmanager
-def keyed(backend: Backend, key: Array, first_site: int = 0, first_sample: int = 0, samples: int = 1) -> Iterator[None]:
+def keyed(
+    backend: Backend, key: Array, first_site: int = 0, first_sample: int = 0, samples: int = 1
+) -> AbstractContextManager[None]:
     """Draw from a step's `key`, for `samples` samples of the whole batch, from `first_sample` on."""
-    global _stream
-    outer, _stream = _stream, _Stream(_stream.seed, first_site, first_sample, samples, {backend: key})
-    try:
-        yield
-    finally:
-        _stream = outer
+    return using(random_stream=_Stream(_plain.seed, first_site, first_sample, samples, {backend: key}))
 
 
-def sites_used() -> int:
-    return _stream.next_site
+def is_keyed() -> bool:
+    return modes.random_stream is not None
 
 
 def samples() -> int:
-    return _stream.samples
+    return _stream().samples
 
 
-@contextmanager
-def from_site(site: int) -> Iterator[None]:
-    """Draw the same numbers again."""
-    before, _stream.next_site = _stream.next_site, site
-    try:
-        yield
-    finally:
-        _stream.next_site = before
-
-
-def bound(function: Callable[[T], R]) -> Callable[[T], R]:
-    """`function`, drawing as code here does, wherever it is called."""
-    own = _stream
-
-    def call(argument: T) -> R:
-        global _stream
-        outer, _stream = _stream, own
-        try:
-            return function(argument)
-        finally:
-            _stream = outer
-
-    return call
+def sites_used() -> int:
+    return _stream().next_site
 
 
 def next_site() -> int:
     """A number for one random call. A step counts from the same start each time; plain code counts on."""
-    _stream.next_site += 1
-    return _stream.next_site - 1
+    _stream().next_site += 1
+    return _stream().next_site - 1
+
+
+@contextmanager
+def from_site(site: int) -> Iterator[None]:
+    """Draw from `site` on, and then go on as if nothing had been drawn."""
+    stream = _stream()
+    before, stream.next_site = stream.next_site, site
+    try:
+        yield
+    finally:
+        stream.next_site = before
+
+
+def key_that_moves(sites: range) -> np.ndarray:
+    """A key under which recorded `sites` draw what plain code would draw next. It uses those numbers up."""
+    seed, shift = _plain.seed, _plain.next_site - sites.start
+    _plain.next_site += len(sites)
+    step = _unmix(_mix(_mix(seed)) + shift) - _mix(seed)
+    return np.array([seed, step & _MASK_64], np.uint64).view(np.int64)
 
 
 def noise(backend: Backend, site: int, shape: Sequence[int], shared: bool = False) -> Noise:
     """Noise whose outermost axis runs over the samples, or, if `shared`, that is one for the whole batch."""
-    return noise_at(backend, site, 0 if shared else math.prod(shape) // _stream.samples, tuple(shape))
+    return noise_at(backend, site, 0 if shared else math.prod(shape) // samples(), tuple(shape))
 
 
-def noise_at(backend: Backend, site: int, per_sample: int, shape: Shape) -> Noise:
-    if backend not in _stream.keys:
-        _stream.keys[backend] = backend.upload(np.array([_stream.seed, 0], np.int64))
-    return Noise(_stream.keys[backend], site, _stream.first_sample * per_sample, shape, per_sample)
+def noise_at(backend: Backend, site: int, per_sample: int, shape: Shape, skipped: int = 0) -> Noise:
+    stream = _stream()
+    if backend not in stream.keys:
+        stream.keys[backend] = backend.upload(np.array([stream.seed, 0], np.int64))
+    return Noise(stream.keys[backend], site, stream.first_sample * per_sample + skipped, shape, per_sample)
+
+
+def skipped_by(noise: Noise) -> int:
+    """How far into the micro-batch's numbers it starts."""
+    return noise.first - _stream().first_sample * noise.per_sample
 
 
 def host_values(shape: Sequence[int], fill: Callable[[np.random.Generator, np.ndarray], object]) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.arrays import Destination, Formula, as_rows, gemm, pointwise, positions
+from fastnn.core.arrays import Destination, Formula, gemm, pointwise, positions
 from fastnn.core.backend import Array
 from fastnn.ops.dropout import Mask
 from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
@@ -119,8 +119,7 @@ def _weights(q: Array, k: Array, scoring: Scoring, block: _Block) -> Array:
     if scoring.window or (scoring.causal and not triangular):
         places = positions(q, q.shape[2])[block.queries, None], positions(q, k.shape[2])[block.keys]
         pointwise(_HIDE, scores, pointwise(_IN_BAND, *places, *scoring.band, dtype=dtypes.boolean), out=scores)
-    weights = softmax_rows(as_rows(scores), causal_rows=own.shape[2] * triangular, masked_to_zero=True)
-    return weights.reshape(scores.shape)
+    return softmax_rows(scores, triangular, True)
 
 
 def _dropped(values: Array, dropout: Mask | None, block: _Block) -> Array:
@@ -159,7 +158,7 @@ def backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, out: Grad
         gemm(block.grouped(_dropped(weights, scoring.dropout, block)).swapaxes(2, 3), grad_result, out=grad_v)
         grad_weights = gemm(grad_result, block.of_keys(v).swapaxes(2, 3)).reshape(weights.shape)
         grad_weights = _dropped(grad_weights, scoring.dropout, block)
-        grad_scores = softmax_rows_backward(as_rows(grad_weights), as_rows(weights)).reshape(weights.shape)
+        grad_scores = softmax_rows_backward(grad_weights, weights)
         if out.mask is not None:
             grad_mask = block.of_mask(out.mask)
             arrays.sum_to_shape(grad_scores, grad_mask.shape, Destination(grad_mask, add=True))

@@ -97,4 +97,4 @@ class GroupNorm(Op):
 
     @classmethod
     def bench_cases(cls) -> Iterator[Case]:
-        yield Case(cls(32), image(256, 256, 32, 32), (256,), (256,))
+        yield Case(cls(32), image(128, 256, 32, 32), (256,), (256,))

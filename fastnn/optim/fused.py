@@ -9,7 +9,7 @@ import numpy as np
 from fastnn.core import arrays, dtypes, overlap
 from fastnn.core.arrays import Formula
 from fastnn.core.backend import Array
-from fastnn.core.modes import enable_grad
+from fastnn.core.modes import enable_grad, modes
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control, GradScaling, Rule, Segments, apply_update, supervise_update
 from fastnn.optim.flat import FlatBuffers
@@ -89,17 +89,25 @@ class FusedOptimizer(Optimizer):
         first = self.flat.parameters[0]
         if not self._has_stepped and (first.backend, first.dtype) != (self.backend, self.control.dtype):
             self._pack()  # the model was moved after this optimizer was made
-        self._take_in_state()
-        self._has_stepped = True
-        if (table := self._settings_table()) != self._uploaded:
-            self.backend.write(self._settings, np.array(table, self.control.dtype))
-            self._uploaded = table
+        if modes.recorder:
+            modes.recorder.flush()
+        if modes.kernel_recorder:
+            modes.kernel_recorder.before_each_run.append(self._send_settings)
+        else:
+            self._send_settings()
         segments, self.supervised = self.flat.gather_gradients(), False
         overlap.before_write(self.flat.values)
         arrays.store(arrays.Destination(self.slot(Control.UPDATES), add=True), 1)
         arrays.assign(self.control[Control.MULTIPLIER : Control.APPLIED + 1], 1)
         self._apply(segments)
         return loss
+
+    def _send_settings(self) -> None:
+        self._take_in_state()
+        self._has_stepped = True
+        if (table := self._settings_table()) != self._uploaded:
+            self.backend.write(self._settings, np.array(table, self.control.dtype))
+            self._uploaded = table
 
     def scaled_step(self, totals: Array, grad_scaling: GradScaling) -> None:
         """The trainer's step: it unscales, clips and skips what is not finite, all on the device."""

@@ -47,7 +47,7 @@ class Compiled:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         program = self.record(*inputs)
-        if program is None:
+        if program is None or modes.observer:
             outputs = self.function(*inputs)
             return tuple(outputs) if isinstance(outputs, Sequence) else (outputs,)
         if not (self.fusion and can_compile(inputs)):
@@ -95,7 +95,7 @@ class CompiledProgram:
             specs = [Spec(each.shape, each.dtype, each.backend) for each in leaves]
             context = Context(_Resumed(signature), [each._source() for each in leaves], specs)
             context.output_count = len(signature.outputs)
-            context.save(random.bound(resume), [each.array for each in (*inputs, *leaves)])
+            context.save(resume, modes.random_stream, [each.array for each in (*inputs, *leaves)])
             overlap.watch(context)
             for position, place in enumerate(signature.outputs):
                 outputs[place].requires_grad, outputs[place].origin = True, Output(context, position)
@@ -164,15 +164,15 @@ class _Resumed(Op):
     signature: _Signature
 
     def backward(self, ctx: Context, *gradients: Array) -> tuple[Array, ...]:
-        resume, backend = ctx.saved[0], ctx.inputs[0].backend
+        resume, stream, backend = ctx.saved[0], ctx.saved[1], ctx.inputs[0].backend
         if resume is None:
             raise RuntimeError("a compiled function frees what it saved in its first backward pass: add the losses up")
-        ctx.save(None)
+        ctx.save(None, None)
         given = []
         for gradient, layout in zip(gradients, self.signature.layouts, strict=True):
             if gradient is None or memory.layout_of(gradient) != layout:
                 room = memory.viewed(backend.empty(layout.extent[1:], layout.dtype), 0, layout.shape, layout.strides)
                 gradient = arrays.assign(room, 0 if gradient is None else gradient)
             given.append(gradient)
-        with using(running_op=modes.running_op):
+        with using(running_op=modes.running_op, random_stream=stream):
             return tuple(resume(given))

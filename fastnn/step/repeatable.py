@@ -1,10 +1,7 @@
 """Making sure that a function would do the same at its next call, before its recording takes its place."""
 
-import random as python_random
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
-
-import numpy as np
 
 from fastnn.core import random, trees
 from fastnn.core.modes import modes, using
@@ -12,7 +9,7 @@ from fastnn.core.tensor import Tensor
 from fastnn.errors import HostReadError
 from fastnn.ops.convert import Assign
 from fastnn.ops.create import Create
-from fastnn.step.python_state import Change, Snapshot
+from fastnn.step.python_state import GENERATORS, Change, Snapshot
 from fastnn.step.trace import Node, Recorder, is_symbolic
 
 R = TypeVar("R")
@@ -45,17 +42,19 @@ def record_repeatable(call: Callable[[], R], roots: Sequence[object], check: Cal
 
 def refuse_lasting(changes: Iterable[Change]) -> None:
     """A recorded tensor may take the place of another: that is a note for later in the same step."""
+    changes = list(changes)
+    if any(isinstance(each.holder, GENERATORS) for each in changes):
+        raise ChangingStateError("it draws from Python's or NumPy's generator: use fastnn.rand, which also repeats")
     for change in changes:
-        if isinstance(change.holder, python_random.Random | np.random.RandomState | np.random.Generator):
-            raise ChangingStateError("it draws from Python's or NumPy's generator: use fastnn.rand, which also repeats")
         if isinstance(change.new, int | float):
             raise ChangingStateError(f"it changes the number {change.name}: use a buffer and copy_")
-        if _outline(change.old) != _outline(change.new):
+        if not change.swaps_tensors and not _are_equal(change.old, change.new):
             raise ChangingStateError(f"it changes {change.name} at every call: keep such state in a buffer, with copy_")
 
 
-def _outline(value: Any) -> str:
-    return repr(trees.mapped(lambda tensor: (tensor.shape, tensor.dtype), value, Tensor))
+def _are_equal(old: object, new: object) -> bool:
+    """A shape that is noted afresh at each call, say."""
+    return isinstance(new, tuple | list | dict) and not trees.leaves(new, Tensor) and repr(old) == repr(new)
 
 
 def _why_different(changes: Sequence[Change]) -> str:

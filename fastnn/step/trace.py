@@ -36,6 +36,10 @@ class Recorder:
     def add(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         self.nodes.append(Node(op, inputs, outputs, modes.grad_enabled, modes.half, _calling_line()))
 
+    def flush(self) -> None:
+        """The function needs the listed ops to have run."""
+        raise HostReadError("it calls backward, or an optimizer, in its forward pass")
+
 
 def _calling_line() -> str:
     """The innermost that is not in fastnn's own layers and ops."""

@@ -128,6 +128,13 @@ class TrainStep:
             self.work()
         self.step += 1
 
+    def repeat_gradients(self) -> None:
+        """Those of the last step, with no update."""
+        self.seek(self.step - 1)
+        self.batches.prepare(self.step)
+        self._find_gradients()
+        self.seek(self.step + 1)
+
     def collect(self) -> Callable[[], list[Record]]:
         """The records since the last call. Only the function returned waits for the device."""
         readers, self._unread = [*self._unread, self._read_history()], []

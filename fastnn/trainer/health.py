@@ -1,8 +1,7 @@
 """Noticing that a run has diverged, and finding the op at fault."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from fastnn.core.backend import backend_of
 from fastnn.core.modes import using
 from fastnn.errors import RunError
 from fastnn.nn import Module
-from fastnn.step.train import Record
+from fastnn.step.train import Record, TrainStep
 
 _SMALLEST_LOSS_SCALE = 2.0**-14  # fp16's smallest normal number
 _MEND = "Try a lower optimizer.lr, more schedule.warmup_steps, or train.clip_norm=1"
@@ -27,16 +26,10 @@ class DivergenceError(RunError):
 class AnomalyWatch:
     """Reads every op's results. Infinities can be meant, as in a mask, so a NaN is the better clue."""
 
-    def __init__(self, model: Module) -> None:
-        self.model = model
+    def __init__(self, model: Module, step: TrainStep) -> None:
+        self.model, self.step = model, step
         self.first: dict[str, str] = {}
         self._count = 0
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        self.first, self._count = {}, 0
-        with using(observer=self._observe), np.errstate(all="ignore"):
-            yield
 
     def _observe(self, op: str, results: tuple[Any, ...]) -> None:
         self._count += 1
@@ -50,6 +43,9 @@ class AnomalyWatch:
                     self.first[kind] = f"`{op}` (op {self._count} of the step, result of shape {values.shape})"
 
     def finding(self) -> str:
+        """The step that has just failed changed no weight, so it can run again, op by op."""
+        with using(observer=self._observe), np.errstate(all="ignore"):
+            self.step.repeat_gradients()
         if self.first:
             return ", and ".join(f"the first op to make {kind} was {op}" for kind, op in reversed(self.first.items()))
         for name, parameter in self.model.named_parameters():

@@ -48,7 +48,7 @@ class Loop:
         self.step, self.settings, self.history = setup.step, setup.config.train, history
         assert self.settings.eval_every and self.settings.checkpoint_every
         self.eval_every, self.checkpoint_every = self.settings.eval_every, self.settings.checkpoint_every
-        self.watch = AnomalyWatch(setup.model) if detect_anomaly else None
+        self.watch = AnomalyWatch(setup.model, setup.step) if detect_anomaly else None
         self.signal = 0  # that all ranks have agreed to stop for
         self.checked = self.step.step  # every step up to this one was sound
         self._saved = (self.step.step, history) if saved else None
@@ -77,8 +77,7 @@ class Loop:
         while step.step < end and not self.signal:
             started, count = time.perf_counter(), min(self._chunk, end - step.step)
             if self.watch:
-                with self.watch.watching():
-                    step.run(eagerly=True)
+                step.run()
                 self._read(step.collect())
             else:
                 with self._saving_if_data_fails(unread or list):

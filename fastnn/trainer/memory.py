@@ -63,6 +63,8 @@ def memory_advice(config: RunConfig) -> Iterator[None]:
         advice = "Make the model or its inputs smaller: train.accumulate is at its limit, the batch size"
         if count > train.accumulate:
             advice = f"Try train.accumulate={count}, which runs the same batch in {count} micro-batches"
+        if config.compute.fusion and not config.compute.recompute:
+            advice += ", or compute.recompute=true, which trades a third more time for most of the activations' memory"
         if train.eval_batch_size:
             advice += ", or a lower train.eval_batch_size"
         cause = str(error).rstrip(".") or "the system refused to allocate more"

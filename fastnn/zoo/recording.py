@@ -56,7 +56,7 @@ class Watched:
 
 def _refuse_assigned_buffers(changes: list[Change]) -> None:
     for change in changes:
-        name = change.name.rpartition(".")[2]
+        name = change.key
         if isinstance(change.holder, nn.Module) and name in vars(change.holder).get("_buffers", {}):
             raise UserError(
                 f"{type(change.holder).__name__}.forward assigns to the buffer `{name}`, which must stay one tensor: "

@@ -36,7 +36,7 @@ def test_both_engines_report_the_promised_keys():
     assert theirs["speedup"] == pytest.approx(theirs["ms"] / ours["ms"])
     assert theirs["parameters"] == ours["parameters"]
     kernels = {row["op"]: [kernel["kernel"] for kernel in row["kernels"]] for row in ours["profile"]}
-    assert "gemm" in kernels["attention backward"]
+    assert "gemm" in kernels["linear backward"]
 
 
 def test_a_failing_peer_is_named_and_fastnn_never_imports_it(tmp_path):

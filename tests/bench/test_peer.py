@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastnn.bench.matching import describe_for_peer
+from fastnn.bench.matching import describe_for_peer, describe_model
 from fastnn.bench.measure import assemble_source, step_flops
 from fastnn.bench.peer import models
 from fastnn.bench.peer.follow import paired_losses
@@ -28,6 +28,14 @@ SHRUNK = {
     "vit-tiny-32": ["model.width=12", "model.depth=2"],
     "gpt-char": ["model.width=12", "model.depth=2", "model.context=8"],
     "gpt-mini": ["model.width=16", "model.depth=2", "model.context=8", "loss.label_smoothing=0.1"],
+    "llama-135m": [
+        "model.width=18",
+        "model.depth=2",
+        "model.mlp_width=16",
+        "model.context=8",
+        "model.vocabulary=50304",
+    ],
+    "lstm-512": ["model.width=12", "model.context=8"],
 }
 
 
@@ -40,12 +48,13 @@ def test_both_sides_have_the_same_parameters(name):
     config, info = load(WORKLOADS[name].config, RunConfig).settings, WORKLOADS[name].info
     settings = resolve_model(config.model, info)
     with using(shapes_only=True):
-        ours = {name: each.shape for name, each in build_model(settings, info).named_parameters()}
+        model = build_model(settings, info)
+    ours = {name: each.shape for name, each in model.named_parameters()}
     with torch.device("meta"):
-        peer = models.build_model({"name": settings.name, **settings.options}, asdict(info))
+        peer = models.build_model(describe_model(settings, model, info.task), asdict(info))
     count = sum(int(np.prod(shape)) for shape in ours.values())
     assert models.parameter_count(peer) == count == KNOWN_COUNTS.get(name, count)
-    padded = {"wte.weight": (50304, 768)} if name == "gpt2-124m" else {}
+    padded = {name: (50304, shape[1]) for name, shape in ours.items() if shape[0] == 50257}
     assert {name: tuple(each.shape) for name, each in peer.named_parameters()} == ours | padded
 
 

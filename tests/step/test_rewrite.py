@@ -85,20 +85,20 @@ def convnet():
     )  # fmt: skip
 
 
-TRANSFORMER = {"residual_layer_norm": 2, "feed_forward": 1, "linear_cross_entropy": 1}
+HEAD = {"linear_cross_entropy": 1}
 
 
 @pytest.mark.parametrize(
     ("build", "shape", "targets", "fusions"),
     [
-        (Block, (2, 6, 16), 12, {**TRANSFORMER, "packed_attention": 1}),
-        (TimmBlock, (2, 6, 16), 12, {**TRANSFORMER, "packed_attention": 1}),
-        (InterleavedBlock, (2, 6, 16), 12, TRANSFORMER),
-        (convnet, (3, 4, 8, 8), 3, {"fused_batch_norm": 5, "linear_cross_entropy": 1}),
-        (SharedNorm, (6, 4), 6, {}),
-        (SharedTwins, (6, 4), 6, {"twin_batch_norm": 1}),
-        (Projection, (3, 4, 5, 5), 3, {"twin_batch_norm": 1}),
-        (capped, (6, 4), 6, {"fused_batch_norm": 1}),
+        (Block, (2, 6, 16), 12, HEAD),
+        (TimmBlock, (2, 6, 16), 12, HEAD),
+        (InterleavedBlock, (2, 6, 16), 12, HEAD),
+        (convnet, (3, 4, 8, 8), 3, {"pooled_norm": 2, **HEAD}),
+        (SharedNorm, (6, 4), 6, HEAD),
+        (SharedTwins, (6, 4), 6, HEAD),
+        (Projection, (3, 4, 5, 5), 3, {}),
+        (capped, (6, 4), 6, {}),
     ],
 )
 def test_fusion_changes_no_result(build, shape, targets, fusions):
@@ -120,3 +120,59 @@ def test_fusion_changes_no_result(build, shape, targets, fusions):
         results.append([loss, *(parameter.grad for parameter in model.parameters()), *model.buffers()])
     for plain, fused in zip(*results, strict=True):
         np.testing.assert_allclose(fused.numpy(), plain.numpy(), rtol=1e-9, atol=1e-12)
+
+
+class Written(nn.Module):
+    """Attention in matmuls and a softmax. `score` is what happens between the first matmul and the softmax."""
+
+    def __init__(self, score):
+        self.score, self.drop = score, nn.Dropout(0.3)
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+        self.bias = nn.Parameter(fastnn.randn(2, 6, 6))
+        self.register_buffer("allowed", fastnn.ones(6, 6).tril())
+
+    def forward(self, x, padding):
+        q, k, v = (layer(x).view(-1, 6, 2, 4).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        return self.drop(self.score(self, q @ k.transpose(2, 3), padding[:, None, None]).softmax(-1)) @ v
+
+
+def by_window(self, scores, padding):
+    return (scores.view(-1, 2, 2, 6, 6) + self.bias[:, None]).view(scores.shape)
+
+
+def future():
+    return fastnn.ones(6, 6).triu(1).bool()
+
+
+@pytest.mark.parametrize(
+    ("score", "attention"),
+    [
+        (lambda self, scores, padding: scores / 2, {"causal": False, "scale": 0.5}),
+        (lambda self, scores, padding: (3 * scores).masked_fill(self.allowed == 0, -np.inf), {"causal": True}),
+        (lambda self, scores, padding: scores.masked_fill(future(), -1e9), {"causal": True}),
+        (lambda self, scores, padding: (scores - self.bias) * 0.5, {"causal": False}),
+        (lambda self, scores, padding: (scores + self.bias).masked_fill(padding, -1e9), {"causal": False}),
+        (lambda self, scores, padding: fastnn.where(~padding & ~future(), scores, -1e4), {"causal": False}),
+        (by_window, {"causal": False}),
+        (lambda self, scores, padding: scores.tanh(), None),
+        (lambda self, scores, padding: scores.masked_fill(padding, -1.0), None),
+    ],
+)
+def test_attention_that_is_written_out_is_recognised(score, attention):
+    generator, model = np.random.default_rng(0), Written(score).double()
+    x, seed = fastnn.tensor(generator.normal(size=(32, 6, 8))), fastnn.tensor(generator.normal(size=(32, 2, 6, 4)))
+    padding = fastnn.tensor(np.arange(6) >= np.arange(32)[:, None] % 7)  # some samples are nothing but padding
+    fastnn.manual_seed(1)
+    program = rewrite(trace(model, x, padding), constant_buffers=True)
+    found = [vars(node.op) for node in program.nodes if node.op.name == "attention"]
+    assert [{key: each[key] for key in attention} for each in found] == [attention] * bool(attention)
+    assert count_fusions(program) == {"joined_linear": 1}
+    results = []
+    for run in (lambda *inputs: (model(*inputs),), program):
+        fastnn.manual_seed(1)
+        model.zero_grad()
+        (y,) = run(x, padding)
+        y.backward(seed)
+        results.append([each.numpy() for each in (y, *(each.grad for each in model.parameters())) if each is not None])
+    for plain, rewritten in zip(*results, strict=True):
+        np.testing.assert_allclose(rewritten, plain, rtol=1e-9, atol=1e-11)

@@ -17,14 +17,15 @@ NET = """import random
 import numpy as np
 import fastnn
 from fastnn import nn
-seen = []
+import functools, itertools, types
+seen, calls = [], 0
+table = functools.cache(fastnn.ones)
 class Net(nn.Module):
     def __init__(self):
         self.head = nn.Linear(64, 10)
         {}
     def forward(self, x):
         x = x.flatten(1)
-        seen.append(self.training)
         {}
         return self.head(x)
 """
@@ -75,6 +76,12 @@ def test_an_own_layer_is_checked_too(tmp_path, monkeypatch):
     [
         ("self.mask = None", "if self.mask is None: self.mask = fastnn.ones(64)\n        x = x * self.mask"),
         ("", "self.last = x"),
+        (
+            "self.cache = {}",
+            "if 64 not in self.cache: self.cache[64] = fastnn.ones(64)\n        x = x * self.cache[64]",
+        ),
+        ("self.size = 0", "if self.size < 64: self.size, self.a = 64, fastnn.ones(64)\n        x = x * self.a"),
+        ("", "x = x * table(64)"),
         ("self.also = [self.head, nn.ReLU()]", ""),
         ("self.register_buffer('a', fastnn.zeros(1))", "self.a += 1"),
     ],
@@ -94,11 +101,40 @@ def test_a_counter_counts_each_step_in_training_and_for_evaluation(tmp_path, cap
 
 
 @pytest.mark.parametrize(
+    ("made", "counted", "count", "name"),
+    [
+        ("self.a = {'n': 0}", "self.a['n'] += 1", "self.a['n']", "Net.a['n']"),
+        ("self.a = []", "self.a.append(None)", "len(self.a)", "Net.a[1]"),
+        ("self.a = types.SimpleNamespace(b=[0])", "self.a.b[0] += 1", "self.a.b[0]", "SimpleNamespace.b[0]"),
+        ("self.a = np.zeros(1)", "self.a += 1", "float(self.a[0])", "Net.a"),
+        ("globals().update(calls=0)", "globals()['calls'] += 1", "calls", "calls"),
+        ("Net.a = 0", "Net.a += 1", "Net.a", "Net.a"),
+    ],
+)
+def test_a_counter_anywhere_trains_as_it_would_eagerly(made, counted, count, name, tmp_path, caplog):
+    """It matters only from the third step on, so two recordings alone would not show it."""
+    uses = "\n        x = x * (1 + ({} > 2))"
+    right = train(
+        tmp_path / "a", "self.register_buffer('a', fastnn.zeros(1))", "self.a += self.training" + uses.format("self.a")
+    )
+    assert "eagerly" not in caplog.text
+    assert train(tmp_path / "b", made, f"if self.training: {counted}" + uses.format(count)) == pytest.approx(
+        right, rel=1e-5
+    )
+    assert "eagerly" in caplog.text and name in caplog.text
+
+
+def test_a_cache_of_the_first_batch_is_not_taken_for_a_constant(tmp_path, caplog):
+    train(tmp_path, "self.a = {}", "x = x - self.a.setdefault('mean', x.mean().detach())")
+    assert "keeps a tensor from one call for the next, in Net.a['mean']" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("made", "draw"),
     [("", "random.random()"), ("", "np.random.rand()"), ("self.a = np.random.default_rng(0)", "self.a.random()")],
 )
 def test_a_draw_on_the_host_is_made_at_every_step(made, draw, tmp_path, caplog):
-    train(tmp_path, made, f"x = x * {draw}")
+    train(tmp_path, made, f"x = x * {draw}\n        seen.append(self.training)")
     assert sum(own_code.load_file(tmp_path / "net.py").seen) >= STEPS
     assert "use fastnn.rand" in caplog.text
 

@@ -217,6 +217,10 @@ class Llama(nn.Module):
 
     def __init__(self, options: Options, info: Options) -> None:
         super().__init__()
+        options.vocabulary = options.vocabulary or info.outputs
+        options.head_width = options.head_width or options.width // options.heads
+        options.kv_heads = options.kv_heads or options.heads
+        options.mlp_width = options.mlp_width or -(-options.width // 24) * 64
         unused = -options.vocabulary % 64 if options.vocabulary > _PADDED_ABOVE else 0
         self.padding = unused * options.width * (1 if options.tied else 2)
         self.embed_tokens = nn.Embedding(options.vocabulary + unused, options.width)
@@ -301,7 +305,7 @@ _BUILDERS: dict[str, Callable[[Options, Options], nn.Module]] = {
     "gpt": GPT,
     "llama": Llama,
     "lstm": LSTMLanguageModel,
-    "mobilenet_v2": mobilenet_v2,
+    "mobilenet-v2": mobilenet_v2,
     "layers": lambda options, info: _layer(vars(options)),
     "resnet": resnet,
     "vit": ViT,
