@@ -61,3 +61,10 @@ def viewed(flat: Array, offset: int, shape: Shape, strides: Shape) -> Array:
     if isinstance(flat, StridedArray):
         return flat.with_layout(shape, in_bytes, offset * itemsize)
     return np.ndarray(shape, flat.dtype, flat, offset * itemsize, in_bytes) if flat.size else flat.reshape(shape)
+
+
+def reinterpreted(flat: Array, skipped: int, size: int, dtype: DType) -> Array:
+    """`size` elements of another type, from `skipped` bytes on. They may reach past `flat`, within its owner."""
+    if isinstance(flat, StridedArray):
+        return type(flat)(flat.backend, flat.owner, flat.pointer + skipped, (size,), dtype)
+    return as_strided(flat.view(np.uint8), (skipped + size * dtype.itemsize,), (1,))[skipped:].view(dtype)

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from fastnn.compiler import memory
+from fastnn.compiler.accumulate import accumulate_gemms
 from fastnn.compiler.epilogues import fuse_epilogues
 from fastnn.compiler.fuse import fuse
 from fastnn.compiler.graph import Buffer, Graph, Memory, Node, View
+from fastnn.compiler.lend import lend
 from fastnn.compiler.partition import partition
 from fastnn.compiler.pieces import store_pieces
 from fastnn.compiler.plan import plan
@@ -27,8 +29,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compile_graph(graph: Graph, recompute: bool = False) -> Schedule:
-    graph = simplify(graph)
+def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) -> Schedule:
+    """With `lends`, nothing else looks at memory that the graph overwrites while it runs."""
+    graph = accumulate_gemms(simplify(graph))
     choices = partition(graph)
     graph = store_pieces(graph, choices)
     groups = fuse(graph, choices)
@@ -40,14 +43,14 @@ def compile_graph(graph: Graph, recompute: bool = False) -> Schedule:
     if recompute:
         steps = with_recomputation(steps, choices.bits)
     plan(steps, choices.bits)
-    return Schedule(graph.backend, steps, choices.bits)
+    return Schedule(graph.backend, steps, choices.bits, lend(steps, choices.bits) if lends else {})
 
 
 class Schedule:
-    def __init__(self, backend: Backend, steps: Sequence[Step], bits: Collection[Node]) -> None:
+    def __init__(self, backend: Backend, steps: Sequence[Step], bits: Collection[Node], homes: Arrays) -> None:
         self.backend, self.steps, self._bits = backend, steps, bits
         held = (each for step in steps for each in step.buffers if isinstance(each, Memory))
-        self._held: Arrays = {each: each.array for each in held if each.array is not None}
+        self._held: Arrays = {each: each.array for each in held if each.array is not None} | homes
         self._uses_side = any(step.side or _finishes_on_side(step) for step in steps)
 
     def __call__(self, *inputs: Array) -> Any:

@@ -50,6 +50,10 @@ def geometry_of(loop: Loop, multiprocessors: int) -> Geometry:
         geometry = _along_rows(addressing, rows, held, bool(loop.reductions(Level.COLUMN)))
     else:
         geometry = _down_columns(addressing, rows, held, bool(loop.reductions(Level.COLUMN, Level.TOTAL)))
+    if _transposed_columns(loop) == columns and not geometry.whole_rows and rows >= THREADS:
+        # A warp takes a few columns of many rows, so that it uses all of each line that it touches, on both sides.
+        lanes = min(32 // vector if vector > 2 else 8, columns // vector)
+        geometry = replace(geometry, lanes=lanes, down=THREADS // lanes, depth=min(geometry.depth, 2))
     batches = blocks_for(rows, geometry.down * geometry.depth)
     if not loop.reductions(Level.COLUMN, Level.TOTAL):
         # Threads take more rows, to pay for their coefficients, once the GPU is full.
@@ -68,6 +72,8 @@ def geometry_of(loop: Loop, multiprocessors: int) -> Geometry:
 def _free_shape(loop: Loop) -> tuple[int, int]:
     """With no reduction to settle it, the (outer, columns) that keep the most broadcast operands in registers."""
     size, outer, columns = loop.space.size, 1, 0
+    if turned := _transposed_columns(loop):
+        return 1, turned
     for access in loop.loads:
         digits = [digit for _, digit in access.at.terms]
         if not digits or is_streamed(access, loop) or any(digit.of for digit in digits):
@@ -82,6 +88,15 @@ def _free_shape(loop: Loop) -> tuple[int, int]:
             (each for each in range(min(size, 2048), 0, -1) if size % each == 0 and each % 8 == size % 8 == 0), 1
         )
     return outer, columns or size
+
+
+def _transposed_columns(loop: Loop) -> int:
+    """If a large array lies across the loop, so that its neighbours are a row apart: that row's length."""
+    for access in loop.accesses:
+        along = [digit for stride, digit in access.at.terms if stride == 1 and digit.of is None]
+        if along and is_streamed(access, loop) and along[0].low >= 8 and along[0].size >= 8:
+            return along[0].low * (loop.space.size % along[0].low == 0 and access.at.terms[0][1].low == 1)
+    return 0
 
 
 def _along_rows(addressing: Addressing, rows: int, held: int, sums_columns: bool) -> Geometry:

@@ -7,7 +7,7 @@ from fastnn.compiler.pipeline import fused
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import MULTIPLY, Formula, pointwise
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, memory_order
 from fastnn.core.cases import Case
 from fastnn.core.expression import rsqrt
 from fastnn.core.op import Op, Spec, register
@@ -75,6 +75,8 @@ class LayerNorm(Op):
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         x, weight, mean, inverse = ctx.saved
+        if memory_order(g)[-1] != memory_order(x)[-1]:  # so that all of backward walks the rows one way
+            g = arrays.assign(arrays.empty_like(x), g)
         return normalize_rows_backward(g, x, weight, mean, inverse, self, tuple(ctx.needs))
 
     @classmethod

@@ -13,6 +13,9 @@ from fastnn.core.cases import Case, Floats
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.shape import broadcasts_to
 
+# Widths that are no multiple of 8 keep a 16-bit GEMM off the fast kernels. From these sizes on, padding them pays.
+_PADDED_ROWS, _PADDED_WORK = 512, 1 << 27
+
 
 def require_same_floats(op: Op, *operands: Spec | None) -> None:
     kinds = {operand.dtype for operand in operands if operand is not None}
@@ -128,18 +131,26 @@ class Linear(Op):
         return linear_spec(self, x, weight, bias)
 
     def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
-        rows = as_matrix(x)
+        rows, outputs = as_matrix(x), weight.shape[0]
+        if x.dtype in dtypes.HALVES and len(rows) >= _PADDED_ROWS and len(rows) * weight.size >= _PADDED_WORK:
+            weight = arrays.padded(weight, [arrays.round_up(size, 8) for size in weight.shape])
+            rows = arrays.padded(rows, (len(rows), weight.shape[1]))
+            bias = None if bias is None else arrays.padded(bias, weight.shape[:1])
         ctx.save(rows if ctx.needs[1] else None, weight)
-        return gemm(rows, weight.T, bias).reshape((*x.shape[:-1], weight.shape[0]))
+        return gemm(rows, weight.T, bias)[:, :outputs].reshape((*x.shape[:-1], outputs))
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        rows, weight = ctx.saved
-        g = as_matrix(g)
+        (rows, weight), (outputs, inputs), g = ctx.saved, ctx.inputs[1].shape, as_matrix(g)
         ctx.sum_into(2, g)
+        g = arrays.padded(g, (len(g), len(weight)))
         if ctx.needs[1]:
             with ctx.gradient_of(1, g, rows) as out:
-                gemm(g.T, rows, out=out)
-        return gemm(g, weight).reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
+                if weight.shape == (outputs, inputs):
+                    gemm(g.T, rows, out=out)
+                else:
+                    whole = gemm(g.T, rows, out=Destination(arrays.empty(out.array, weight.shape)))
+                    arrays.store(out, whole[:outputs, :inputs])
+        return gemm(g, weight)[:, :inputs].reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -10,6 +10,7 @@ from fastnn.core.arrays import channels_first, channels_last
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Kernel, Shape
 from fastnn.core.cases import Case, image
+from fastnn.core.modes import modes
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 from fastnn.ops.window import Pair, Window
@@ -89,6 +90,14 @@ class Spans:
     window: Window | None = None
     count_padding: bool = True
 
+    def tiles(self, images: Shape) -> Shape | None:
+        """(N, rows, height, columns, width, C), if the spans cut the images into equal tiles."""
+        (height, rest), (width, others) = (divmod(images[1 + axis], self.output[axis]) for axis in (0, 1))
+        is_even = (
+            height * width and not rest + others and self.window in (None, Window((height, width), (height, width)))
+        )
+        return (images[0], self.output[0], height, self.output[1], width, images[3]) if is_even else None
+
     def weights(self, axis: int, length: int, dtype: np.dtype) -> np.ndarray:
         """(outputs, length): each pixel's share in each output, along one axis."""
         index = np.arange(self.output[axis])[:, None]
@@ -132,11 +141,21 @@ class _AveragePool(Op):
         raise NotImplementedError
 
     def forward(self, ctx: Context, x: Array) -> Array:
-        return channels_first(average_pool(channels_last(x), self.spans(x.shape[2:])))
+        images, spans = channels_last(x), self.spans(x.shape[2:])
+        if (tiles := spans.tiles(images.shape)) and modes.kernel_recorder:  # as a plain mean, it fuses
+            total = arrays.reduce(images.reshape(tiles), "sum", (2, 4))[:, :, 0, :, 0]
+            return channels_first(arrays.pointwise(arrays.MULTIPLY, total, 1 / (tiles[2] * tiles[4]), dtype=x.dtype))
+        return channels_first(average_pool(images, spans))
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        size = ctx.inputs[0].shape[2:]
-        return channels_first(average_unpool(arrays.channels_last(g), self.spans(size), size))
+        g, size = channels_last(g), ctx.inputs[0].shape[2:]
+        shape = (len(g), *size, g.shape[3])
+        if (tiles := self.spans(size).tiles(shape)) and modes.kernel_recorder:
+            share, out = 1 / (tiles[2] * tiles[4]), arrays.empty(g, tiles)
+            return channels_first(
+                arrays.pointwise(arrays.MULTIPLY, g[:, :, None, :, None], share, out=out).reshape(shape)
+            )
+        return channels_first(average_unpool(g, self.spans(size), size))
 
 
 @register

@@ -224,7 +224,7 @@ class TrainStep:
                 self._learn([Tensor(recorder.input(layout)) for layout in layouts], first, last)
                 graph = recorder.finish(None)
             reached = [parameter for parameter in parameters if parameter.grad is not None]
-            self.schedules[key] = compile_graph(graph, self.compute.recompute), reached
+            self.schedules[key] = compile_graph(graph, self.compute.recompute, lends=True), reached
         schedule, reached = self.schedules[key]
         arrays_in = [each.array for each in inputs]
         inputs.clear()

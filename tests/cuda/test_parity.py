@@ -62,6 +62,7 @@ LARGER = {
     "head": Case(
         LinearCrossEntropy(CrossEntropy()), (9, 16), Floats((50257, 16), scale=0.2), None, Integers((9,), 50257)
     ),
+    "padded_linear": Case(Linear(), (1030, 363), Floats((363, 363), scale=0.1), (363,)),
     "linear": Case(Linear(), (700, 16), Floats((264, 16), scale=0.3), (264,)),
     "common_ids": Case(Embedding(3), Integers((300,), 7), (600, 1032)),
     "rare_and_common_ids": Case(Embedding(), Integers((1100,), 70), (600, 24)),
