@@ -77,7 +77,11 @@ def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
     told = {"optimizer": {"type", *config.optimizer.arguments()}, "loss": {"type", "label_smoothing"}}
     unmatched = {
         ("model", "freeze"): config.model.freeze,
-        ("loss", "type"): info.task == "regression" or config.loss.type not in ("auto", "cross_entropy"),
+        ("model", "freeze_statistics"): config.model.freeze_statistics,
+        ("task",): config.task,
+        ("distill",): config.distill,
+        ("data", "balance"): getattr(config.data, "balance", None) not in (None, "none"),
+        ("loss", "type"): info.task not in ("classification", "language_model") or config.loss.type not in ("auto", "cross_entropy"),
         ("optimizer", "type"): config.optimizer.type not in _OPTIMIZERS,
         ("train", "accumulate"): config.train.accumulate > 1,
         ("train", "ema_decay"): config.train.ema_decay,

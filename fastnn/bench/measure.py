@@ -9,7 +9,7 @@ from fastnn import config as configs
 from fastnn.bench.ceilings import Ceilings, measure_ceilings
 from fastnn.bench.flops import training_flops
 from fastnn.bench.matching import describe_for_peer
-from fastnn.bench.profile import by_op, kernel_rows
+from fastnn.bench.profile import by_op, kernel_rows, unfused
 from fastnn.bench.timing import time_steps
 from fastnn.bench.workloads import WORKLOADS
 from fastnn.core import dtypes
@@ -75,7 +75,7 @@ def measure(
             "parameters": sum(parameter.numel() for parameter in setup.model.parameters()),
             "loss": loss,
             "versions": backend.describe(),
-            **({"profile": ops} if ops else {}),
+            **({"profile": ops, "unfused": unfused(ops)} if ops else {}),
         },
         "setting": {
             "device": backend.device,

@@ -9,6 +9,8 @@ from fastnn.core.backend import Timing
 
 Row = dict[str, Any]
 
+_COPIES = ("reshape", "copy", "cat", "pad", "slice", "expand", "cast", "clone")
+
 
 def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats: int = 3) -> list[Row]:
     """A row for each kernel of each op, in the order of their first launches. Times are medians over `repeats`."""
@@ -26,6 +28,7 @@ def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats
             {
                 "op": op,
                 "kernel": kernel,
+                "lines": [line for line in dict.fromkeys(timing.line for timing in launches) if line],
                 "launches": len(launches),
                 "ms": seconds * 1000,
                 "gbs": size / seconds / 1e9,
@@ -34,6 +37,21 @@ def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats
             }
         )
     return rows
+
+
+def unfused(ops: list[Row]) -> list[Row]:
+    """Of `by_op`'s rows, the memory-bound kernels that do one op's work alone, with what kept each from its neighbours."""
+    rows = [{"op": row["op"], **kernel} for row in ops if "+" not in row["op"] for kernel in row["kernels"]]
+    alone = [row for row in rows if row["lines"] and not row["tflops"] and row["kernel"] != "finish"]
+    return sorted(({**row, "why": _why(row)} for row in alone), key=lambda row: -row["ms"])
+
+
+def _why(row: Row) -> str:
+    if not row["kernel"].startswith("fused"):
+        return "it has a kernel of its own"
+    if row["op"].removesuffix(" backward") in _COPIES:
+        return "a copy: the kernel that reads it needs another layout"
+    return "its neighbours have kernels of their own, or reduce along another axis"
 
 
 def by_op(kernels: list[Row]) -> list[Row]:

@@ -53,7 +53,7 @@ _RATES = [
     Column("TFLOP/s", 8, lambda row: f"{row['tflops']:.3g}" if row["tflops"] else ""),
     _SHARE,
 ]
-_OP = Column("op", -32, lambda row: row["op"])
+_OP = Column("op", -48, lambda row: row["op"] if len(row["op"]) <= 48 else "…" + row["op"][-47:])
 KERNELS = [_OP, Column("kernel", -32, lambda row: row["kernel"]), *_RATES]
 
 
@@ -62,6 +62,14 @@ def profile(ops: Sequence[Row]) -> list[str]:
     columns = [_OP, *_RATES, Column("of step", 7, lambda row: f"{row['ms'] / total:.1%}")]
     closing = f"{sum(row['launches'] for row in ops)} launches, {total:.3f} ms when run one at a time"
     return [heading(columns), *(line(columns, row) for row in ops), closing]
+
+
+def unfused(rows: Sequence[Row], step_ms: float) -> list[str]:
+    """Those that take a thousandth of the step or more."""
+    places = Column("line", -24, lambda row: " ".join(row["lines"][:3]))
+    columns = [Column("left unfused", -32, lambda row: row["op"]), *_RATES[:2], places, Column("why", -1, lambda row: row["why"])]
+    shown = [line(columns, row) for row in rows if row["ms"] >= step_ms / 1000]
+    return [heading(columns), *shown] if shown else []
 
 
 def ceilings(row: Row) -> str:

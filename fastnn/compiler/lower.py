@@ -39,6 +39,7 @@ def lower(
     builder, outputs = _Builder(group, partition, c_expressions), []
     for node, level in group.members.items():
         value = builder.member(node, group.space.position(Level.ELEMENT if isinstance(node, Reduce) else level))
+        builder.unrounded[node] = value
         if isinstance(node, Store) or node in needed:
             target = node.target if isinstance(node, Store) else whole(node)  # type: ignore[arg-type]
             access = builder.access(target.through(group.space.position(level)), ())
@@ -62,6 +63,7 @@ class _Builder:
         self.computed: set[Node] = set()
         self.instructions: list[Instruction] = []
         self.members: dict[Node, int] = {}
+        self.unrounded: dict[Node, int] = {}
         self._numbers: dict[Instruction, int] = {}
         self._values: dict[Hashable, int] = {}
         self._recomputed: frozenset[Buffer] = frozenset()
@@ -74,6 +76,9 @@ class _Builder:
         value = self._read(node.source.through(position), ())
         if isinstance(node, Store):
             return value
+        is_stored_float = node.source.buffer in self.members and node.source.buffer.dtype in dtypes.HALVES
+        if is_stored_float and node.how == "sum" and self.group.members[node] is Level.COLUMN:
+            value = self.unrounded[node.source.buffer]  # a bias's gradient gains nothing from the rounding
         detail = (node.how, self.group.members[node])
         real = dtypes.accumulator(node.dtype)
         return self._convert(self._add("reduce", real, (self._convert(value, real),), detail), _wide(node.dtype))

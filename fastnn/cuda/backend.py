@@ -32,7 +32,8 @@ from fastnn.ops.embedding import out_of_range
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
 
-# Work on the side stream keeps its inputs alive. The main stream waits for the oldest once there is more than this.
+# Work on the side stream keeps its inputs alive. The main stream waits for the oldest once there is more than this,
+# or sooner where that would raise the peak.
 _SIDE_BLOCKS = 16
 _SIDE_BYTES = 128 << 20
 _HEAD_START_CYCLES = 500_000
@@ -163,7 +164,8 @@ class CudaBackend(Backend):
                 self._held.extend(reads)
             yield
             return
-        while len(self._unjoined) >= _SIDE_BLOCKS or sum(size for *_, size in self._unjoined) > _SIDE_BYTES:
+        most_bytes = _SIDE_BYTES // (16 if self.bytes_in_use + _SIDE_BYTES // 2 > self.peak_bytes else 1)
+        while len(self._unjoined) >= _SIDE_BLOCKS or sum(size for *_, size in self._unjoined) > most_bytes:
             self.runtime.main.wait_event(self._unjoined[0][0])
             self._unjoined.popleft()
         self.runtime.side.wait_event(self.runtime.mark(self.runtime.main))

@@ -35,7 +35,7 @@ def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, ke
     explicit_attention.backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
 
 
-attend.is_composite = attend_backward.is_composite = attend_backward.any_strides = True
+attend_backward.any_strides = True
 
 
 def _room_for_mask_gradient(ctx: Context, position: int, g: Array) -> Array:

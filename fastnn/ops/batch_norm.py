@@ -31,9 +31,11 @@ _OFFSET = Formula(lambda total, scale, share: total * scale * -share)
 def column_moments(x: Array) -> tuple[Array, Array]:
     """The mean and variance down the rows of (..., rows, C), in one pass.
 
-    The sums are of x - x[0]: a shift by any sample keeps the variance's digits under a large mean.
+    The sums are of x - x[0]: a shift by any sample keeps the variance's digits under a large mean. bf16 has too few
+    digits to lose any that way, and with no shift the sums can ride on the kernel that makes x.
     """
-    real, shift, rows, share = dtypes.accumulator(x.dtype), x[..., :1, :], (x.ndim - 2,), 1 / max(x.shape[-2], 1)
+    real, rows, share = dtypes.accumulator(x.dtype), (x.ndim - 2,), 1 / max(x.shape[-2], 1)
+    shift = 0.0 if x.dtype == dtypes.bfloat16 else x[..., :1, :]
     shifted = pointwise(_DIFFERENCE, x, shift, dtype=real)
     total, squares = (arrays.reduce(each, "sum", rows) for each in (shifted, pointwise(MULTIPLY, shifted, shifted)))
     return pointwise(_MEAN, shift, total, share, dtype=real), pointwise(_VARIANCE, total, squares, share)

@@ -48,6 +48,11 @@ def col2im(patches: Array, window: Window, shape: Shape) -> Array:
     return np.ascontiguousarray(window.unpad(framed))
 
 
+def _patch_width(values: int, like: Array) -> int:
+    """Tensor cores want it in multiples of 8."""
+    return arrays.round_up(values, 8 if like.dtype in dtypes.HALVES else 1)
+
+
 @dataclass(frozen=True)
 class ExplicitForm:
     """The three GEMMs of a convolution. Images are (N, H, W, C), and filters (out, H, W, in / groups)."""
@@ -56,30 +61,30 @@ class ExplicitForm:
     groups: int
 
     def filter_rows(self, filters: Array) -> Array:
-        """(groups, filters of a group, patch width). Tensor cores want that width in multiples of 8."""
+        """(groups, filters of a group, patch width)."""
         rows = filters.reshape((self.groups, filters.shape[0] // self.groups, -1))
-        multiple = 8 if filters.dtype in dtypes.HALVES else 1
-        return arrays.padded(rows, (*rows.shape[:2], arrays.round_up(rows.shape[2], multiple)))
+        return arrays.padded(rows, (*rows.shape[:2], _patch_width(rows.shape[2], filters)))
 
     def by_group(self, images: Array) -> Array:
         return images.reshape((-1, self.groups, images.shape[3] // self.groups)).swapaxes(0, 1)
 
     def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
-        """The result, and what `filter_gradient` needs of the images."""
+        """The result, and what `filter_gradient` needs. Patches take more memory than they save time."""
         rows = self.filter_rows(filters)
         patches = im2col(images, self.window, self.groups, rows.shape[2])
         output = self.window.output_size(images.shape[1:3])
         result = arrays.empty(images, (images.shape[0], *output, filters.shape[0]))
         gemm(patches, rows.swapaxes(1, 2), out=Destination(self.by_group(result)))
-        return result, patches
+        return result, images
 
     def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
         return col2im(gemm(self.by_group(g), self.filter_rows(filters)), self.window, shape)
 
     def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
         shape = out.array.shape
-        rows = arrays.empty(out.array, (self.groups, shape[0] // self.groups, kept.shape[2]))
-        gemm(self.by_group(g).swapaxes(1, 2), kept, out=Destination(rows))
+        patches = im2col(kept, self.window, self.groups, _patch_width(math.prod(shape[1:]), g))
+        rows = arrays.empty(out.array, (self.groups, shape[0] // self.groups, patches.shape[2]))
+        gemm(self.by_group(g).swapaxes(1, 2), patches, out=Destination(rows))
         unpadded = rows[..., : shape[1] * shape[2] * shape[3]]
         arrays.store(out, arrays.reshape(unpadded, shape))
 

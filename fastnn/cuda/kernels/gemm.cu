@@ -8,7 +8,7 @@ __global__ void __launch_bounds__(384, 1) ${cluster} gemm(
     using Index = ${index};
     using Offset = ${offset};
     using Main = MainLoop<${element}, ${main}>;
-    constexpr int AHEAD = ${ahead};  // rows of the epilogue's other inputs that a thread fetches at once
+    constexpr int BATCH = ${batch};  // rows that a thread fetches at once, a batch ahead of their use
     constexpr Index outer = 0;
     const Main main(rows);
     if (main.group == 2) {
@@ -21,23 +21,34 @@ ${inputs}
         };
         for (int turn = main.group; main.has(turn); turn += 2) {
             const EpilogueTile<${element}, Index, ${columns}, Main> tile(main, turn, rows);
-            Inputs held[AHEAD];
+            Inputs next[BATCH];
             auto read_from = [&](int first) {
-                UNROLL for (int nth = 0; nth < AHEAD; nth++) {
+                UNROLL for (int nth = 0; nth < BATCH; nth++) {
                     Index row = tile.row(first + nth);
-                    Inputs& in = held[nth];
+                    Inputs& in = next[nth];
 ${loads}
                 }
             };
-            read_from(0);  // these arrive while the tensor cores work
+            // These arrive, in registers or in the L2 cache, while the tensor cores work.
+            read_from(0);
+            UNROLL for (int nth = BATCH; nth < tile.ROWS; nth++) {
+                Index row = tile.row(nth), column = tile.first_column;
+${prefetches}
+            }
             main.multiply_tile(turn, bias);
 ${constants}
-            UNROLL for (int nth = 0; nth < tile.ROWS; nth++) {
-                if (nth && nth % AHEAD == 0) read_from(nth);
-                Index row = tile.row(nth);
-                bool live = tile.is_live(nth);
-                Inputs& in = held[nth % AHEAD];
+            // Unrolled, this would outgrow the instruction cache: with so few warps, nothing hides a miss there.
+            _Pragma("unroll 1") for (int first = 0; first < tile.ROWS; first += BATCH) {
+                Inputs held[BATCH];
+                Packed<${element}, 8> results[BATCH];
+                UNROLL for (int nth = 0; nth < BATCH; nth++) held[nth] = next[nth], results[nth] = tile.result(first + nth);
+                if (first + BATCH < tile.ROWS) read_from(first + BATCH);
+                UNROLL for (int nth = 0; nth < BATCH; nth++) {
+                    Index row = tile.row(first + nth);
+                    bool live = tile.is_live(first + nth);
+                    Inputs& in = held[nth];
 ${passes}
+                }
             }
 ${results}
             __syncwarp();

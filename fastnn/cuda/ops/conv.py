@@ -134,10 +134,7 @@ class StemForm(ExplicitForm):
 
 @dataclass(frozen=True)
 class OnePixelForm(ExplicitForm):
-    """A 1×1 convolution is a plain GEMM, on the pixels that its stride picks. They are cheap to pick again."""
-
-    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
-        return super().forward(images, filters)[0], images
+    """A 1×1 convolution is a plain GEMM, on the pixels that its stride picks."""
 
     def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
         pixels = conv.im2col(kept, self.window)[0]

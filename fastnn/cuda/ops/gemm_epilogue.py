@@ -20,7 +20,7 @@ from fastnn.cuda.tensor_map import SPARE_BYTES, tensor_map
 
 _SIDE = 128  # of a tile
 _SHARED_BYTES = 7 * 2 * _SIDE * 128 + SPARE_BYTES  # five stages and two tiles
-_HELD_REGISTERS = 64  # for the epilogue's other inputs
+_HELD_REGISTERS = 56  # for the epilogue's other inputs
 _LONGEST_INNER = int(os.environ.get("EPI_K", 1024))
 _LEAST_FILL = 0.85  # of the tiles of the last wave's blocks, and of the others
 
@@ -58,8 +58,11 @@ class _EpilogueWriter(codegen.KernelWriter):
     def load(self, number: int, access: Access) -> str:
         if access.array != self.place:
             return super().load(number, access)
-        self.run.lines.append(f"auto v{number} = tile.result(nth);")
-        return self.run.names.setdefault(number, f"v{number}[i]")
+        return "results[nth][i]"
+
+    def prefetches(self) -> str:
+        streams = [each for each in _streams(self.loop, self.place) if not each.guards and not each.is_bits]
+        return "\n".join(f"prefetch(a{each.array} + Offset({self.at.text(each.at)}));" for each in streams)
 
 
 @functools.lru_cache(1024)
@@ -79,7 +82,8 @@ def _kernel(
         columns=columns,
         blocks=cluster,
         cluster=f"__cluster_dims__({cluster})" * (cluster > 1),
-        ahead=next(each for each in (16, 8, 4, 2, 1) if each * held <= _HELD_REGISTERS or each == 1),
+        batch=int(os.environ.get("EPI_BATCH", 4)) if 4 * held <= _HELD_REGISTERS else 2,
+        prefetches=writer.prefetches(),
     )
     work = 2 * loop.space.size * inner
     return KernelProblem("gemm.cu", "gemm", (), "", _SHARED_BYTES, work, text=source, title="gemm_fused"), geometry
