@@ -81,7 +81,8 @@ def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
         ("task",): config.task,
         ("distill",): config.distill,
         ("data", "balance"): getattr(config.data, "balance", None) not in (None, "none"),
-        ("loss", "type"): info.task not in ("classification", "language_model") or config.loss.type not in ("auto", "cross_entropy"),
+        ("loss", "type"): info.task not in ("classification", "language_model")
+        or config.loss.type not in ("auto", "cross_entropy"),
         ("optimizer", "type"): config.optimizer.type not in _OPTIMIZERS,
         ("train", "accumulate"): config.train.accumulate > 1,
         ("train", "ema_decay"): config.train.ema_decay,

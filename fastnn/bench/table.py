@@ -67,7 +67,12 @@ def profile(ops: Sequence[Row]) -> list[str]:
 def unfused(rows: Sequence[Row], step_ms: float) -> list[str]:
     """Those that take a thousandth of the step or more."""
     places = Column("line", -24, lambda row: " ".join(row["lines"][:3]))
-    columns = [Column("left unfused", -32, lambda row: row["op"]), *_RATES[:2], places, Column("why", -1, lambda row: row["why"])]
+    columns = [
+        Column("left unfused", -32, lambda row: row["op"]),
+        *_RATES[:2],
+        places,
+        Column("why", -1, lambda row: row["why"]),
+    ]
     shown = [line(columns, row) for row in rows if row["ms"] >= step_ms / 1000]
     return [heading(columns), *shown] if shown else []
 

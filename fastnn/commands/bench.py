@@ -116,7 +116,10 @@ def _print_steps(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
             click.echo(f"{(shown := title)}\n{table.heading(table.STEPS)}")
         click.echo(table.line(table.STEPS, row))
         if "profile" in row:
-            click.echo("\n    ".join(["", *table.profile(row["profile"]), "", *table.unfused(row["unfused"], row["ms"])]) + "\n")
+            click.echo(
+                "\n    ".join(["", *table.profile(row["profile"]), "", *table.unfused(row["unfused"], row["ms"])])
+                + "\n"
+            )
 
 
 def _print_photos(session: "Session", workload: str, count: int, as_json: bool) -> None:

@@ -193,7 +193,12 @@ class KernelWriter(ValueWriter):
         if row and self.geometry.holds_rows and is_streamed(access, self.loop):
             self.inputs.lines.append(f"{kind} v{number}[{items}];")
             self._fetches.append(f"in.v{number}[item] = {text};")
-            if self.geometry.whole_rows and self.geometry.resident and self.is_vector(access) and os.environ.get("PF", "1") == "1":
+            if (
+                self.geometry.whole_rows
+                and self.geometry.resident
+                and self.is_vector(access)
+                and os.environ.get("PF", "1") == "1"
+            ):
                 # Few warps fit beside the columns' sums, too few to keep memory busy while they compute.
                 address = f"a{access.array} + Offset({self.at.text(access.at)})"
                 self._fetches.append(f"[&](Index row) {{ prefetch({address}); }}(tile.next(row));")
