@@ -35,11 +35,15 @@ class Decoder:
         self.model, self.compute, self.rows = model, compute, rows
         weight = next(model.parameters())
         self.backend, self.length, self.cache = weight.backend, context, None
+        # A GPU sums a lone row in another order than one of several, so a cached step gives it an idle neighbour.
+        self._run_rows = rows if self.backend.device == "cpu" else max(rows, 2)
         if isinstance(model, CausalTransformer):
             self.length = min(context, arrays.round_up(longest, 8))  # 8 keeps the rows of scores aligned
             if cache:
-                self.cache = KVCache(self.backend, model.kv_shape, rows, self.length, compute.half or weight.dtype)
-        self.ids = self.backend.upload(np.zeros((rows, 1), np.int64))  # what the next cached step is fed
+                dtype = compute.half or weight.dtype
+                self.cache = KVCache(self.backend, model.kv_shape, self._run_rows, self.length, dtype)
+        self._fed = self.backend.upload(np.zeros((self._run_rows, 1), np.int64))
+        self.ids = self._fed[:rows]  # the tokens of the next cached step
         self.texts: list[list[int]] = []
 
     def start(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -51,10 +55,11 @@ class Decoder:
         for prompt, alike in itertools.groupby(self.texts):
             start, end = end, end + len(list(alike))
             if known := prompt[:-1]:
-                ids, positions = (self._tensor([each]) for each in (known, range(len(known))))
+                ids, places = (self._tensor([each]) for each in (known, range(len(known))))
                 with self._computing(len(known)):
-                    self._transformer.hidden(ids, Prefill(self.cache, slice(start, end), positions), positions)
-        self.backend.write(self.cache.positions.array, np.array([[len(text) - 1] for text in self.texts]))
+                    self._transformer.hidden(ids, Prefill(self.cache, slice(start, end), places), places)
+        positions = [len(text) - 1 for text in self.texts] + [0] * (self._run_rows - self.rows)
+        self.backend.write(self.cache.positions.array, np.array(positions)[:, None])
 
     @property
     def room(self) -> int:
@@ -84,9 +89,9 @@ class Decoder:
         """On the device alone: the logits after `ids`, whose keys and values join the cache."""
         assert self.cache
         with self._computing(1):
-            (logits,) = self._one_token(Tensor(self.ids))
+            (logits,) = self._one_token(Tensor(self._fed))
         arrays.store(Destination(self.cache.positions.array, add=True), 1)
-        return logits.array[:, 0]
+        return logits.array[: self.rows, 0]
 
     def replayable(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.backend.replayable(work) if self.compute.replay else work

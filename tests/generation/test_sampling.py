@@ -3,12 +3,15 @@ import pytest
 
 import fastnn
 from fastnn.core import arrays
+from fastnn.core.backend import get_backend
 from fastnn.data.text.tokenizers import CharTokenizer
 from fastnn.errors import RunError
 from fastnn.generation.decoder import Decoder
 from fastnn.generation.sampling import Sampler, TextSampler
 from fastnn.ops.sampling import Sampling
 from fastnn.step.options import Compute
+from fastnn.zoo import ModelSettings, build_model
+from fastnn.zoo.placement import Placement
 from tests.zoo.helpers import build, text
 
 MODELS = {
@@ -104,6 +107,20 @@ def test_each_row_of_a_batch_gets_the_tokens_that_it_gets_alone(name, sampling, 
 
     together = written(prompts)
     assert together == [written([prompt])[0] for prompt in prompts] and together[0] != together[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [{"name": "gpt"}, {"name": "llama", "kv_heads": 2, "qk_norm": True}], ids=str)
+def test_a_rows_logits_have_the_same_bits_in_any_batch(keys):
+    settings = ModelSettings(**keys, depth=1, width=640, heads=10, mlp_width=64, context=8)
+    model = build_model(settings, text(), placement=Placement(get_backend("cuda"), fastnn.bfloat16, trains=False))
+
+    def logits(rows):
+        decoder = Decoder(model, 8, 8, Compute("bf16"), rows)
+        decoder.start([[1]] * (rows - 1) + [[5, 6, 7]])
+        return decoder.backend.download(decoder.logits())[-1].tobytes()
+
+    assert logits(1) == logits(3) == logits(17)
 
 
 def test_a_sampler_follows_the_weights_as_they_change():
