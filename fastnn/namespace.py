@@ -101,17 +101,17 @@ Size = tuple
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "IntTensor", "LongTensor", "Size", "Tensor",
     "allclose", "arange", "as_tensor", "atleast_1d", "atleast_2d", "autocast", "bfloat16", "block_diag", "bool",
-    "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack", "compile",
-    "concat", "concatenate", "contiguous_format", "cosine_similarity", "cuda", "device", "double", "dstack", "dtype",
-    "e", "einsum", "empty", "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16", "float32",
-    "float64", "from_dlpack", "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack", "iinfo", "inf",
-    "inference_mode", "int8", "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_tensor", "kron",
-    "linspace", "load", "logspace", "long", "manual_seed", "memory_format", "meshgrid", "multinomial", "nan", "newaxis",
-    "nn", "no_grad", "normal", "ones", "ones_like", "optim", "outer", "pi", "pow", "preserve_format", "rand",
-    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "register_layer", "register_loss",
-    "register_op", "save", "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "short", "stack",
-    "std_mean", "tensor", "tensordot", "train", "tril_indices", "triu_indices", "uint8", "use_deterministic_algorithms",
-    "var_mean", "vstack", "where", "zeros", "zeros_like",
+    "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "cat", "cdist", "channels_last", "column_stack",
+    "compile", "concat", "concatenate", "contiguous_format", "cosine_similarity", "cuda", "device", "double", "dstack",
+    "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "equal", "eye", "finfo", "float", "float16",
+    "float32", "float64", "from_dlpack", "from_numpy", "full", "full_like", "get_default_dtype", "half", "hstack",
+    "iinfo", "inf", "inference_mode", "int8", "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled",
+    "is_tensor", "kron", "linspace", "load", "logspace", "long", "manual_seed", "memory_format", "meshgrid",
+    "multinomial", "nan", "newaxis", "nn", "no_grad", "normal", "ones", "ones_like", "optim", "outer", "pi", "pow",
+    "preserve_format", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm",
+    "register_layer", "register_loss", "register_op", "save", "set_float32_matmul_precision", "set_grad_enabled",
+    "set_num_threads", "short", "stack", "std_mean", "tensor", "tensordot", "train", "tril_indices", "triu_indices",
+    "uint8", "use_deterministic_algorithms", "var_mean", "vstack", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 

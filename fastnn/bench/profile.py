@@ -40,7 +40,7 @@ def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats
 
 
 def unfused(ops: list[Row]) -> list[Row]:
-    """Of `by_op`'s rows, the memory-bound kernels that do one op's work alone, with what kept each from its neighbours."""
+    """Of `by_op`'s rows, the memory-bound kernels that do one op's work alone, each with what kept it unfused."""
     rows = [{"op": row["op"], **kernel} for row in ops if "+" not in row["op"] for kernel in row["kernels"]]
     alone = [row for row in rows if row["lines"] and not row["tflops"] and row["kernel"] != "finish"]
     return sorted(({**row, "why": _why(row)} for row in alone), key=lambda row: -row["ms"])
