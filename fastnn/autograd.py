@@ -40,6 +40,13 @@ def _weighted_sum(outputs: Tensors, gradients: Gradients) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
+def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Those to which a backward pass from `outputs` would give a gradient."""
+    contexts = [context for each in outputs if each.origin for context in autograd._reachable(each.origin.context)]
+    reached = [*outputs, *(source for context in contexts for source in context.sources)]
+    return list(dict.fromkeys(each for each in reached if isinstance(each, Tensor) and each.is_leaf))
+
+
 def backward(
     tensors: Tensors, grad_tensors: Gradients = None, retain_graph: bool | None = None, create_graph: bool = False
 ) -> None:
@@ -59,10 +66,7 @@ def grad(
     root, inputs = _weighted_sum(outputs, grad_outputs), _listed(inputs)
     if not all(each.requires_grad for each in inputs):
         raise RuntimeError("grad: each of `inputs` must require a gradient")
-    sources = (
-        [source for each in autograd._reachable(root.origin.context) for source in each.sources] if root.origin else []
-    )
-    leaves = {id(each): each for each in [*sources, *inputs] if isinstance(each, Tensor) and each.is_leaf}
+    leaves = {id(each): each for each in [*leaves_of([root]), *inputs] if each.is_leaf}
     found: dict[int, Tensor | None] = {}
     with ExitStack() as undo:
         for leaf in leaves.values():

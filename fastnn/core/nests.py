@@ -1,6 +1,6 @@
-"""Tensors, numbers, text and None in any nest of dicts, lists and tuples, and their stored form."""
+"""The stored form of tensors, numbers, text and None in any nest of dicts, lists and tuples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,6 @@ from fastnn.core.tensor import Tensor
 
 Nest = Any
 Layout = dict[str, Any]  # JSON: a nest's kind and content, with a name in the place of each tensor
-
-
-def mapped(nest: Nest, function: Callable[[Tensor], Tensor]) -> Nest:
-    if isinstance(nest, Mapping):
-        return {key: mapped(each, function) for key, each in nest.items()}
-    if type(nest) in (list, tuple):
-        return type(nest)(mapped(each, function) for each in nest)
-    return function(nest) if isinstance(nest, Tensor) else nest
-
-
-def tensors_in(nest: Nest) -> list[Tensor]:
-    if isinstance(nest, Mapping | list | tuple):
-        return [each for part in (nest.values() if isinstance(nest, Mapping) else nest) for each in tensors_in(part)]
-    return [nest] if isinstance(nest, Tensor) else []
 
 
 def taken_apart(nest: Nest) -> tuple[Layout, dict[str, np.ndarray]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from fastnn.core import arrays
+from fastnn.core import arrays, random
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array
 from fastnn.core.modes import modes, using
@@ -52,6 +53,7 @@ class Function:
             return _forward(cls, FunctionCtx([False] * len(args)), args)
         call = _Call(cls, args)
         if modes.recorder or any(isinstance(each.array, Spec) for each in tensors):
+            call.first_site = random.sites_used()
             with using(recorder=None):  # to learn the results' shapes
                 call.run([Spec(each.shape, each.dtype, each.backend) for each in tensors], [True] * len(tensors))
         outputs = iter(apply(call, *tensors))
@@ -71,6 +73,8 @@ def _forward(function: type[Function], ctx: FunctionCtx, args: Sequence[object])
 
 class _Call(Op):
     """Its inputs are the tensors among the arguments, and its outputs those among the results."""
+
+    first_site: int | None = None  # of the random numbers that it drew when it was recorded
 
     def __init__(self, function: type[Function], args: Sequence[object]) -> None:
         self.function = function
@@ -94,7 +98,8 @@ class _Call(Op):
         return tuple(each for each in self.results if isinstance(each, Spec))
 
     def forward(self, ctx: Context, *inputs: Array) -> tuple[Array, ...]:
-        own, outputs = self.run(inputs, ctx.needs)
+        with nullcontext() if self.first_site is None else random.from_site(self.first_site):
+            own, outputs = self.run(inputs, ctx.needs)
         ctx.save(own, [each.array for each in own.saved_tensors if each is not None])  # so that a write is noticed
         return tuple(each.array for each in outputs)
 

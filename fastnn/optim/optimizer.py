@@ -1,13 +1,13 @@
 """`Optimizer`, as PyTorch has it: groups of parameters, and state for each. A subclass writes `step`."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fastnn.core import arrays
+from fastnn.core import arrays, trees
 from fastnn.core.modes import no_grad
-from fastnn.core.nests import mapped
 from fastnn.core.tensor import Tensor
 
 Group = dict[str, Any]  # "params", and the settings for them
@@ -73,7 +73,8 @@ class Optimizer:
         if len(groups) != len(self.param_groups):
             raise ValueError(f"the saved state has {len(groups)} parameter groups, not {len(self.param_groups)}")
         with no_grad():
-            state, groups = mapped([state_dict["state"], groups], lambda x: x.to(parameters[0].device, copy=True))
+            own = copy.deepcopy([dict(state_dict["state"]), groups])
+            state, groups = trees.mapped(lambda each: each.to(parameters[0].device), own, Tensor)
         self.state.clear()
         self.state.update({parameters.get(key, key): values for key, values in state.items()})
         for group, saved in zip(self.param_groups, groups, strict=True):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastnn.config.own_code import blamed_on
-from fastnn.core import arrays
+from fastnn.core import arrays, trees
 from fastnn.core.modes import no_grad
-from fastnn.core.nests import Nest, mapped, put_together, taken_apart, tensors_in
-from fastnn.core.tensor import tensor
+from fastnn.core.nests import Nest, put_together, taken_apart
+from fastnn.core.tensor import Tensor, tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control, Rule, Segments
 from fastnn.optim.fused import FusedOptimizer
@@ -33,7 +33,7 @@ class OwnOptimizer(FusedOptimizer):
         self.optimizer, self.file = make(list(groups)), file  # after packing, since it may keep views of the parameters
         self.flat.gather_gradients()  # takes the parameters back, if it is or holds one of our own optimizers
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._initial = [mapped(each, lambda tensor: tensor) for each in self._holders()]
+        self._initial = [{name: _as_it_is(value) for name, value in each.items()} for each in self._holders()]
         self.host_state()  # what cannot be saved fails before training, if it is there already
 
     def settings_of(self, group: Group) -> list[float]:
@@ -63,7 +63,7 @@ class OwnOptimizer(FusedOptimizer):
     def _has_changed(self, name: str, value: Nest, initial: Mapping[str, Nest]) -> bool:
         if name in _SAVED_ELSEWHERE:
             return False
-        if tensors := tensors_in(value):  # they may have changed in place
+        if tensors := trees.leaves(value, Tensor):  # they may have changed in place
             return not any(each.requires_grad for each in tensors)
         return name not in initial or (value is not initial[name] and value != initial[name])
 
@@ -91,6 +91,13 @@ class OwnOptimizer(FusedOptimizer):
         with blamed_on(self.file, _KEY):
             for name, optimizer in self._optimizers():
                 optimizer.load_state_dict({**saved[name], "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _as_it_is(value: Nest) -> Nest:
+    """With lists and dicts of its own, so that a change to those shows."""
+    if type(value) is dict:
+        return {key: _as_it_is(each) for key, each in value.items()}
+    return list(map(_as_it_is, value)) if type(value) is list else value
 
 
 def _state_of(optimizer: Optimizer) -> dict[str, Nest]:

@@ -1,5 +1,5 @@
 """Helpers for plain loops, with the names of `torch.utils`."""
 
-from fastnn.utils import data
+from fastnn.utils import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]

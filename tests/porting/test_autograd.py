@@ -1,6 +1,8 @@
 """Custom functions, hooks, `autograd.grad` and the switches for gradients."""
 
+import operator
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -166,3 +168,39 @@ def test_each_thread_has_its_own_modes():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(tracks, [True, False])) == [True, False]
+
+
+def test_a_checkpointed_block_runs_again_and_gives_the_same_gradients():
+    def run(call):
+        fastnn.manual_seed(0)
+        layer, x, calls = nn.Linear(4, 4), fastnn.randn(3, 4, requires_grad=True), []
+        layer.weight.register_hook(lambda g: g * 2)
+        captured = x.sin()
+
+        def block(h, *, scale):
+            calls.append(weakref.ref((hidden := nn.functional.dropout(layer(h))).array))
+            return {"out": hidden.square() * scale + captured, "same": h, "count": 1}
+
+        found = call(block, x.cos(), scale=2)
+        is_kept = calls[0]() is not None
+        (layer(found["out"]) * found["same"]).sum().backward()
+        return (len(calls), is_kept), [each.grad for each in (x, layer.weight, layer.bias)]
+
+    (plain, expected), (checkpointed, found) = run(operator.call), run(fastnn.utils.checkpoint.checkpoint)
+    assert (plain, checkpointed) == ((1, True), (2, False))
+    assert all(fastnn.allclose(*pair, atol=1e-6) for pair in zip(found, expected, strict=True))
+
+
+def test_a_recorded_function_draws_the_numbers_that_it_does_eagerly():
+    class Noisy(autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + fastnn.rand_like(x))
+        backward = staticmethod(lambda ctx, g: g)
+
+    def model(x):
+        return (Noisy.apply(x + fastnn.rand_like(x)) + fastnn.rand_like(x),)
+
+    def draws(function):
+        fastnn.manual_seed(0)
+        return function(fastnn.zeros(5, requires_grad=True))[0].tolist()
+
+    assert draws(Compiled(model)) == draws(model)
