@@ -39,10 +39,10 @@ def test_a_function_eagerly_and_compiled(device):
         step = Compiled(cubed(fastnn))
         results = step(x, y)
         assert step.recordable
-        return results
+        return sum(results)  # a compiled function takes one backward pass
 
     def plain(F, x, y):
-        return cubed(F.package)(x, y)
+        return sum(cubed(F.package)(x, y))
 
     for function in (plain, compiled):
         assert_like_torch(function, (3, 4), (4,), theirs=plain, device=device)
