@@ -37,7 +37,8 @@ def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) ->
     groups = fuse(graph, choices)
     if rematerialize(groups, choices):
         groups = fuse(graph, choices)
-    keep_bits(graph, groups, choices)
+    if graph.backend.packs_bits:
+        keep_bits(graph, groups, choices)
     steps = steps_of(groups, choices, c_expressions=graph.backend.device != "cpu")
     steps = fuse_epilogues(steps, graph.backend)
     if recompute:
@@ -51,6 +52,7 @@ class Schedule:
         self.backend, self.steps, self._bits = backend, steps, bits
         held = (each for step in steps for each in step.buffers if isinstance(each, Memory))
         self._held: Arrays = {each: each.array for each in held if each.array is not None} | homes
+        self._batches: dict[int, Sequence[Step]] = {}
         self._uses_side = any(step.side or _finishes_on_side(step) for step in steps)
 
     def __call__(self, *inputs: Array) -> Any:
@@ -62,12 +64,18 @@ class Schedule:
         Inputs have the recorded layouts. The list is emptied, so that each is freed after its last use.
         """
         run = self._run()
-        next(run)
-        return run.send(inputs), run.send
+        with self.backend.compiled_forms():
+            next(run)
+
+        def resume(given: list[Array]) -> Any:
+            with self.backend.compiled_forms():
+                return run.send(given)
+
+        return resume(inputs), resume
 
     def _run(self) -> Generator[Any, list[Array], None]:
         arrays, backend = dict(self._held), self.backend
-        for step in self.steps:
+        for step in backend.batched(self.steps, self._batches):
             if step.waits or (self._uses_side and isinstance(step, PauseStep)):
                 backend.join()
             modes.running_op, modes.source_line = step.origin
@@ -114,7 +122,7 @@ def _flat(array: Array) -> Array:
 @contextmanager
 def recording(backend: Backend) -> Iterator[KernelRecorder]:
     recorder = KernelRecorder(backend)
-    with using(kernel_recorder=recorder):
+    with backend.compiled_forms(), using(kernel_recorder=recorder):
         yield recorder
 
 

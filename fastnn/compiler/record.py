@@ -122,8 +122,10 @@ class KernelRecorder:
             out = arguments.get("out") or Destination(self.empty((*a.shape[:-1], b.shape[-1]), a.dtype))
             self._record_call(kernel, {**arguments, "out": out}, ("out",), {})
             return out.array
-        if kernel.is_composite and self.backend.device == "cpu":
-            return kernel.by_name(arguments)
+        if self.backend.device == "cpu" and (kernel.is_composite or "composite" in kernel.forms):
+            result = kernel.forms.get("composite", kernel.forms["cpu"])(**arguments)
+            if result is not NotImplemented:
+                return result
         return self._opaque(kernel, arguments)
 
     # Arrays, as views of buffers.

@@ -85,14 +85,17 @@ class LoopStep(Step):
 class CallStep(Step):
     call: Call
 
-    def run(self, arrays: Arrays, backend: Backend) -> None:
+    def arguments(self, arrays: Arrays, backend: Backend) -> dict[str, Any]:
         def bound(value: View | Noise) -> Array | Noise:
             if isinstance(value, Noise):
                 return random.noise_at(backend, value.site, value.per_sample, value.shape, value.first)
             return array_of(value, arrays)
 
+        return trees.mapped(bound, self.call.arguments, (View, Noise))
+
+    def run(self, arrays: Arrays, backend: Backend) -> None:
         with using(**self.call.modes):
-            result = self.call.function.by_name(trees.mapped(bound, self.call.arguments, (View, Noise)))
+            result = self.call.function.by_name(self.arguments(arrays, backend))
         returned = trees.leaves(result, memory.ARRAYS) if self.call.results else []
         for place, view in self.call.results.items():
             assert returned[place].shape == view.shape, f"{self} returned another shape than when it was recorded"

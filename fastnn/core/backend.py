@@ -58,7 +58,8 @@ class Backend(ABC):
     device: str
     float_dtypes: tuple[DType, ...]
     fastest_dtype: DType
-    compiles = True
+    least_to_compile = 0  # elements that a program's ops must read to repay their compiling
+    packs_bits = True  # its loops can store booleans eight to a byte
     array_type: type[StridedArray] = StridedArray  # of the stand-ins for its arrays in a recording
 
     @abstractmethod
@@ -125,6 +126,14 @@ class Backend(ABC):
         """Work that runs, and may be read on the host, even inside a rehearsal or a replayed step's first call."""
         return nullcontext()
 
+    def compiled_forms(self) -> AbstractContextManager[None]:
+        """Around compiled work: on the CPU, kernels then leave NumPy, the reference, for machine code."""
+        return nullcontext()
+
+    def batched(self, steps: Sequence[R], kept: dict[int, Sequence[R]]) -> Sequence[R]:
+        """A schedule's steps, with those joined that the device can start at once. `kept` is the schedule's cache."""
+        return steps
+
     def can_fuse(self, formula: Formula) -> bool:
         return formula.is_traceable
 
@@ -173,6 +182,17 @@ class Kernel(Generic[P, R]):
     def cuda(self, form: Callable[P, R]) -> Callable[P, R]:
         """Decorator that gives this kernel its CUDA form."""
         self.forms["cuda"] = form
+        return form
+
+    def llvm(self, form: Callable[P, R]) -> Callable[P, R]:
+        """Decorator that gives it the form that the CPU runs in compiled work."""
+        self.forms["llvm"] = form
+        return form
+
+    def composite(self, form: Callable[P, R]) -> Callable[P, R]:
+        """Decorator for a form made of other kernels, which a recording on the CPU takes in its place. For a case that
+        it does not cover, it returns NotImplemented before it has called any."""
+        self.forms["composite"] = form
         return form
 
     def form(self, kind: str) -> Callable[..., R]:

@@ -2,12 +2,15 @@
 
 import ctypes
 import functools
+import importlib
+import math
 import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,23 +21,33 @@ from fastnn.core.modes import modes, using
 from fastnn.errors import HostReadError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_CACHE_LINE, _LEAST_ALIGNED = 64, 1 << 16  # bytes: a vector that straddles two lines takes twice as long
 
 
 class CpuBackend(Backend):
     device = "cpu"
     float_dtypes = (dtypes.float32, dtypes.float64)
     fastest_dtype = dtypes.float32
-
-    compiles = False
+    least_to_compile = 1 << 19
+    packs_bits = False
 
     def __init__(self) -> None:
         self._timings: list[Timing] | None = None
+        if (cores := usable_cores()) < _visible_cores():  # BLAS knows nothing of a container's limit
+            from threadpoolctl import ThreadpoolController
+
+            for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+                library.set_num_threads(min(cores, library.num_threads))
 
     def describe(self) -> dict[str, str]:
         return {"name": platform.processor() or platform.machine(), "numpy": np.__version__}
 
     def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> Array:
-        return np.empty(shape, dtype)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _LEAST_ALIGNED:
+            return np.empty(shape, dtype)
+        room = np.empty(size + _CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)
 
     def write(self, destination: Array, values: np.ndarray) -> None:
         destination[...] = values
@@ -58,13 +71,13 @@ class CpuBackend(Backend):
         """NumPy is done by the time it returns."""
 
     def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        timings = self._timings
+        timings, form = self._timings, (modes.llvm and kernel.forms.get("llvm")) or kernel.forms["cpu"]
         if timings is None:
-            return kernel.forms["cpu"](*args, **kwargs)
+            return form(*args, **kwargs)
         self._timings = None  # kernels that this one calls count towards it
         start = time.perf_counter()
         try:
-            result = kernel.forms["cpu"](*args, **kwargs)
+            result = form(*args, **kwargs)
         finally:
             self._timings = timings
         seconds = time.perf_counter() - start
@@ -73,6 +86,18 @@ class CpuBackend(Backend):
         flops = 2 * args[0].shape[-1] * touched[-1].size if kernel.name == "gemm" else 0
         timings.append(Timing(modes.running_op, kernel.name, seconds, size, flops, modes.source_line))
         return result
+
+    def compiled_forms(self) -> AbstractContextManager[None]:
+        _keep_freed_memory()
+        return importlib.import_module("fastnn.cpu").own_threads()
+
+    def batched(self, steps: Sequence[R], kept: dict[int, Sequence[R]]) -> Sequence[R]:
+        if self._timings is not None or not modes.llvm:
+            return steps
+        target = importlib.import_module("fastnn.cpu")
+        if (threads := target.threads.pool().size) not in kept:
+            kept[threads] = list(target.batched(steps, self))
+        return kept[threads]
 
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
         _keep_freed_memory()
@@ -96,7 +121,30 @@ class CpuBackend(Backend):
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, which a scheduler can make fewer than the machine has."""
+    """Those that this process may keep busy, which a scheduler or a container can make fewer than the machine has."""
+    return min([_visible_cores(), *container_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def container_limits(root: Path, membership: Path) -> Iterator[int]:
+    """In cores, of the process's control group and of each above it: version 2 has one file for it, and 1 has two."""
+    for line in _text_of(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents) if not controllers or "cpu" in controllers.split(",") else ():
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            words = " ".join(_text_of(root / controllers / folder / name) for name in files).split()
+            if len(words) == 2 and words[0].isdigit():
+                yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _visible_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

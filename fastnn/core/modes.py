@@ -22,6 +22,7 @@ class Modes(threading.local):
     deterministic = True
     explicit_convolution = False
     explicit_attention = False
+    llvm = False  # the CPU runs kernels in their compiled forms, where they have one
     shapes_only = False  # new parameters get a shape and no memory
     recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
     kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run

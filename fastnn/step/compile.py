@@ -50,7 +50,7 @@ class Compiled:
         if program is None or modes.observer:
             outputs = self.function(*inputs)
             return tuple(outputs) if isinstance(outputs, Sequence) else (outputs,)
-        if not (self.fusion and can_compile(inputs)):
+        if not (self.fusion and can_compile(inputs) and program.repays_compiling):
             return program(*inputs)
         if id(program) not in self._kernels:
             self._kernels[id(program)] = CompiledProgram(program)
@@ -60,7 +60,7 @@ class Compiled:
 def can_compile(inputs: Sequence[Tensor]) -> bool:
     """Not inside another recording, which fuses it anyway, nor while each op's results are watched."""
     is_busy = modes.recorder or modes.kernel_recorder or modes.observer
-    return not is_busy and bool(inputs) and inputs[0].backend.compiles
+    return not is_busy and bool(inputs)
 
 
 def bindings_of(tensors: Sequence[Tensor]) -> list[object]:

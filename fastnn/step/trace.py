@@ -1,5 +1,6 @@
 """Record a function of tensors as a list of ops, without running any."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -65,6 +66,11 @@ class Program:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.run(inputs, {})
+
+    @functools.cached_property
+    def repays_compiling(self) -> bool:
+        read = sum(value.numel() for node in self.nodes for value in node.inputs if isinstance(value, Tensor))
+        return bool(self.inputs) and read >= self.inputs[0].backend.least_to_compile
 
     def stored_tensors(self) -> list[Tensor]:
         """The weights, buffers and constants that it reads."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -198,16 +199,18 @@ class TrainStep:
         self.optimizer.zero_grad()
         for start, end in self.micro_batches:
             with self.compute.active(), random.keyed(self.backend, self.key, 0, first_sample + start, end - start):
-                compiles = self.compute.fusion and self.loss.recordable and can_compile(inputs[0])
+                program = self.loss.record(*inputs[0])
+                compiles = self.compute.fusion and can_compile(inputs[0]) and program and program.repays_compiling
                 # Popped, so that backward runs without the inputs.
                 (self._learn_compiled if compiles else self._learn)(inputs.pop(0), start == 0, end == self.samples)
         self.gradients_queued()
 
     def _finish(self) -> None:
         modes.running_op = "update"
-        self.update()
-        if self.after_update:
-            self.after_update()
+        with self.backend.compiled_forms() if self.schedules else nullcontext():
+            self.update()
+            if self.after_update:
+                self.after_update()
         write_step_row(self.history, self.key, self.optimizer.control)
         if self.logged:
             write_step_row(self.totals_history, self.key, self.totals)

@@ -1,0 +1,90 @@
+"""A compiled kernel, and a call of it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastnn.compiler.memory import address_of
+from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.dtypes import DType
+from fastnn.core.random import Noise
+from fastnn.core.strided import StridedArray
+from fastnn.cpu import jit
+from fastnn.cpu.ir import Function
+from fastnn.cpu.threads import pool
+
+Word: TypeAlias = int | float | np.ndarray | StridedArray | Noise  # an array is its address; noise takes two words
+Empty: TypeAlias = Callable[[Shape, DType], Array]
+Form: TypeAlias = Callable[..., "list[Job] | None"]
+
+END = bytes(8)  # of a list of packed jobs
+JOBS: dict[object, Form] = {}  # by kernel
+
+
+class NativeKernel:
+    def __init__(self, code: Function) -> None:
+        self.address = jit.load(code.source())
+        self.layout = struct.Struct("qqq" + "".join("d" if kind == "double" else "q" for kind in code.arguments))
+
+
+class Job(NamedTuple):
+    kernel: NativeKernel
+    tasks: int
+    words: Sequence[Word]
+
+    def packed(self) -> bytes:
+        """As the pool reads it: its length in words, its kernel, its number of tasks, and its words."""
+        numbers: list[float] = []
+        for word in self.words:
+            if isinstance(word, Noise):
+                numbers += noise_words(word)
+            else:
+                numbers.append(word if isinstance(word, int | float) else address_of(word))
+        return self.kernel.layout.pack(self.kernel.layout.size // 8, self.kernel.address, self.tasks, *numbers)
+
+
+def noise_words(noise: Noise) -> tuple[int, int]:
+    return (noise.stream ^ 2**63) - 2**63, noise.first  # as signed
+
+
+def run(jobs: Sequence[Job]) -> None:
+    """One after the other. It returns when all are done."""
+    pool().run(b"".join(job.packed() for job in jobs) + END, max((job.tasks for job in jobs), default=1))
+
+
+def places_of(jobs: Iterable[Job]) -> Iterator[tuple[int, Word]]:
+    """Each word, and where it lies when the jobs are packed."""
+    place = 0
+    for job in jobs:
+        place += 3
+        for word in job.words:
+            yield place, word
+            place += 1 + isinstance(word, Noise)
+
+
+def moved(array: np.ndarray | StridedArray, elements: int) -> Word:
+    """An address that may lie outside the array."""
+    offset = elements * array.dtype.itemsize
+    return array.with_layout((), (), offset) if isinstance(array, StridedArray) else address_of(array) + offset
+
+
+def jobs_of(kernel: Kernel[..., object]) -> Callable[[Form], Form]:
+    """Decorator for a kernel's compiled form. It takes `empty`, for scratch arrays, and then the kernel's arguments,
+    of which it may read only the layouts. It returns the jobs, or None to leave the case to NumPy."""
+
+    def register(form: Form) -> Form:
+        def run_now(*arguments: object, **named: object) -> None:
+            if (jobs := form(np.empty, *arguments, **named)) is None:
+                kernel.forms["cpu"](*arguments, **named)
+            else:
+                run(jobs)
+
+        JOBS[kernel] = form
+        kernel.llvm(run_now)
+        return form
+
+    return register
