@@ -21,7 +21,7 @@ from fastnn.cpu.threads import pool
 # Apple's BLAS runs on matrix units that generated code cannot reach, and its threads do not spin.
 PREFERS_BLAS = "apple" in jit.processor().triple and not jit.processor().is_x86
 
-_SKINNY = 8  # rows
+_SKINNY = 32  # rows: as many as `generate` takes at once
 _MOST_ROWS, _LEAST_ROWS = 384, 48  # of a task
 _LEAST_WORK = 1 << 17  # multiplications that are worth a task
 _ENOUGH_TILES = 64  # for all threads. With fewer, a long sum is cut into parts
@@ -86,11 +86,14 @@ class Table(int):
         table.array = array
         return table
 
+    def moved(self, places: int) -> "Table":
+        return Table(self.array[places:])
+
 
 @functools.lru_cache(1024)
-def _offsets(axes: Axes) -> Table:
+def offsets_of(axes: Axes) -> Table:
     along = [np.arange(size, dtype=np.int64) * stride for size, stride in zip(*axes, strict=True)]
-    return Table(functools.reduce(np.add.outer, along, np.zeros(1, np.int64)))
+    return Table(functools.reduce(np.add.outer, along, np.zeros(1, np.int64)).reshape(-1))
 
 
 def _by_role(shape: Shape, strides: Shape, itemsize: int, first: int, second: int) -> list[Axes]:
@@ -122,7 +125,7 @@ class Plan:
         self.parts, self.part_terms = self._parts()
         if self.parts > 1:  # each part has a dense result of its own
             out[:2] = Axes((self.batches,), (self.rows * self.columns,)), Axes((self.rows,), (self.columns,))
-        self._tables = [_offsets(each) for each in (*a, *b, *out[:2])]
+        self._tables = [offsets_of(each) for each in (*a, *b, *out[:2])]
         self._shares = functools.cache(self._shared_by)
 
     def _kernel_for(
@@ -140,7 +143,7 @@ class Plan:
     def _parts(self) -> tuple[int, int]:
         """By shape alone, since the parts decide the order of the sums."""
         tiles = self.batches * self.panels * -(-self.rows // (2 * _LEAST_ROWS))
-        wanted = min(_ENOUGH_TILES // tiles, self.terms // _LEAST_TERMS) if self.rows > _SKINNY else 1
+        wanted = min(_ENOUGH_TILES // tiles, self.terms // _LEAST_TERMS) if self.tile.rows < _SKINNY else 1
         terms = arrays.round_up(-(-self.terms // max(1, wanted)), PANEL_DEPTH)
         return -(-self.terms // terms), terms
 
@@ -163,7 +166,7 @@ _plan = functools.lru_cache(4096)(Plan)
 
 
 @launch.jobs_of(contract)
-def _contract_jobs(
+def contract_jobs(
     empty: Empty, a: Array, b: Array, ranks: Ranks, out: Destination, bias: Array = None, scale: float = 1.0
 ) -> list[Job] | None:
     if not (a.size and b.size):
@@ -197,7 +200,7 @@ def _gemm_jobs(
         is_transposed = bias is None and _has_dense_columns(out.array.swapaxes(-1, -2))
         a, b, result = (each.swapaxes(-1, -2) for each in (b, a, out.array))
         return _gemm_jobs(empty, a, b, None, scale, Destination(result, out.add)) if is_transposed else None
-    return _contract_jobs(empty, a, b, Ranks(a.ndim - 2, 1, 1), out, bias, scale)
+    return contract_jobs(empty, a, b, Ranks(a.ndim - 2, 1, 1), out, bias, scale)
 
 
 @arrays.gemm.llvm

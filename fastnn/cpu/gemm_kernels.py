@@ -152,20 +152,18 @@ def skinny(tile: Tile, streams: int = 4) -> NativeKernel:
     side, in whole vectors. A row has the same bits whatever the other rows."""
     task = _Task(tile)
     code, lanes = task.code, tile.lanes
+    apart = tile.columns // streams  # each stream runs on through memory, so the processor fetches ahead of it
     results = code.scratch(tile.kind, tile.columns)
     with code.loop(task.first_row, task.end_row) as row:
         start = task.a + task.a_rows[row]
-        with code.loop(0, tile.columns, streams) as column:
-            columns, (sums,) = [task.column_of_b(column + n) for n in range(streams)], task.zeros(1, streams)
-            ahead = [task.column_of_b(column + n + streams) for n in range(streams)]
+        with code.loop(0, apart) as column:
+            columns, (sums,) = [task.column_of_b(column + n * apart) for n in range(streams)], task.zeros(1, streams)
             with code.loop(task.first_term, task.end_term, lanes) as term:
-                for each in ahead:  # a row is too short for the processor to see it coming
-                    (each + term).prefetch()
                 factors = (start + term).load(lanes)
                 for each, total in zip(columns, sums, strict=True):
                     total.value = factors.times_plus((each + term).load(lanes), total.value)
             for n, total in enumerate(sums):
-                (results + column + n).store(total.value.across_lanes(operator.add))
+                (results + column + n * apart).store(total.value.across_lanes(operator.add))
         task.store([row], [[(results + n * lanes).load(lanes) for n in range(tile.vectors)]], task.first_term)
     return NativeKernel(code)
 

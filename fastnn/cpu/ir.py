@@ -171,9 +171,6 @@ class Pointer:
             name, rest = self._masked("store", "scatter", value, mask)
             self.code.call(name, None, value, self.address, *rest)
 
-    def prefetch(self) -> None:
-        self.code.call("llvm.prefetch.p0", None, self.address, *(self.code.constant(n, "i32") for n in (0, 3, 1)))
-
     def _masked(self, dense: str, sparse: str, value: Value, mask: Value | None) -> tuple[str, list[Value]]:
         name = f"llvm.masked.{dense if self.address.lanes == 1 else sparse}.{_suffix(value)}.{_suffix(self.address)}"
         mask = self.code.constant(True, "i1", value.lanes) if mask is None else mask.broadcast(value.lanes)

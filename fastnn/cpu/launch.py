@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from fastnn.compiler.memory import address_of
 from fastnn.core.backend import Array, Kernel, Shape
@@ -70,6 +71,11 @@ def moved(array: np.ndarray | StridedArray, elements: int) -> Word:
     """An address that may lie outside the array."""
     offset = elements * array.dtype.itemsize
     return array.with_layout((), (), offset) if isinstance(array, StridedArray) else address_of(array) + offset
+
+
+def relaid(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """Another view that starts at the same element. Strides are in bytes."""
+    return array.with_layout(shape, strides) if isinstance(array, StridedArray) else as_strided(array, shape, strides)
 
 
 def jobs_of(kernel: Kernel[..., object]) -> Callable[[Form], Form]:

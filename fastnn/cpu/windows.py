@@ -13,6 +13,7 @@ from fastnn.compiler import reductions
 from fastnn.core import arrays
 from fastnn.core.arrays import MULTIPLY, SUM, Destination, Formula, pointwise
 from fastnn.core.backend import Array, Shape
+from fastnn.cpu import launch, winograd
 from fastnn.cpu.gemm import PREFERS_BLAS, Ranks, contract
 from fastnn.ops import batch_norm, conv, depthwise, pool, pooled_norm
 from fastnn.ops.batch_norm import Coefficients
@@ -42,17 +43,12 @@ def _sliding(framed: Array, output: Sequence[int], taps: Sequence[int], stride: 
     """(N, output rows, output columns, tap rows, tap columns, C)."""
     sample, row, column, channel = framed.strides
     strides = (sample, row * stride[0], column * stride[1], row * dilation[0], column * dilation[1], channel)
-    return framed.with_layout((framed.shape[0], *output, *taps, framed.shape[3]), strides)
+    return launch.relaid(framed, (framed.shape[0], *output, *taps, framed.shape[3]), strides)
 
 
 def _patches(images: Array, window: Window, value: float = 0) -> Array:
-    framed = _framed(_recorded(images), window.padding, window.padding, value)
+    framed = _framed(images, window.padding, window.padding, value)
     return _sliding(framed, window.output_size(images.shape[1:3]), window.size, window.stride, window.dilation)
-
-
-def _recorded(array: Array) -> Array:
-    """A constant of the model is a NumPy array even in a recording."""
-    return pointwise(arrays.IDENTITY, array) if isinstance(array, np.ndarray) else array
 
 
 def _by_group(array: Array, groups: int) -> Array:
@@ -90,7 +86,7 @@ def _backward_patches(g: Array, window: Window, result: Array) -> Iterator[tuple
         arrays.assign(result, 0)
     before = [max([0, *((len(each.taps) - 1) * each.back - each.first for each in own)]) for own in phases]
     after = [max([0, *(x.first + x.count - g.shape[1 + axis] for x in own)]) for axis, own in enumerate(phases)]
-    framed = _framed(_recorded(g), before, after)
+    framed = _framed(g, before, after)
     for down, across in itertools.product(*phases):
         corner = framed[:, before[0] + down.first :, before[1] + across.first :]
         taps = (len(down.taps), len(across.taps))
@@ -103,7 +99,25 @@ def fastest_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
     return conv.ImplicitForm(window, groups, mirrored_channels=0)
 
 
+def _suits_winograd(form: ExplicitForm, images: Shape, filters: int, like: Array) -> bool:
+    output = (images[0], *form.window.output_size(images[1:3]), filters)
+    return form.groups == 1 and winograd.is_faster(form.window, output, images[3], like.dtype)
+
+
+def _framed_evenly(images: Array, padding: Sequence[int]) -> Array:
+    return _framed(images, padding, [padding[axis] + images.shape[1 + axis] % 2 for axis in (0, 1)])
+
+
+def _by_winograd(images: Array, filters: Array, padding: Sequence[int], transposed: bool) -> Array:
+    framed = _framed_evenly(images, padding)
+    shape = (len(images), framed.shape[1] - 2, framed.shape[2] - 2, filters.shape[3 if transposed else 0])
+    winograd.convolve(framed, filters, transposed, result := arrays.empty(images, shape))
+    return arrays.contiguous(result[:, : shape[1] - images.shape[1] % 2, : shape[2] - images.shape[2] % 2])
+
+
 def convolve(images: Array, filters: Array, form: ExplicitForm) -> Array:
+    if _suits_winograd(form, images.shape, len(filters), images):
+        return _by_winograd(images, filters, form.window.padding, False)
     patches = _patches(images, form.window)
     result = arrays.empty(images, (*patches.shape[:3], filters.shape[0]))
     columns = filters.reshape((form.groups, -1, *filters.shape[1:])).transpose(0, 2, 3, 4, 1)
@@ -112,6 +126,8 @@ def convolve(images: Array, filters: Array, form: ExplicitForm) -> Array:
 
 
 def convolve_to_images(g: Array, filters: Array, form: ExplicitForm, shape: Shape) -> Array:
+    if _suits_winograd(form, shape, len(filters), g):
+        return _by_winograd(g, filters[:, ::-1, ::-1], [2 - each for each in form.window.padding], True)
     result, groups = arrays.empty(g, shape), form.groups
     by_tap = filters.reshape((groups, -1, *filters.shape[1:])).transpose(0, 2, 3, 1, 4)
     for patches, taps, pixels in _backward_patches(g, form.window, result):
@@ -120,7 +136,11 @@ def convolve_to_images(g: Array, filters: Array, form: ExplicitForm, shape: Shap
 
 
 def convolve_to_filters(g: Array, images: Array, form: ExplicitForm, shape: Shape) -> Array:
-    result, patches = arrays.empty(g, (1, *shape)), _by_group(_patches(images, form.window), form.groups)
+    result = arrays.empty(g, (1, *shape))
+    if _suits_winograd(form, images.shape, shape[0], g):
+        winograd.correlate(_framed_evenly(g, (0, 0)), _framed_evenly(images, form.window.padding), result[0])
+        return result
+    patches = _by_group(_patches(images, form.window), form.groups)
     out = Destination(result.reshape((form.groups, -1, *shape[1:])))
     contract(_by_group(g, form.groups).transpose(0, 4, 1, 2, 3), patches, Ranks(1, 1, 3), out)
     return result

@@ -27,6 +27,8 @@ LARGER = {
     "tall_max": Case(Amax((1,)), (2, 3000, 3)),
     "batch_norm": Case(BatchNorm(), image(6, 40, 15, 15), *per_channel(40)),
     "strided": Case(Conv2d(Window((3, 3), (2, 2), (1, 1))), image(4, 32, 49, 48), image(48, 32, 3, 3), None),
+    "winograd": Case(Conv2d(Window((3, 3), padding=(1, 1))), image(9, 32, 28, 26), image(48, 32, 3, 3), (48,)),
+    "odd_winograd": Case(Conv2d(Window((3, 3), padding=(0, 2))), image(8, 48, 9, 7), image(32, 48, 3, 3), None),
     "dilated": Case(Conv2d(Window((3, 2), (3, 2), (4, 0), (2, 2))), image(2, 4, 10, 11), image(5, 4, 3, 2), None),
     "depthwise": Case(
         DepthwiseConv2d(Window((3, 3), padding=(1, 1)), 40), image(4, 40, 29, 20), image(40, 1, 3, 3), None
