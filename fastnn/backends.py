@@ -5,9 +5,10 @@ fastnn is deterministic and never picks a kernel by timing, so only those for TF
 
 from types import SimpleNamespace
 
+from threadpoolctl import threadpool_limits
+
 from fastnn.core import dtypes
 from fastnn.core.modes import modes
-from fastnn.optional import require
 
 
 class _Matmul:
@@ -37,8 +38,8 @@ def get_default_dtype() -> dtypes.DType:
 
 
 def set_num_threads(count: int) -> None:
-    """For matmuls on the CPU."""
-    require("threadpoolctl", "set_num_threads").threadpool_limits(count)
+    """For BLAS and for compiled kernels, on the CPU."""
+    threadpool_limits(count)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

@@ -27,7 +27,6 @@ _NEEDED_FOR = {
     "onnx": "export to ONNX",
     "pillow_heif": "HEIC photos",
     "tensorboard": "train.tensorboard",
-    "threadpoolctl": "training under mpiexec or srun",
     "tokenizers": "bpe and published tokenizers",
 }
 

@@ -122,8 +122,8 @@ class KernelRecorder:
             out = arguments.get("out") or Destination(self.empty((*a.shape[:-1], b.shape[-1]), a.dtype))
             self._record_call(kernel, {**arguments, "out": out}, ("out",), {})
             return out.array
-        if self.backend.device == "cpu" and (kernel.is_composite or "composite" in kernel.forms):
-            result = kernel.forms.get("composite", kernel.forms["cpu"])(**arguments)
+        if self.backend.device == "cpu" and "composite" in kernel.forms:
+            result = kernel.forms["composite"](**arguments)
             if result is not NotImplemented:
                 return result
         return self._opaque(kernel, arguments)

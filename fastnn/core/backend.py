@@ -157,7 +157,6 @@ class Kernel(Generic[P, R]):
     """
 
     in_place: tuple[str, ...] = ()
-    is_composite = False  # its NumPy form only calls other kernels, so a recording on the CPU looks into it
     any_strides = False  # it is as fast with gaps between the rows of `out`
 
     def __init__(self, numpy_form: Callable[P, R]) -> None:

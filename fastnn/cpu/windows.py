@@ -247,4 +247,4 @@ def normalize_and_pool(
     return pointwise(_RELU, result), pointwise(_UNLESS_SHUT, result, winners, op.window.taps, dtype=winners.dtype), best
 
 
-pooled_norm.pooled_input_gradient.is_composite = True
+pooled_norm.pooled_input_gradient.composite(pooled_norm.pooled_input_gradient.forms["cpu"])

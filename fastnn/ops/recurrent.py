@@ -57,7 +57,7 @@ def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> Non
     transposed = np.ascontiguousarray(weight.T)
     with np.errstate(over="ignore"):
         for step in range(len(given)):
-            own = out.hidden[step] @ transposed
+            own = gemm(out.hidden[step], transposed)
             if bias is not None:
                 own += bias
             shares = [_by_gate(each, op.gates) for each in (given[step], own)]
@@ -81,7 +81,7 @@ def scan_backward(g: Array, g_cell: Array, recurrence: Recurrence, trace: Trace,
             before = [np.where(active[step, :, None], *pair) for pair in zip(before, grads, strict=True)]
             for share in shares:
                 share[step, ~active[step]] = 0
-        grads = [before[0] + out.own[step] @ weight, *before[1:]]
+        grads = [before[0] + gemm(out.own[step], weight), *before[1:]]
     for first, grad in zip(out[2:], grads, strict=False):
         first[...] = grad
 

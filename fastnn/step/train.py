@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -194,7 +194,11 @@ class TrainStep:
         modes.running_op = "batch"
         with self.backend.side_stream():
             self.rates.read(self.key, out=self.optimizer.slot(Control.RATE))
-        with no_grad(), random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples):
+        with (
+            self._kernel_forms(),
+            no_grad(),
+            random.keyed(self.backend, self.key, _DATA_SITES, first_sample, self.samples),
+        ):
             inputs = self._cut(self.batches.batch(self.key))
         self.optimizer.zero_grad()
         for start, end in self.micro_batches:
@@ -207,7 +211,7 @@ class TrainStep:
 
     def _finish(self) -> None:
         modes.running_op = "update"
-        with self.backend.compiled_forms() if self.schedules else nullcontext():
+        with self._kernel_forms():
             self.update()
             if self.after_update:
                 self.after_update()
@@ -215,6 +219,11 @@ class TrainStep:
         if self.logged:
             write_step_row(self.totals_history, self.key, self.totals)
         arrays.store(Destination(self.key[1:], add=True), 1)
+
+    def _kernel_forms(self) -> AbstractContextManager[None]:
+        """The batch and the update are compiled if the model is."""
+        compiles = self.compute.fusion and any(each.repays_compiling for each in self.loss.programs.values())
+        return self.backend.compiled_forms() if compiles else nullcontext()
 
     def _cut(self, batch: Mapping[str, Tensor]) -> list[list[Tensor]]:
         return [[batch[name][start:end] for name in self.batches.specs] for start, end in self.micro_batches]

@@ -181,7 +181,9 @@ class Task:
     def predictor(self, model: nn.Module, device: str, compute: Compute) -> Callable[[Fields], np.ndarray]:
         """From a batch on the host to the outputs that `decode` reads."""
         names: list[str] = []
-        compiled = Compiled(lambda *fields: self.criterion.outputs(model, dict(zip(names, fields, strict=True))))
+        compiled = Compiled(
+            lambda *fields: self.criterion.outputs(model, dict(zip(names, fields, strict=True))), compute.fusion
+        )
 
         def predict(fields: Fields) -> np.ndarray:
             names[:] = fields

@@ -35,7 +35,7 @@ LARGER = {
     ),
     "gapped_pool": Case(MaxPool2d(Window((2, 4), (3, 1), (1, 2))), image(2, 20, 13, 14)),
     "many_classes": Case(CrossEntropy(0.1), (5, 5003), Integers((5,), 5003)),
-    "blocks_of_attention": Case(Attention(True, dropout=Dropout(0.3, site=1)), *[(2, 2, 300, 4)] * 3, None),
+    "blocks_of_attention": Case(Attention(True, dropout=Dropout(0.3, site=1)), *[(2, 1, 730, 4)] * 3, None),
 }
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fastnn.core.backend import Array, Backend
 from fastnn.core.cpu import usable_cores
@@ -126,7 +127,7 @@ class MpiWorld(World):
         if any(name in os.environ for name in THREAD_VARIABLES):
             return nullcontext()
         threads = max(1, min(usable_cores(), (os.cpu_count() or 1) // self.local_size))
-        return require("threadpoolctl", "training under mpiexec or srun").threadpool_limits(threads)
+        return threadpool_limits(threads)
 
     def _abort(self, error: BaseException) -> NoReturn:
         """An exception alone would leave the other ranks waiting for this one for ever."""
