@@ -18,6 +18,7 @@ from fastnn.core import dtypes
 from fastnn.core.arrays import ROUNDED
 from fastnn.core.dtypes import DType
 from fastnn.core.expression import PREDICATES, PRIMITIVES, Expr, Scalar
+from fastnn.core.modes import modes
 
 Guards = tuple[Guard, ...]
 
@@ -129,7 +130,8 @@ class _Builder:
             named = dict(zip(node.formula.arguments, operands, strict=True))
             value = self._expression(node.formula.expr, named, node.real, quick)
         value = self._convert(value, _wide(node.dtype))
-        return self.rounded(value, node.dtype) if node.formula is ROUNDED or not dtypes.is_float(node.dtype) else value
+        rounds = modes.rounds_every_op or node.formula is ROUNDED or not dtypes.is_float(node.dtype)
+        return self.rounded(value, node.dtype) if rounds else value
 
     def _operand(self, operand: Operand, real: DType, position: Index, guards: Guards) -> int:
         if isinstance(operand, Read):

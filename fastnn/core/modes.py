@@ -23,6 +23,7 @@ class Modes(threading.local):
     explicit_convolution = False
     explicit_attention = False
     llvm = False  # the CPU runs kernels in their compiled forms, where they have one
+    rounds_every_op = False  # fused or not, so that no result depends on what the compiler chooses to store
     shapes_only = False  # new parameters get a shape and no memory
     recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
     kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run

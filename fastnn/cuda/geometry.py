@@ -45,6 +45,8 @@ def geometry_of(loop: Loop, multiprocessors: int) -> Geometry:
     vector = next(each for each in (8, 4, 2, 1) if columns % each == 0) if is_wide else 1
     addressing, rows = Addressing(size, outer, columns, vector), size // outer // columns
     streams = [each for each in loop.loads if is_streamed(each, loop) and not each.is_bits]
+    if Level.ROW in loop.space.reduces and size > columns:  # so that a row's sum has one order, however few the rows
+        streams = [each for each in streams if each.at.distinct > columns]
     held = max(4, sum(max(1, vector * each.dtype.itemsize // 4) for each in streams))  # registers for a run of each
     if Level.ROW in loop.space.reduces:
         geometry = _along_rows(addressing, rows, held, bool(loop.reductions(Level.COLUMN)))

@@ -88,7 +88,7 @@ class Decoder:
     def cached_step(self) -> Array:
         """On the device alone: the logits after `ids`, whose keys and values join the cache."""
         assert self.cache
-        with self._computing(1):
+        with self._computing(1), using(rounds_every_op=True):  # what is fused may differ with the number of rows
             (logits,) = self._one_token(Tensor(self._fed))
         arrays.store(Destination(self.cache.positions.array, add=True), 1)
         return logits.array[: self.rows, 0]
