@@ -17,6 +17,7 @@ from fastnn.step.options import Compute
 from fastnn.trainer.checkpoint import find_checkpoint, read_checkpoint
 from fastnn.trainer.source import open_source
 from fastnn.zoo import ModelSettings
+from fastnn.zoo.architectures.vit import ViT
 from fastnn.zoo.head import head_parameters
 
 logger = logging.getLogger("fastnn")
@@ -85,6 +86,8 @@ class EarlierRun:
         weights = {name: values for name, values in stored.items() if name in own}
         if not weights:
             raise UserError(f"{self.folder} has no weight that this model has, by name: it is of another model", _KEY)
+        if isinstance(model, ViT) and "pos_embed" in weights:
+            weights["pos_embed"] = model.fitted_positions(weights["pos_embed"], self.checkpoint.info.input_shape[1:])
         head = set(head_parameters(model, info))
         rows = self._head_rows(info, preprocessor)
         for name in [name for name in weights if own[name] in head]:

@@ -16,7 +16,6 @@ from fastnn.core.backend import Backend, get_backend
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.text import tokenizers
-from fastnn.data.text.preprocessor import TextPreprocessor
 from fastnn.errors import UserError
 from fastnn.nn.objective import LossSettings
 from fastnn.step.options import Compute, Precision, choose_precision
@@ -188,7 +187,7 @@ def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
 def _published(source: str, for_embeddings: bool) -> Source:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
-    preprocessor = _published_preprocessor(source, settings, published.info, published.class_names)
+    info, preprocessor = _published_inputs(source, settings, published.info, published.class_names)
     config, ends = {"model": {"pretrained": source}}, published.end_of_text
     headless = for_embeddings and published.is_bare_backbone
 
@@ -197,29 +196,31 @@ def _published(source: str, for_embeddings: bool) -> Source:
         head = [(name, each) for name, each in model.named_parameters() if headless and name not in found]
         return found | {name: np.zeros(each.shape, np.float32) for name, each in head}
 
-    return Source(source, published.info, preprocessor, settings, config, ends, weights, has_head=not headless)
+    return Source(source, info, preprocessor, settings, config, ends, weights, has_head=not headless)
 
 
 def _adapter(source: str, base: str | None) -> Source:
     adapter = peft.open_adapter(source, base)
     has_tokenizer = (hub.resolve(source, tokenizers.FILES) / tokenizers.FILE).exists()
     settings, published = adapter.settings, adapter.base
-    preprocessor = _published_preprocessor(
+    info, preprocessor = _published_inputs(
         source if has_tokenizer else published.source, settings, adapter.info, adapter.class_names
     )
     ends = (*published.end_of_text, *(preprocessor.tokenizer.stop_ids if preprocessor.tokenizer else ()))
     config = {"model": {"pretrained": published.source}}
-    return Source(
-        source, adapter.info, preprocessor, settings, config, (*dict.fromkeys(ends),), lambda _: adapter.weights
-    )
+    return Source(source, info, preprocessor, settings, config, (*dict.fromkeys(ends),), lambda _: adapter.weights)
 
 
-def _published_preprocessor(
+def _published_inputs(
     source: str, settings: ModelSettings, info: DataInfo, class_names: list[str] | None
-) -> Preprocessor:
+) -> tuple[DataInfo, Preprocessor]:
+    """A classifier of texts learns from its tokenizer how they are padded and paired."""
     needs = model_needs(settings)
     folder = hub.resolve(source, tokenizers.FILES if needs.tokenizer else ["config.json"])
-    preprocessor = published_preprocessor(folder, needs, class_names)
-    if isinstance(preprocessor, TextPreprocessor):
-        preprocessor.keeps_start = info.task != "language_model"
-    return preprocessor
+    if needs.image or info.task == "language_model":
+        return info, published_preprocessor(folder, needs, class_names)
+    from fastnn.data.tables.published import PublishedTexts  # it imports Arrow
+
+    preprocessor = PublishedTexts.of(tokenizers.named(str(folder)), info, class_names)
+    texts = preprocessor.info()
+    return replace(info, pad_id=texts.pad_id, separator_id=texts.separator_id), preprocessor

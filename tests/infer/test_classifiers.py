@@ -11,6 +11,7 @@ from PIL import Image
 import fastnn
 from fastnn import infer
 from fastnn.cli import cli
+from fastnn.errors import UserError
 from tests.zoo.originals import END, save_original
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -55,6 +56,9 @@ def test_a_text_classifier(kind):
         tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, truncation=True, padding=True)
         logits = model(*(torch.tensor(tokens[key]) for key in ("input_ids", "attention_mask"))).logits
         assert_same_answers(source, TEXTS, model, logits)
+    table = ["data.type=csv", "data.path=posts.csv", "data.text=text", "data.target=label", "data.val_fraction=1"]
+    ours, exported = (CliRunner().invoke(cli, ["eval", each, *table, "--json"]).stdout for each in ("run", "out"))
+    assert json.loads(exported)["loss"] == pytest.approx(json.loads(ours)["loss"], abs=1e-5)
 
 
 def test_a_scorer_of_pairs():
@@ -67,8 +71,14 @@ def test_a_scorer_of_pairs():
     fine_tuned_and_exported(with_word_pieces("bert"), data)
     tokens = transformers.AutoTokenizer.from_pretrained("out")(firsts, seconds, padding=True, return_tensors="pt")
     expected = transformers.AutoModelForSequenceClassification.from_pretrained("out")(**tokens).logits[:, 0].tolist()
-    values = [each["value"] for each in infer.predict(infer.load("run", "cpu"), ["pairs.csv"])]
-    assert values == pytest.approx(expected, abs=1e-3)
+    for source, keys in [("run", None), ("out", {"text": "[a,b]"})]:
+        values = [each["value"] for each in infer.predict(infer.load(source, "cpu"), ["pairs.csv"], data=keys)]
+        assert values == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(UserError, match="text"):
+        list(infer.predict(infer.load("out", "cpu"), ["pairs.csv"]))
+    table = ["data.type=csv", "data.path=pairs.csv", "data.text=[a,b]", "data.target=score", "data.val_fraction=1"]
+    scored = json.loads(CliRunner().invoke(cli, ["eval", "out", *table, "--json"]).stdout)
+    assert scored["mae"] == pytest.approx(np.abs(np.array(expected) - 1.5 * np.arange(12)).mean(), abs=1e-3)
 
 
 @pytest.mark.parametrize(("kind", "size"), [("dinov2", 16), ("resnet", 28)])
@@ -85,6 +95,10 @@ def test_an_image_classifier(kind, size):
     )
     for source in ("run", "out"):
         assert_same_answers(source, photos, model, model(**pixels).logits, tolerance=2e-3)
+    larger = {"type": "image_folder", "path": "photos", "size": size + 8, "val_fraction": 0.4}
+    train = {"steps": 1, "batch_size": 2, "report": False}
+    fastnn.train({"model": {"pretrained": "run"}, "data": larger, "train": train, "device": "cpu"}, out="larger")
+    assert infer.load("larger", "cpu").info.input_shape == (3, size + 8, size + 8)
 
 
 def test_a_backbone_with_no_head_gives_embeddings_and_no_labels():

@@ -11,6 +11,7 @@ from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.data.tables import columns, texts
 from fastnn.data.tables.labelled import Labelled, read_labelled
 from fastnn.data.tables.preprocessor import TablePreprocessor
+from fastnn.data.tables.published import PublishedTexts
 from fastnn.data.tables.settings import CsvSettings
 from fastnn.data.tables.table import PATH
 from fastnn.data.text.preprocessor import chosen_context
@@ -24,6 +25,8 @@ def open_table(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prep
     known = stored.expected(fitted, TablePreprocessor)
     earlier = needs.earlier if isinstance(needs.earlier, TablePreprocessor) else None
     targets, dialect = (known.targets, known.dialect) if known else (None, None)
+    if isinstance(known, PublishedTexts):
+        known, dialect = known.with_columns(settings.text_columns), None
     found = read_labelled(settings, seed, targets, dialect, settings.categorical, earlier.targets if earlier else None)
     train = found.parts["train"]
     if known is None and earlier is not None:

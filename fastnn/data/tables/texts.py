@@ -70,7 +70,9 @@ def fitted(table: Table, train: np.ndarray, settings: CsvSettings, needs: ModelN
     tokenizer = _tokenizer([text for each in seen for text in each], settings, needs)
     pad_id = next(each for each in (tokenizer.pad_id, tokenizer.end_of_text, tokenizer.size) if each is not None)
     context = chosen_context(settings.context, needs, default=512)
-    separator_id = _separator(tokenizer, pad_id, bool(needs.tokenizer or needs.earlier)) if len(columns) > 1 else None
+    separator_id = (
+        pair_separator(tokenizer, pad_id, bool(needs.tokenizer or needs.earlier)) if len(columns) > 1 else None
+    )
     text = TextInput(columns, tokenizer, context, context, pad_id, separator_id)
     ids = text.ids(texts)
     if not settings.context:
@@ -91,7 +93,7 @@ def _tokenizer(texts: Sequence[str], settings: CsvSettings, needs: ModelNeeds) -
     return tokenizers.SubwordTokenizer.trained(texts, settings.vocab_size) if name == "bpe" else tokenizers.named(name)
 
 
-def _separator(tokenizer: tokenizers.Tokenizer, pad_id: int, is_pretrained: bool) -> int | None:
+def pair_separator(tokenizer: tokenizers.Tokenizer, pad_id: int, is_pretrained: bool) -> int | None:
     """The token that ends a pair's first text, where the tokenizer gives the second another type.
 
     A tokenizer that puts nothing between the two gets one more id for it, unless the model has its vocabulary already.

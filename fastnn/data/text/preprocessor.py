@@ -25,7 +25,6 @@ class TextPreprocessor(Preprocessor):
     context: int | None = None
     class_names: Sequence[str] | None = None
     chat_date: str | None = None  # for a run on conversations: its first day, which some templates write into each
-    keeps_start: bool = False  # of a long text, as a published classifier does; a language model keeps the end
 
     @classmethod
     def load(cls, folder: Path, values: dict[str, Any]) -> TextPreprocessor:
@@ -42,15 +41,14 @@ class TextPreprocessor(Preprocessor):
         return stored.files("text", **values) | self.tokenizer.files()
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
-        """One text, or file of text, at a time, since nothing pads them."""
+        """One text, or file of text, at a time, since nothing pads them. A long one keeps its end."""
         for text in inputs:
             ids = self.tokenizer.encode_array(read_text(Path(text)) if os.path.isfile(text) else text)
             if not len(ids):
                 raise UserError("an empty text has no tokens to go on")
             before, after = self.tokenizer.frame
             room = max(1, self.context - len(before) - len(after)) if self.context else len(ids)
-            kept = ids[:room] if self.keeps_start else ids[-room:]
-            yield [text], np.array([[*before, *kept, *after]], np.int64)
+            yield [text], np.array([[*before, *ids[-room:], *after]], np.int64)
 
 
 def chosen_context(configured: int | None, needs: ModelNeeds, default: int = DEFAULT_CONTEXT) -> int:
