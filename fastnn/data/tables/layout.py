@@ -4,7 +4,7 @@ import logging
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from fastnn.errors import Key, UserError
 
 logger = logging.getLogger("fastnn")
 _HEADER_WITHIN = 200  # rows
+_FULL_TITLES = 3  # more full rows than this above a header look like a table's own
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal|average:|mean:):?", re.IGNORECASE)
 
 
@@ -60,10 +62,12 @@ def find_header(
             continue
         width = statistics.median_low(len(row.cells) for row in rows[-max(1, len(rows) // 2) :])
         guesses.append(next(row.cells for row in rows if len(row.cells) >= width))
-        for row in rows:
+        for row, above in zip(rows, accumulate((row.filled >= width for row in rows), initial=0), strict=False):
+            if above > _FULL_TITLES and any(map(_NUMBER.fullmatch, row.cells)):
+                continue  # a row of values, even if one of them spells a wanted name
             if hits := len(wanted & set(map(spelling, row.cells))):
                 fit = hits, row.filled >= min(width, 2), len(row.cells) >= width
-                found.append((fit, reading, row))
+                found.append((fit, reading, row, above))
                 if fit == (len(wanted), True, True):
                     break
     if not guesses:
@@ -71,9 +75,13 @@ def find_header(
     if not found:
         problem = no_column(path, names[0], [plain(cell)[:40] for cell in max(guesses, key=len)])
         raise UserError(f"{problem}\nIf those are values, put a row of column names above them", key)
-    best, reading, header = max(found, key=lambda each: (each[0], -each[2].line, len(each[2].cells)))
+    best, reading, header, above = max(found, key=lambda each: (each[0], -each[2].line, len(each[2].cells)))
     check_width(path, len(header.cells))
-    return reading, header, [other for fit, other, _ in found if fit == best and other != reading]
+    if above > _FULL_TITLES:
+        logger.warning(
+            "%s: row %d is taken as the header, so %d full rows above it are left out.", path, header.line, above
+        )
+    return reading, header, [other for fit, other, *_ in found if fit == best and other != reading]
 
 
 def table_of(path: Path, header: Row, grid: Grid, unit: str) -> Table:
