@@ -6,10 +6,9 @@ from pathlib import Path
 
 from fastnn import nn
 from fastnn.config import own_code
-from fastnn.core.modes import modes
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import DataInfo
-from fastnn.errors import HostReadError, UserError
+from fastnn.errors import UserError
 from fastnn.nn.functional.loss import widened
 from fastnn.tasks.base import Batch, Losses, Task
 from fastnn.tasks.settings import TaskSettings
@@ -38,19 +37,7 @@ class _Caller(nn.Module):
         self.task, self.model = task, model
 
     def forward(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        if modes.recorder is None:
-            return self.task.loss(self.model, dict(batch))
-        attributes = vars(self.task)
-        before = dict(attributes)
-        try:
-            result = self.task.loss(self.model, dict(batch))
-            assigned = [name for name, value in attributes.items() if value is not before.get(name)]
-        finally:
-            attributes.clear()
-            attributes.update(before)
-        if assigned:
-            raise HostReadError(f"it assigns to {type(self.task).__name__}.{assigned[0]}: keep a tensor, and use copy_")
-        return result
+        return self.task.loss(self.model, dict(batch))
 
 
 class OwnCriterion:

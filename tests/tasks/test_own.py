@@ -262,3 +262,16 @@ def test_an_image_as_the_target_is_judged_without_being_kept(tmp_path):
     assert (result.metrics["mae"], result.metrics["rmse"] ** 2) == pytest.approx(
         (abs(misses).mean(), (misses**2).mean()), rel=1e-5
     )
+
+
+def test_a_running_value_that_a_task_keeps_in_a_dict_is_as_in_eager_code(tmp_path):
+    class Running(fastnn.Task):
+        def __init__(self):
+            self.kept = {"total": fastnn.zeros(())}
+
+        def loss(self, model, batch):
+            self.kept["total"] = self.kept["total"] + float(model.training) + 0 * batch["input"].sum()
+            return {"loss": errors(model, batch), "total": self.kept["total"]}
+
+    with_objects(tmp_path / "run", Running())
+    assert [row["total"] for row in support.rows(tmp_path / "run", "train")] == [1, 2, 3, 4, 5, 6]
