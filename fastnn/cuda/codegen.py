@@ -197,7 +197,7 @@ class KernelWriter(ValueWriter):
                 self.geometry.whole_rows
                 and self.geometry.resident
                 and self.is_vector(access)
-                and os.environ.get("PF", "1") == "1"
+                and os.environ.get("PF", "0") == "1"
             ):
                 # Few warps fit beside the columns' sums, too few to keep memory busy while they compute.
                 address = f"a{access.array} + Offset({self.at.text(access.at)})"

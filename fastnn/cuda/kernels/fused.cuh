@@ -52,7 +52,7 @@ template <typename Index, i64 COLUMNS, int V, int LANES, int DOWN, int ITEMS, bo
         }
     }
 
-    Index next(Index row) const { return row + Index(parts) * DOWN; }
+    Index next(Index row) const { return row + Index(parts) * DOWN < rows ? row + Index(parts) * DOWN : row; }
 
     // Combine along the row, in a fixed order. Every thread of the block must call it, and gets the result.
     template <typename How, typename R> static R across(R value) {

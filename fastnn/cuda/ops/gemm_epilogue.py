@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 
 from fastnn.compiler import epilogues
 from fastnn.compiler.fuse import Level
@@ -21,7 +20,7 @@ from fastnn.cuda.tensor_map import SPARE_BYTES, tensor_map
 _SIDE = 128  # of a tile
 _SHARED_BYTES = 7 * 2 * _SIDE * 128 + SPARE_BYTES  # five stages and two tiles
 _HELD_REGISTERS = 56  # for the epilogue's other inputs
-_LONGEST_INNER = int(os.environ.get("EPI_K", 1024))
+_LONGEST_INNER = 1024
 _LEAST_FILL = 0.85  # of the tiles of the last wave's blocks, and of the others
 
 
@@ -82,7 +81,7 @@ def _kernel(
         columns=columns,
         blocks=cluster,
         cluster=f"__cluster_dims__({cluster})" * (cluster > 1),
-        batch=int(os.environ.get("EPI_BATCH", 4)) if 4 * held <= _HELD_REGISTERS else 2,
+        batch=4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),
     )
     work = 2 * loop.space.size * inner
@@ -94,7 +93,7 @@ def gemm_into_loop(
     a: DeviceArray, b: DeviceArray, bias: DeviceArray | None, loop: Loop, arguments: LoopArguments, place: int
 ) -> None:
     backend, b_by_rows = a.backend, b.element_strides[1] == 1
-    cluster = int(os.environ.get("EPI_CLUSTER", 2)) if backend.runtime.launches_cooperatively else 1
+    cluster = 2 if backend.runtime.launches_cooperatively else 1
     problem, geometry = _kernel(loop, place, a.dtype, b.shape[1], a.shape[1], b_by_rows, cluster)
     bias = None if bias is None else aligned(bias)
     run = fused.LoopRun(loop, arguments, fused.finishers_of(loop, geometry, always=True))
