@@ -92,18 +92,24 @@ def render_batch(
     """
     ids = ids[noise.key[1] % len(ids)]
     draws = noise.to_numpy()[(first_sample + np.arange(len(ids))) % noise.shape[0]].T
-    pixels = (_resample if how.resamples else _crop)(images, ids, draws, how).astype(np.float32, copy=False)
+    pixels = render_pixels(images, ids, draws, affine, how)
     if targets is not None:
         targets = _moved_masks(targets, ids, draws, how) if targets.ndim == 3 else targets[ids]
-    if how.recolours:
-        pixels = _recolour(pixels, draws, how)
-    rows = pixels.reshape(-1, how.size[1] * images.shape[3])  # long rows: NumPy is slow on an inner axis of 3
-    rows *= np.tile(affine[0], how.size[1])
-    rows += np.tile(affine[1], how.size[1])
-    pixels = rows.reshape(pixels.shape)
     if how.erase:
         pixels[_erased(draws, how)] = 0
     return _mix(pixels, targets, draws[:, :-1], quantiles, how) if how.mixes else (pixels, targets)
+
+
+@Kernel
+def render_pixels(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, affine: np.ndarray, how: Rendering) -> Array:
+    """The part of `render_batch` on the CPU that passes over every pixel: crop, recolour and normalise."""
+    pixels = (_resample if how.resamples else _crop)(images, ids, draws, how).astype(np.float32, copy=False)
+    if how.recolours:
+        pixels = np.clip(recolour(pixels, draws, how), 0, 255)
+    rows = pixels.reshape(-1, how.size[1] * images.shape[3])  # long rows: NumPy is slow on an inner axis of 3
+    rows *= np.tile(affine[0], how.size[1])
+    rows += np.tile(affine[1], how.size[1])
+    return rows.reshape(pixels.shape)
 
 
 def _between(bounds: tuple[float, float], draw: np.ndarray) -> np.ndarray:
@@ -157,7 +163,7 @@ def _crop(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering
     return _blank_outside(_lookup(images, ids, top + rows, left + columns), rows_inside, columns_inside)
 
 
-def _sources(stored: tuple[int, ...], draws: np.ndarray, how: Rendering) -> list[tuple[np.ndarray, np.ndarray]]:
+def sources_of(stored: tuple[int, ...], draws: np.ndarray, how: Rendering) -> list[tuple[np.ndarray, np.ndarray]]:
     """As `_places`, but in the stored image, and between its pixels. Pixel centres are at halves."""
     box = [np.full(draws.shape[1], value, np.float32) for value in how.box]
     if how.resized_crop:
@@ -172,14 +178,14 @@ def _sources(stored: tuple[int, ...], draws: np.ndarray, how: Rendering) -> list
 
 
 def _moved_masks(masks: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
-    (rows, rows_inside), (columns, columns_inside) = _sources(masks.shape[1:], draws, how)
+    (rows, rows_inside), (columns, columns_inside) = sources_of(masks.shape[1:], draws, how)
     nearest = _lookup(masks[..., None], ids, (rows + 0.5).astype(np.int64), (columns + 0.5).astype(np.int64))
     return _blank_outside(nearest[..., 0].astype(np.int64), rows_inside, columns_inside, IGNORED)
 
 
 def _resample(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
     """Bilinear."""
-    places, taps = _sources(images.shape[1:3], draws, how), []
+    places, taps = sources_of(images.shape[1:3], draws, how), []
     for (exact, _), limit in zip(places, images.shape[1:3], strict=True):
         low = exact.astype(np.int64)
         taps.append((low, np.minimum(low + 1, limit - 1), exact - np.floor(exact)))
@@ -191,7 +197,7 @@ def _resample(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, how: Rende
     return _blank_outside(lines[0] + (lines[1] - lines[0]) * down[:, :, None, None], places[0][1], places[1][1])
 
 
-def _recolour(pixels: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
+def recolour(pixels: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarray:
     spread = (1 - how.color_jitter, 1 + how.color_jitter)
     brightness, contrast, saturation = _between(spread, draws[Draw.BRIGHTNESS : Draw.HUE, :, None, None, None])
     if pixels.shape[-1] == 3:
@@ -203,7 +209,7 @@ def _recolour(pixels: np.ndarray, draws: np.ndarray, how: Rendering) -> np.ndarr
             chroma = chroma * np.cos(angle) + across * np.sin(angle)
             chroma -= (chroma @ LUMA)[..., None]
         pixels = luma + chroma * saturation
-    return np.clip((how.grey + (pixels - how.grey) * contrast) * brightness, 0, 255)
+    return (how.grey + (pixels - how.grey) * contrast) * brightness
 
 
 def _boxes(size: tuple[int, int], sides: tuple[np.ndarray, ...], corners: np.ndarray) -> np.ndarray:

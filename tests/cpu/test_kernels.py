@@ -1,4 +1,4 @@
-"""The primitives, GEMM and the update, each against its NumPy form."""
+"""The primitives, GEMM, the update and augmentation, each against its NumPy form."""
 
 import itertools
 
@@ -13,6 +13,7 @@ from fastnn.core.arrays import Destination
 from fastnn.core.backend import get_backend
 from fastnn.core.expression import PRIMITIVES, Expr, argument, from_expr
 from fastnn.cpu import own_threads
+from fastnn.ops.augment import Draw, Rendering, render_pixels
 from tests.ops.reference import normal
 
 BINARY = ["less", "less_equal", "equal", "not_equal", "logical_and", "logical_or", "floor_divide", "remainder"]
@@ -81,3 +82,22 @@ def test_an_optimizers_update(name):
     right = trained()
     with own_threads():
         np.testing.assert_allclose(trained(), right, 0, 2e-6)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(np.uint8, 3), (np.float32, 1)])
+@pytest.mark.parametrize(
+    "how",
+    [
+        Rendering((9, 8), (1, 2, 9, 8)),
+        Rendering((9, 8), (1, 2, 9, 8), crop_padding=3, flip=True, vertical_flip=True),
+        Rendering((9, 8), (0, 0, 9, 8), crop_padding=2, padding_mode="reflect", color_jitter=0.4, hue=0.2),
+        Rendering((7, 15), (0, 0, 12, 11), crop_padding=1, resized_crop=(0.2, 1), flip=True),
+    ],
+)
+def test_augmentation(how, dtype, channels):
+    generator = np.random.default_rng(0)
+    images, ids = generator.integers(256, size=(5, 12, 11, channels)).astype(dtype), generator.integers(5, size=16)
+    draws, affine = generator.random((len(Draw), 16), np.float32), generator.random((2, channels), np.float32)
+    right = render_pixels(images, ids, draws, affine, how)
+    with own_threads():
+        np.testing.assert_allclose(render_pixels(images, ids, draws, affine, how), right, 0, 1e-4)
