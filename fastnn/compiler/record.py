@@ -235,7 +235,9 @@ class KernelRecorder:
     def _opaque(self, kernel: Kernel[..., Any], arguments: dict[str, Any]) -> Any:
         written = tuple(name for name, value in arguments.items() if _is_written(kernel, name, value))
         with using(kernel_recorder=None):
-            result, fresh = probe(self.backend, kernel, arguments, written, self.empty)
+            result, fresh = (
+                (None, {}) if kernel.only_writes else probe(self.backend, kernel, arguments, written, self.empty)
+            )
         if written or fresh:
             self._record_call(kernel, arguments, written, fresh)
         return result

@@ -157,6 +157,7 @@ class Kernel(Generic[P, R]):
     """
 
     in_place: tuple[str, ...] = ()
+    only_writes = False  # it returns nothing, so a recording need not probe it
     any_strides = False  # it is as fast with gaps between the rows of `out`
 
     def __init__(self, numpy_form: Callable[P, R]) -> None:

@@ -1,4 +1,4 @@
-"""The NumPy backend."""
+"""The CPU's backend: NumPy and, for compiled work, `fastnn.cpu`."""
 
 import ctypes
 import functools
@@ -40,7 +40,9 @@ class CpuBackend(Backend):
                 library.set_num_threads(min(cores, library.num_threads))
 
     def describe(self) -> dict[str, str]:
-        return {"name": platform.processor() or platform.machine(), "numpy": np.__version__}
+        from llvmlite import __version__ as llvmlite  # LLVM itself is not loaded
+
+        return {"name": platform.processor() or platform.machine(), "numpy": np.__version__, "llvmlite": llvmlite}
 
     def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize

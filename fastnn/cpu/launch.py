@@ -89,7 +89,7 @@ def jobs_of(kernel: Kernel[..., object]) -> Callable[[Form], Form]:
             else:
                 run(jobs)
 
-        JOBS[kernel] = form
+        JOBS[kernel], kernel.only_writes = form, True
         kernel.llvm(run_now)
         return form
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -22,6 +23,8 @@ Input: TypeAlias = "str | os.PathLike[str] | Sample"
 Cell = str | float
 _SINGULAR = {"probabilities": "probability", "values": "value", "shares": "share"}
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")  # to a spreadsheet; a signed number is not one
+
+_WORTH_COMPILING = 8  # inputs in a last batch: on a CPU, NumPy is done with fewer before their kernels are built
 
 
 def predict(
@@ -49,10 +52,11 @@ def predict(
     preprocessor = trained.preprocessor.reading_with(**data) if data else trained.preprocessor
     if skip_unreadable and not isinstance(preprocessor, ImagePreprocessor):
         raise UserError("--skip-unreadable is for images, and this model takes none: leave it out")
-    forward = task.predictor(trained.model, trained.backend.device, trained.compute)
+    device, computes = trained.backend.device, (trained.compute, replace(trained.compute, fusion=False))
+    compiled, plain = (task.predictor(trained.model, device, compute) for compute in computes)
     for names, sources, batch in _batches(preprocessor, _listed(inputs, trained.info), batch_size, skip_unreadable):
         fields = batch if isinstance(batch, Mapping) else {"input": batch}
-        outputs = forward(fields)
+        outputs = (plain if device == "cpu" and len(names) < min(batch_size, _WORTH_COMPILING) else compiled)(fields)
         if len(outputs) != len(names):
             raise RunError(f"the model gives {len(outputs)} outputs for {len(names)} inputs")
         if not (finite := np.isfinite(outputs).reshape(len(names), -1).all(1)).all():

@@ -33,12 +33,14 @@ def symbolic_input(info: DataInfo, samples: int = SAMPLES, device: str = "cpu") 
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each module is as it was."""
     before = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(training for _, training in before):
+        model.eval()
     try:
         yield
     finally:
         for module, training in before:
-            module.training = training
+            if module.training != training:
+                module.training = training
 
 
 def as_held(model: nn.Module) -> AbstractContextManager[None]:
