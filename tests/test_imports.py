@@ -24,7 +24,14 @@ def test_imports_run_one_way():
 
 
 def test_help_imports_no_array_library(tmp_path):
-    assert not imported_by("--help", folder=tmp_path) & {"numpy", "pydantic", "yaml", "tabulate"}
+    assert not imported_by("--help", folder=tmp_path) & {
+        "numpy",
+        "pydantic",
+        "yaml",
+        "tabulate",
+        "llvmlite",
+        "fastnn.compiler",
+    }
 
 
 def test_a_tensor_works_before_anything_else_is_imported():

@@ -42,8 +42,10 @@ def _kernel(dtype: DType, channels: int, resamples: bool, recolours: bool) -> Na
             before, after, across = taps(x := columns[code.task * width + column], stored_width)
             pixel = [stored(above, before, channel) for channel in range(channels)]
             for channel in range(channels * resamples):
-                lines = (_between(*(stored(a, b, channel) for b in (before, after)), across) for a in (above, below))
-                pixel[channel] = _between(*lines, down)
+                upper, lower = (
+                    _between(stored(at, before, channel), stored(at, after, channel), across) for at in (above, below)
+                )
+                pixel[channel] = _between(upper, lower, down)
             pixel = [((y < 0) | (x < 0)).where(0, each) for each in pixel]
             for channel, value in enumerate(pixel):
                 if recolours:
@@ -72,7 +74,7 @@ def render_pixels(
     sources = augment.sources_of(images.shape[1:3], draws, how)
     places = [np.where(inside, exact, -1).astype(np.float32, order="C") for exact, inside in sources]
     out = np.empty((len(ids), *how.size, channels), np.float32)
-    tables = ids.astype(np.int64), *places, _colour_maps(draws, channels, how), affine.astype(np.float32, "C")
+    tables = [ids.astype(np.int64), *places, _colour_maps(draws, channels, how), affine.astype(np.float32, "C")]
     kernel = _kernel(images.dtype, channels, how.resamples, how.recolours)
     run([Job(kernel, len(ids), [images, *tables, out, *images.shape[1:3], *how.size])])
     return out

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fastnn.compiler.memory import address_of
-from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.backend import Array, Kernel, P, R, Shape
 from fastnn.core.dtypes import DType
 from fastnn.core.random import Noise
 from fastnn.core.strided import StridedArray
@@ -78,19 +78,19 @@ def relaid(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     return array.with_layout(shape, strides) if isinstance(array, StridedArray) else as_strided(array, shape, strides)
 
 
-def jobs_of(kernel: Kernel[..., object]) -> Callable[[Form], Form]:
+def jobs_of(kernel: Kernel[P, R]) -> Callable[[Form], Form]:
     """Decorator for a kernel's compiled form. It takes `empty`, for scratch arrays, and then the kernel's arguments,
     of which it may read only the layouts. It returns the jobs, or None to leave the case to NumPy."""
 
     def register(form: Form) -> Form:
-        def run_now(*arguments: object, **named: object) -> None:
+        def run_now(*arguments: P.args, **named: P.kwargs) -> None:
             if (jobs := form(np.empty, *arguments, **named)) is None:
                 kernel.forms["cpu"](*arguments, **named)
             else:
                 run(jobs)
 
         JOBS[kernel], kernel.only_writes = form, True
-        kernel.llvm(run_now)
+        kernel.llvm(cast(Callable[P, R], run_now))
         return form
 
     return register

@@ -61,7 +61,7 @@ class _Phase(NamedTuple):
     """Along one axis: the pixels a stride apart, which all meet the same taps."""
 
     pixels: slice
-    count: int
+    length: int
     taps: range
     first: int  # the output that has the first pixel under the first tap
     back: int  # outputs from one tap to the next
@@ -85,12 +85,12 @@ def _backward_patches(g: Array, window: Window, result: Array) -> Iterator[tuple
     if phases != every:
         arrays.assign(result, 0)
     before = [max([0, *((len(each.taps) - 1) * each.back - each.first for each in own)]) for own in phases]
-    after = [max([0, *(x.first + x.count - g.shape[1 + axis] for x in own)]) for axis, own in enumerate(phases)]
+    after = [max([0, *(x.first + x.length - g.shape[1 + axis] for x in own)]) for axis, own in enumerate(phases)]
     framed = _framed(g, before, after)
     for down, across in itertools.product(*phases):
         corner = framed[:, before[0] + down.first :, before[1] + across.first :]
         taps = (len(down.taps), len(across.taps))
-        patches = _sliding(corner, (down.count, across.count), taps, (1, 1), (-down.back, -across.back))
+        patches = _sliding(corner, (down.length, across.length), taps, (1, 1), (-down.back, -across.back))
         met = tuple(slice(each.taps.start, None, each.taps.step) for each in (down, across))
         yield patches, met, result[:, down.pixels, across.pixels]
 
