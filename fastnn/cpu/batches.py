@@ -12,6 +12,7 @@ import numpy as np
 
 from fastnn.compiler.graph import Buffer, Memory
 from fastnn.compiler.memory import address_of
+from fastnn.compiler.plan import is_external
 from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, run_loop
 from fastnn.core import arrays, random
 from fastnn.core.backend import Backend, Shape
@@ -129,7 +130,7 @@ class Batch(Step):
 def batched(steps: Sequence[Step], backend: Backend) -> Iterator[Step]:
     members: list[_Native] = []
     for step in steps:  # the last is a pause
-        is_small = all(each.nbytes <= _LARGEST_SHARED for each in step.allocates)
+        is_small = all(each.nbytes <= _LARGEST_SHARED for each in step.buffers if not is_external(each))
         if is_small and (native := _as_jobs(step, backend)):
             members.append(native)
             continue

@@ -128,7 +128,8 @@ class Net(nn.Linear):
 
     def forward(self, x):
         y = super().forward(x)
-        return y.unsqueeze(-1).expand(-1, -1, {width}).exp().mean(-1)
+        wide = y.unsqueeze(-1).expand(-1, -1, {width}).exp()
+        return (wide @ wide.transpose(1, 2)).mean(-1)  # a GEMM's operand cannot be fused away
 """
 
 
