@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from fastnn import nn
@@ -84,14 +85,15 @@ def describe_layers(model: nn.Module, info: DataInfo, call: Callable[[], object]
 def _output_shapes(
     model: nn.Module, parts: list[nn.Module], info: DataInfo, call: Callable[[], object] | None
 ) -> dict[int, Shape]:
-    shapes: dict[int, Shape] = {}
+    # A dry run undoes what it changes in any dict or list that the model can reach, but it leaves a queue alone.
+    seen: SimpleQueue[tuple[int, Shape]] = SimpleQueue()
 
     def watch(part: nn.Module, forward: Any) -> None:
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = forward(*args, **kwargs)
             first = result[0] if isinstance(result, tuple) else result
             if isinstance(first, Tensor):
-                shapes[id(part)] = first.shape[1:]
+                seen.put((id(part), first.shape[1:]))
             return result
 
         part.forward = watched
@@ -109,4 +111,4 @@ def _output_shapes(
             del part.forward
             if forward is not None:
                 part.forward = forward
-    return shapes
+    return dict(seen.get() for _ in range(seen.qsize()))
