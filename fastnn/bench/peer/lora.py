@@ -18,6 +18,11 @@ class AdaptedModel(nn.Module):
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
         with torch.device("cpu"):
             base = transformers.AutoModelForCausalLM.from_pretrained(model["folder"], dtype=dtype)
+            if not getattr(base.config, "sliding_window", None):
+                # Compiled, transformers builds a dense mask, which rules out flash attention.
+                # It builds none for a name that it does not know.
+                transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
+                base.set_attn_implementation("causal")
             adapters = peft.LoraConfig(**model["lora"])
             self.inner = peft.get_peft_model(base, adapters, autocast_adapter_dtype=precision == "fp16").train()
 
