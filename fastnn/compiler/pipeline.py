@@ -16,6 +16,7 @@ from fastnn.compiler.lend import lend
 from fastnn.compiler.partition import partition
 from fastnn.compiler.pieces import store_pieces
 from fastnn.compiler.plan import plan
+from fastnn.compiler.quantization import fuse_quantization
 from fastnn.compiler.recompute import recompute as with_recomputation
 from fastnn.compiler.record import KernelRecorder
 from fastnn.compiler.rematerialize import keep_bits, rematerialize
@@ -40,7 +41,7 @@ def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) ->
     if graph.backend.packs_bits:
         keep_bits(graph, groups, choices)
     steps = steps_of(groups, choices, c_expressions=graph.backend.device != "cpu")
-    steps = fuse_epilogues(steps, graph.backend)
+    steps = fuse_epilogues(fuse_quantization(steps, graph.backend), graph.backend)
     if recompute:
         steps = with_recomputation(steps, choices.bits)
     plan(steps, choices.bits)

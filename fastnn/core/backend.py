@@ -62,6 +62,10 @@ class Backend(ABC):
     packs_bits = True  # its loops can store booleans eight to a byte
     array_type: type[StridedArray] = StridedArray  # of the stand-ins for its arrays in a recording
 
+    @property
+    def has_fp8(self) -> bool:
+        return False
+
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """The device's `name`, and the versions of the libraries that drive it."""

@@ -9,6 +9,8 @@ import numpy.typing as npt
 DType = np.dtype[Any]
 DTypeLike: TypeAlias = npt.DTypeLike | None
 
+float8_e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)  # these two are for GEMMs only: no tensor has them
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)

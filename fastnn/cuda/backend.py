@@ -75,6 +75,10 @@ class CudaBackend(Backend):
         self._fault[...] = 0
         self.fault_address = self._fault.ctypes.data
 
+    @property
+    def has_fp8(self) -> bool:
+        return min(self.runtime.capability, self.runtime.generation.capability) >= 89
+
     def describe(self) -> dict[str, str]:
         return {"name": self.runtime.name, **self.runtime.versions()}
 

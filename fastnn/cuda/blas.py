@@ -16,6 +16,7 @@ from fastnn.errors import RunError
 _WORKSPACE_BYTES = 32 << 20
 # From library_types.h and cublas_api.h.
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_FP8_TYPES = {dtypes.float8_e4m3: 28, dtypes.float8_e5m2: 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 
 
@@ -53,6 +54,8 @@ class GemmArguments(NamedTuple):
     out: int
     scale: float = 1.0
     bias: int = 0
+    a_scale: int = 0  # the address of a float32, for an FP8 matrix
+    b_scale: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class GemmProblem(Launchable):
     add: bool = False
     has_bias: bool = False
     tf32: bool = False
+    fast_sums: bool = False  # FP8 tensor cores keep the sums to the end, in fewer bits than float32 has
 
     @property
     def label(self) -> str:
@@ -82,13 +86,19 @@ class GemmProblem(Launchable):
         double = self.a.dtype == dtypes.float64
         compute = _COMPUTE_64F if double else _COMPUTE_32F_FAST_TF32 if self.tf32 else _COMPUTE_32F
         number = ctypes.c_double if double else ctypes.c_float
-        operation = lt.matmul_desc_create(compute, _DATA_TYPES[dtypes.accumulator(self.a.dtype)])
+        operation = lt.matmul_desc_create(compute, _DATA_TYPES[dtypes.accumulator(self.out.dtype)])
         configure = _setter(lt.matmul_desc_set_attribute, operation)
         configure(attribute.TRANSA, ctypes.c_int32(self.b.column_major))
         configure(attribute.TRANSB, ctypes.c_int32(self.a.column_major))
+        pointers = {}  # by their fields in the arguments
         if self.has_bias:
             configure(attribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue.BIAS))
-            configure(attribute.BIAS_POINTER, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
+            pointers["bias"] = attribute.BIAS_POINTER
+        if self.a.dtype in _FP8_TYPES:
+            configure(attribute.FAST_ACCUM, ctypes.c_int8(self.fast_sums))
+            pointers |= {"b_scale": attribute.A_SCALE_POINTER, "a_scale": attribute.B_SCALE_POINTER}
+        for pointer in pointers.values():
+            configure(pointer, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
         b, a, out = (self._layout(matrix) for matrix in (self.b, self.a, self.out))
         result, found = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         preference = self._preference()
@@ -101,8 +111,8 @@ class GemmProblem(Launchable):
         size = int(result["workspace_size"][0])
 
         def run(given: GemmArguments, workspace: int, stream: Any) -> None:
-            if self.has_bias:
-                configure(attribute.BIAS_POINTER, ctypes.c_void_p(given.bias))
+            for name, pointer in pointers.items():
+                configure(pointer, ctypes.c_void_p(getattr(given, name)))
             alpha, beta = number(given.scale), number(self.add)
             lt.matmul(
                 *(handle, operation, ctypes.addressof(alpha), given.b, b, given.a, a, ctypes.addressof(beta)),
@@ -114,7 +124,7 @@ class GemmProblem(Launchable):
     def _layout(self, matrix: Matrix) -> int:
         lt = _library()
         shape = (matrix.rows, matrix.columns) if matrix.column_major else (matrix.columns, matrix.rows)
-        layout = lt.matrix_layout_create(_DATA_TYPES[matrix.dtype], *shape, matrix.stride)
+        layout = lt.matrix_layout_create((_DATA_TYPES | _FP8_TYPES)[matrix.dtype], *shape, matrix.stride)
         if self.batch > 1:
             configure = _setter(lt.matrix_layout_set_attribute, layout)
             configure(lt.MatrixLayoutAttribute.BATCH_COUNT, ctypes.c_int32(self.batch))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from fastnn.compiler import memory
@@ -61,13 +61,15 @@ class JoinedLinear(FusedOp):
     def forward(self, ctx: Context, x: Array, *layers: Array) -> tuple[Array, ...]:
         rows, spans = as_matrix(x), _spans([len(weight) for weight in layers[::2]])
         weight, present = _stacked(layers[::2], spans, layers[0]), [each for each in layers[1::2] if each is not None]
-        ctx.save(rows if any(ctx.needs[1::2]) else None, weight, spans)
-        result = gemm(rows, weight.T, _stacked(layers[1::2], spans, present[0]) if present else None)
+        bias = _stacked(layers[1::2], spans, present[0]) if present else None
+        result, *kept = self.project(ctx, rows, weight, bias)
+        ctx.save(*kept, spans)
         return tuple(result.reshape((*x.shape[:-1], len(weight)))[..., span] for span in spans)
 
     def backward(self, ctx: Context, *gradients: Array) -> Array:
         rows, weight, spans = ctx.saved
-        whole = arrays.empty(weight, (*ctx.inputs[0].shape[:-1], len(weight)))
+        like = next(gradient for gradient in gradients if gradient is not None)
+        whole = arrays.empty(like, (*ctx.inputs[0].shape[:-1], spans[-1].stop))
         for gradient, span in zip(gradients, spans, strict=True):
             arrays.assign(whole[..., span], 0 if gradient is None else gradient)
         g = as_matrix(whole)
@@ -76,18 +78,35 @@ class JoinedLinear(FusedOp):
             sums = arrays.reduce(g, "sum", (0,))
             for layer in biased:
                 ctx.sum_into(2 + 2 * layer, sums[:, spans[layer]])
-        self._weight_gradients(ctx, g, rows, {layer: spans[layer] for layer in used if ctx.needs[1 + 2 * layer]})
-        return gemm(g, weight).reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
+        learning = {layer: spans[layer] for layer in used if ctx.needs[1 + 2 * layer]}
+        result = self.project_back(ctx, g, rows, weight, learning)
+        return result.reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
 
-    def _weight_gradients(self, ctx: Context, g: Array, rows: Array, spans: dict[int, slice]) -> None:
+    def project(self, ctx: Context, rows: Array, weight: Array, bias: Array) -> tuple[Array, object, object]:
+        """The result, and what `project_back` needs of the rows and of the weight."""
+        return gemm(rows, weight.T, bias), rows if any(ctx.needs[1::2]) else None, weight
+
+    def project_back(self, ctx: Context, g: Array, x: Array, weight: Array, learning: dict[int, slice]) -> Array:
+        """Write the gradients of the weights that are `learning`, and return that of the rows."""
+        with self.weight_gradients(ctx, learning, g, x) as outs:
+            for span, out in outs:
+                gemm(g[:, span].T, x, out=out)
+        return gemm(g, weight) if ctx.needs[0] else None
+
+    @staticmethod
+    @contextmanager
+    def weight_gradients(
+        ctx: Context, spans: dict[int, slice], *reads: Array
+    ) -> Iterator[list[tuple[slice, Destination]]]:
+        """Where the gradient for each span of outputs goes. Those that lie side by side are given as one."""
         with ExitStack() as stack:
-            outs = [stack.enter_context(ctx.gradient_of(1 + 2 * layer, g, rows)) for layer in spans]
-            whole = side_by_side([out.array for out in outs]) if len({out.add for out in outs}) == 1 else None
-            if whole is not None and len(whole) == g.shape[1]:
-                gemm(g.T, rows, out=Destination(whole, outs[0].add))
-                return
-            for span, out in zip(spans.values(), outs, strict=True):
-                gemm(g[:, span].T, rows, out=out)
+            outs = [stack.enter_context(ctx.gradient_of(1 + 2 * layer, *reads)) for layer in spans]
+            are_all = len(spans) == len(ctx.inputs) // 2 and len({out.add for out in outs}) == 1
+            whole = side_by_side([out.array for out in outs]) if are_all else None
+            if whole is None:
+                yield list(zip(spans.values(), outs, strict=True))
+            else:
+                yield [(slice(None), Destination(whole, outs[0].add))]
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

@@ -14,7 +14,8 @@ from fastnn.core.backend import Array, inverse, memory_order
 from fastnn.core.modes import modes, using
 from fastnn.core.op import Op, Spec
 from fastnn.core.tensor import Tensor
-from fastnn.errors import HostReadError
+from fastnn.errors import HostReadError, UserError
+from fastnn.step.fp8 import use_fp8
 from fastnn.step.rewrite import rewrite
 from fastnn.step.trace import Program, trace
 
@@ -24,8 +25,10 @@ logger = logging.getLogger("fastnn")
 class Compiled:
     """Records once for each set of input shapes. Modes (train or eval, autocast, no_grad) are fixed then."""
 
-    def __init__(self, function: Callable[..., Any], fusion: bool = True, constant_buffers: bool = False) -> None:
-        self.function, self.fusion, self.constant_buffers = function, fusion, constant_buffers
+    def __init__(
+        self, function: Callable[..., Any], fusion: bool = True, constant_buffers: bool = False, fp8: bool = False
+    ) -> None:
+        self.function, self.fusion, self.constant_buffers, self.fp8 = function, fusion, constant_buffers, fp8
         self.programs: dict[Hashable, Program] = {}
         self.recordable = True
         self._kernels: dict[Hashable, CompiledProgram] = {}
@@ -36,12 +39,15 @@ class Compiled:
         if self.recordable and signature not in self.programs:
             try:
                 program = trace(self.function, *examples)
-                self.programs[signature] = rewrite(program, self.constant_buffers) if self.fusion else program
+                program = rewrite(program, self.constant_buffers) if self.fusion else program
+                self.programs[signature] = use_fp8(program, report=not self.programs) if self.fp8 else program
             except HostReadError as reason:
                 self.give_up(reason)
         return self.programs[signature] if self.recordable else None
 
     def give_up(self, reason: Exception) -> None:
+        if self.fp8:
+            raise UserError(f"fp8 needs a model that can be recorded, but {reason}. Or use bf16", ("precision",))
         logger.warning("The model runs eagerly, without fusion or graph replay: %s.", reason)
         self.recordable = False
 

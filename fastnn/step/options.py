@@ -9,8 +9,8 @@ from fastnn.core.backend import Backend
 from fastnn.core.modes import using
 from fastnn.errors import UserError
 
-Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-_HALVES = {"bf16": dtypes.bfloat16, "fp16": dtypes.float16}
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp8"]
+_HALVES = {"bf16": dtypes.bfloat16, "fp16": dtypes.float16, "fp8": dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ def choose_precision(wanted: Precision | Literal["auto"], backend: Backend) -> P
         offered += ["tf32", "bf16"]
     if wanted == "auto":
         return offered[-1]
+    if backend.has_fp8:
+        offered.append("fp8")
     if wanted not in offered:
-        raise UserError(f"{backend.device} has no {wanted}: use auto or {', '.join(offered)}", ("precision",))
+        needs = ", which needs a GPU from Ada or Hopper on (compute capability 8.9)" * (wanted == "fp8")
+        raise UserError(f"{backend.device} has no {wanted}{needs}: use auto or {', '.join(offered)}", ("precision",))
     return wanted

@@ -80,7 +80,7 @@ class TrainStep:
     ) -> None:
         self.optimizer, self.batches, self.compute, self.seed = optimizer, batches, compute, seed
         self.backend, self.after_update = optimizer.backend, after_update
-        self.loss = Compiled(loss, compute.fusion, constant_buffers=True)
+        self.loss = Compiled(loss, compute.fusion, constant_buffers=True, fp8=compute.precision == "fp8")
         self.schedules: dict[Hashable, tuple[Schedule, list[Tensor]]] = {}  # each with the parameters that it reaches
         self.samples, self.logged = next(iter(batches.specs.values())).shape[0], logged
         nominal_weight = batches.specs["target"].size if "target" in batches.specs else self.samples

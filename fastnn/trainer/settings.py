@@ -111,8 +111,8 @@ class RunConfig(Settings):
     """Decides initial weights, the split, the sample order, dropout and augmentation."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
-    """auto is fp32 on the CPU, bf16 where the GPU has it, and otherwise fp16."""
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = "auto"
+    """auto is fp32 on the CPU, bf16 where the GPU has it, and otherwise fp16. fp8 is bf16, with wide layers in FP8."""
     deterministic: bool = True
     """Use only kernels whose results repeat bit for bit."""
     model: ModelSettings

@@ -6,6 +6,7 @@ import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
 from fastnn.bench.measure import assemble_source
+from fastnn.core import fp8
 from fastnn.core.arrays import Destination
 from fastnn.core.backend import get_backend
 from fastnn.core.op import Spec
@@ -106,6 +107,8 @@ def train(*arguments, steps=6, **options):
 
 def touch_the_other_kernels():
     """Launch the kernels that belong to no op."""
+    for kind in fp8.FORMATS.values():
+        fp8.quantized(get_backend("cuda").empty((16, 16), fastnn.bfloat16), kind, transposed=True)
     _, step = make_step("gpt", "cuda", "bf16", attention_dropout=0.1)
     step.run(eagerly=True)
     step.backend.profile(step.work)

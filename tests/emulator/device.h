@@ -52,6 +52,26 @@ inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value)
 inline float f16_to_float(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned short float_to_f16(float value) { return same_bits<unsigned short>(_Float16(value)); }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= unsigned(bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
+// For the instruction in quantize.cuh: to nearest even, and no further than the largest finite value.
+template <int EXPONENT_BITS> unsigned narrow_fp8(float value) {
+    constexpr int FRACTION_BITS = 7 - EXPONENT_BITS, LEAST = 2 - (1 << EXPONENT_BITS - 1);
+    if (value != value) return 0x7f;
+    float size = fmin(fabs(value), EXPONENT_BITS == 4 ? 448.0f : 57344.0f);
+    int exponent = max(int(__float_as_uint(size) >> 23) - 127, LEAST);
+    int steps = rint(__builtin_ldexpf(size, FRACTION_BITS - exponent));
+    return __float_as_uint(value) >> 31 << 7 | (exponent - LEAST << FRACTION_BITS) + steps;
+}
+template <int EXPONENT_BITS> unsigned short narrow_fp8_pair(float low, float high) {
+    return narrow_fp8<EXPONENT_BITS>(low) | narrow_fp8<EXPONENT_BITS>(high) << 8;
+}
+
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline int atomicExch(int* at, int value) {
     int old = *at;

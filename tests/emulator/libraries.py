@@ -28,6 +28,12 @@ def gemm(problem, given):
 
     out = matrices(given.out, problem.out)
     result = given.scale * wide(matrices(given.a, problem.a)) @ wide(matrices(given.b, problem.b))
+    if problem.a.dtype.itemsize == 1:
+        assert problem.b.column_major and not problem.a.column_major, "FP8 has only this layout"
+        assert problem.a.stride % 16 == problem.b.stride % 16 == problem.out.stride % 8 == 0
+        assert min(each.alignment for each in (problem.a, problem.b, problem.out)) >= 16
+        for scale in (given.a_scale, given.b_scale):
+            result *= wide(view(scale, (1,), (1,), np.dtype(np.float32)))
     if problem.add:
         result += wide(out)
     if problem.has_bias:

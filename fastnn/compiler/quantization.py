@@ -1,0 +1,120 @@
+"""A loop whose result is only converted to FP8 moves into the kernel that converts it, and stores nothing else.
+
+A scale follows from the largest value, which is known only after a pass. So that pass converts with the last run's
+scale, and is repeated if that turns out wrong. The results never depend on the guess, and no checkpoint needs it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastnn.compiler import index as indices
+from fastnn.compiler.fuse import Level, Space
+from fastnn.compiler.graph import Buffer, Memory, View, substituted, whole
+from fastnn.compiler.index import canonical
+from fastnn.compiler.loop import Access, Instruction, Loop, LoopArguments, Output
+from fastnn.compiler.lower import Lowered
+from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
+from fastnn.core import arrays as kernels
+from fastnn.core import dtypes, fp8, trees
+from fastnn.core.backend import Array, Backend, Kernel, Shape
+from fastnn.core.dtypes import DType
+
+_MOST_OUTPUTS = 2  # each takes a tile of shared memory
+
+
+@Kernel
+def quantize_loop(guess: Array, loop: Loop, arguments: LoopArguments, out: fp8.Quantized) -> None:
+    """The loop's outputs are bands of columns of the matrix to convert. `guess` is left holding the scale."""
+    values, written = kernels.empty(guess, (out.plain.size,)), {output.access.array for output in loop.outputs}
+    given = [values if place in written else array for place, array in enumerate(arguments.arrays)]
+    run_loop(guess, with_outputs_in(loop, values.dtype), arguments._replace(arrays=given))
+    fp8.quantize(values.reshape(out.plain.shape), out)
+    kernels.assign(guess, out.scale)
+
+
+@dataclass(eq=False)
+class QuantizeStep(LoopStep):
+    out: fp8.Quantized  # of views
+    guess: Array
+
+    def run(self, arrays: Arrays, backend: Backend) -> None:
+        out = trees.mapped(lambda view: array_of(view, arrays), self.out, View)
+        quantize_loop(self.guess, self.lowered.loop, self.arguments(arrays, backend), out)
+
+    def _renamed_work(self, rename: Callable[[Buffer], Buffer]) -> dict[str, Any]:
+        return {**super()._renamed_work(rename), "out": substituted(self.out, rename)}
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}+quantize"
+
+
+def with_outputs_in(loop: Loop, dtype: DType) -> Loop:
+    outputs = tuple(output._replace(access=output.access._replace(dtype=dtype)) for output in loop.outputs)
+    return Loop(loop.space, loop.instructions, outputs, loop.finishes_on_side)
+
+
+def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int) -> Loop:
+    """From its array 0, which has that layout, to its array 1."""
+    size = math.prod(shape)
+    source = Access(0, dtype, canonical(indices.strided(shape, strides)), math.gcd(address, 16))
+    output = Output(Access(1, dtype, indices.identity(size), 16), 0, Level.ELEMENT, False)
+    return Loop(Space(size), (Instruction("load", dtypes.accumulator(dtype), (), source),), (output,), False)
+
+
+def fuse_quantization(steps: Sequence[Step], backend: Backend) -> list[Step]:
+    uses = Counter(buffer for step in steps for buffer in step.buffers)
+    makers = {target.buffer: step for step in steps for target in step.targets}
+    result: dict[Step, Step] = {}
+    for step in steps:
+        if not isinstance(step, CallStep) or step.call.function is not fp8.quantize:
+            result[step] = step
+            continue
+        x, out = step.call.arguments["x"], step.call.arguments["out"]
+        maker = makers.get(x.buffer)
+        if type(maker) is LoopStep and uses[x.buffer] == 2 and _makes_only(maker, x):
+            first, lowered = maker, maker.lowered
+        else:
+            first, lowered = step, _copy_of(x, out.plain)
+        written = {output.access.array for output in lowered.loop.outputs}
+        places = [(out.plain.buffer if n in written else each, at) for n, (each, at) in enumerate(lowered.arrays)]
+        result[first] = QuantizeStep(
+            lowered._replace(arrays=places),
+            out,
+            backend.upload(np.ones(1, np.float32)),
+            origin=first.origin,
+            sources=[source for source in first.sources if source.buffer not in (each.buffer for each in step.targets)],
+            targets=step.targets,
+            side=step.side,
+            is_backward=step.is_backward,
+        )
+    return list(result.values())
+
+
+def _copy_of(x: View, plain: View) -> Lowered:
+    address = (x.buffer.address if isinstance(x.buffer, Memory) else 0) + x.offset * x.buffer.dtype.itemsize
+    loop = copying_loop(x.shape, x.strides, x.buffer.dtype, address)
+    return Lowered(loop, [(x.buffer, x.offset), (plain.buffer, 0)], [], [])
+
+
+def _makes_only(step: LoopStep, x: View) -> bool:
+    """Whether all that it does is to write `x`, in bands of columns."""
+    (loop, places, *_), (rows, columns) = step.lowered, x.shape
+    width, is_external = columns // len(loop.outputs), isinstance(x.buffer, Memory) and x.buffer.external
+    bands = [(x.buffer, start) for start in range(0, columns, width)]
+    band = canonical(indices.strided((rows, width), (columns, 1)))
+    return (
+        not (loop.space.reduces or step.side or is_external)
+        and len(loop.outputs) <= _MOST_OUTPUTS
+        and x.read == whole(x.buffer)
+        and loop.space.size == rows * width
+        and all(source.buffer is not x.buffer for source in step.sources)
+        and {places[output.access.array] for output in loop.outputs} == set(bands)
+        and all(output.access.at == band for output in loop.outputs)
+    )
