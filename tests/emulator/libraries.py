@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 def view(pointer, shape, strides, dtype):
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = np.frombuffer((ctypes.c_char * (extent * dtype.itemsize)).from_address(pointer), dtype)
-    return np.lib.stride_tricks.as_strided(memory, shape, [stride * dtype.itemsize for stride in strides])
+    memory = (ctypes.c_char * (extent * dtype.itemsize)).from_address(pointer)
+    return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides])
 
 
 def wide(array):
