@@ -37,7 +37,7 @@ def follow(text, precision, overrides):
         for done in range(1, setup.total_steps + 1):
             setup.step.run()
             if done % setup.config.train.eval_every == 0 or done == setup.total_steps:
-                validation[done] = evaluator()["loss"]
+                validation[done] = evaluator.run().metrics["loss"]
     training = {record.step: record.loss for record in setup.step.collect()()}
     return {"device": setup.backend.describe()["name"], "training": training, "validation": validation}
 
