@@ -103,5 +103,5 @@ def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
         "clip_norm": config.train.clip_norm,
         "label_smoothing": config.loss.label_smoothing,
         "device": setup.backend.device,
-        "precision": setup.compute.precision,
+        "precision": "bf16" if setup.compute.precision == "fp8" else setup.compute.precision,
     }

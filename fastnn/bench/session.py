@@ -39,7 +39,7 @@ class Session:
                     f"{name} torch-{mode}", "peer", spec=result["peer"], mode=mode, seconds=self.seconds
                 )
                 if theirs:
-                    yield _row(name, f"torch-{mode}", theirs, result)
+                    yield _row(name, f"torch-{mode}", theirs, result) | {"precision": result["peer"]["precision"]}
 
     def _ours(self, sources: Sequence[tuple[str, bool]]) -> Iterator[tuple[str, Result]]:
         ceilings = None

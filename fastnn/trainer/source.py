@@ -1,6 +1,7 @@
 """A model and its preprocessing, from a run, a checkpoint, a published model or a PEFT adapter."""
 
 import copy
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -31,6 +32,8 @@ from fastnn.zoo.placement import MisfitError, Placement
 from fastnn.zoo.published import open_published
 from fastnn.zoo.published.weights import published_weights
 from fastnn.zoo.shapes import symbolic_input
+
+logger = logging.getLogger("fastnn")
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,9 @@ class Source:
 
         `made` is a module to put the weights into, in place of one built from the settings.
         """
+        if compute.precision == "fp8":
+            logger.info("precision: only training uses FP8, so %s runs in bf16.", self.place)
+            compute = replace(compute, precision="bf16")
         placement = Placement(backend, compute.half if frozen else None, trains=False)
         try:
             model = build_model(self.settings, self.info, weights=self.weights, placement=placement, made=made).eval()

@@ -56,6 +56,7 @@ def test_an_image_shrunk_to_nothing_names_the_line_and_the_shape(check):
         ("data={type: npz, path: absent.npz}", "absent.npz"),
         ("optimizer.groups=[{match: head}]", "optimizer.groups.0.match"),
         ("precision=bf16", "cpu has no bf16"),
+        ("precision=fp8", "cpu has no fp8, which needs a GPU from Ada or Hopper on"),
         ("device=cuda:99", "add device=cpu"),
     ],
 )

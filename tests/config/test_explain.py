@@ -10,7 +10,7 @@ def test_all_problems_come_together_in_reading_order(write, refusal):
     text = "extends: base.yaml\nlr: 0.1\noptimizer:\n  weight_deacy: 0.1\n  lr: -1\nseed: 1\nseed: 2"
     assert refusal(text, "train.steps=many").splitlines() == [
         "6 problems in the config:",
-        "  base.yaml:3: precision: must be one of auto, fp32, tf32, bf16, fp16, but is 'bf61'; did you mean bf16?",
+        "  base.yaml:3: precision: must be one of auto, fp32, tf32, bf16, fp16, fp8, but is 'bf61'; did you mean bf16?",
         "  run.yaml:2: lr: unknown key here; did you mean optimizer.lr?",
         "  run.yaml:4: optimizer.weight_deacy: unknown key; did you mean weight_decay?",
         "  run.yaml:5: optimizer.lr: must be at least 0, but is -1",

@@ -13,9 +13,11 @@ from fastnn.core import fp8
 from fastnn.core.arrays import Destination
 from fastnn.core.backend import get_backend
 from fastnn.core.tensor import apply
+from fastnn.cuda import generations
+from fastnn.errors import UserError
 from fastnn.ops.cross_entropy import CrossEntropy
 from fastnn.step import fp8 as rule
-from fastnn.step.options import Compute
+from fastnn.step.options import Compute, choose_precision
 from fastnn.step.train import TrainStep
 from tests.cuda.steps import FixedBatches
 
@@ -117,6 +119,18 @@ def test_a_line_says_which_layers_stay_in_bf16(caplog):
         "precision: 3 of 7 linear layers train in FP8. The rest stay in bf16: 1 with a width that is not a multiple "
         "of 16, 2 too small to gain at this batch size, 1 in the head."
     ]
+
+
+def test_a_card_without_fp8_refuses_it(gpu, monkeypatch):
+    monkeypatch.setattr(generations, "_chosen", "ampere")
+    with pytest.raises(UserError, match="cuda:0 has no fp8, which needs a GPU from Ada or Hopper on"):
+        choose_precision("fp8", gpu)
+
+
+def test_a_model_that_cannot_be_recorded_is_refused(monkeypatch):
+    monkeypatch.setattr(Gated, "forward", lambda self, x: self.first(x) * x.max().item())
+    with pytest.raises(UserError, match="fp8 needs a model that can be recorded"):
+        make_step("fp8")
 
 
 def test_results_depend_neither_on_the_guesses_nor_on_replay_or_recomputation(gpu):
