@@ -1,4 +1,4 @@
-"""A loop whose result is only converted to FP8 moves into the kernel that converts it, and stores nothing else.
+"""A loop whose result is only converted to FP8 moves into the kernel that converts it, and stores no 16-bit copy.
 
 A scale follows from the largest value, which is known only after a pass. So that pass converts with the last run's
 scale, and is repeated if that turns out wrong. The results never depend on the guess, and no checkpoint needs it.
@@ -20,21 +20,22 @@ from fastnn.compiler.graph import Buffer, Memory, View, substituted, whole
 from fastnn.compiler.index import canonical
 from fastnn.compiler.loop import Access, Instruction, Loop, LoopArguments, Output
 from fastnn.compiler.lower import Lowered
+from fastnn.compiler.plan import is_external
 from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
 from fastnn.core import arrays as kernels
 from fastnn.core import dtypes, fp8, trees
 from fastnn.core.backend import Array, Backend, Kernel, Shape
 from fastnn.core.dtypes import DType
 
-_MOST_OUTPUTS = 2  # each takes a tile of shared memory
+_MOST_BANDS = 2  # each takes a tile of shared memory
 
 
 @Kernel
 def quantize_loop(guess: Array, loop: Loop, arguments: LoopArguments, out: fp8.Quantized) -> None:
-    """The loop's outputs are bands of columns of the matrix to convert. `guess` is left holding the scale."""
-    values, written = kernels.empty(guess, (out.plain.size,)), {output.access.array for output in loop.outputs}
+    """But for its column sums, the loop writes bands of the matrix to convert. `guess` is left holding the scale."""
+    values, written = kernels.empty(guess, (out.plain.size,)), {band.access.array for band in bands_of(loop)}
     given = [values if place in written else array for place, array in enumerate(arguments.arrays)]
-    run_loop(guess, with_outputs_in(loop, values.dtype), arguments._replace(arrays=given))
+    run_loop(guess, with_bands_in(loop, values.dtype), arguments._replace(arrays=given))
     fp8.quantize(values.reshape(out.plain.shape), out)
     kernels.assign(guess, out.scale)
 
@@ -55,9 +56,15 @@ class QuantizeStep(LoopStep):
         return f"{super().__str__()}+quantize"
 
 
-def with_outputs_in(loop: Loop, dtype: DType) -> Loop:
-    outputs = tuple(output._replace(access=output.access._replace(dtype=dtype)) for output in loop.outputs)
-    return Loop(loop.space, loop.instructions, outputs, loop.finishes_on_side)
+def bands_of(loop: Loop) -> list[Output]:
+    return [output for output in loop.outputs if output.level is Level.ELEMENT]
+
+
+def with_bands_in(loop: Loop, dtype: DType) -> Loop:
+    bands = {band: band._replace(access=band.access._replace(dtype=dtype)) for band in bands_of(loop)}
+    return Loop(
+        loop.space, loop.instructions, tuple(bands.get(each, each) for each in loop.outputs), loop.finishes_on_side
+    )
 
 
 def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int) -> Loop:
@@ -78,19 +85,18 @@ def fuse_quantization(steps: Sequence[Step], backend: Backend) -> list[Step]:
             continue
         x, out = step.call.arguments["x"], step.call.arguments["out"]
         maker = makers.get(x.buffer)
-        if type(maker) is LoopStep and uses[x.buffer] == 2 and _makes_only(maker, x):
-            first, lowered = maker, maker.lowered
-        else:
-            first, lowered = step, _copy_of(x, out.plain)
-        written = {output.access.array for output in lowered.loop.outputs}
+        first = maker if type(maker) is LoopStep and uses[x.buffer] == 2 and _makes_only(maker, x) else step
+        lowered = first.lowered if isinstance(first, LoopStep) else _copy_of(x, out.plain)
+        written = {band.access.array for band in bands_of(lowered.loop)}
         places = [(out.plain.buffer if n in written else each, at) for n, (each, at) in enumerate(lowered.arrays)]
+        made = {target.buffer for target in step.targets}
         result[first] = QuantizeStep(
             lowered._replace(arrays=places),
             out,
             backend.upload(np.ones(1, np.float32)),
             origin=first.origin,
-            sources=[source for source in first.sources if source.buffer not in (each.buffer for each in step.targets)],
-            targets=step.targets,
+            sources=[source for source in first.sources if source.buffer not in made],
+            targets=[*step.targets, *(each for each in first.targets if each.buffer not in {x.buffer, *made})],
             side=step.side,
             is_backward=step.is_backward,
         )
@@ -104,17 +110,17 @@ def _copy_of(x: View, plain: View) -> Lowered:
 
 
 def _makes_only(step: LoopStep, x: View) -> bool:
-    """Whether all that it does is to write `x`, in bands of columns."""
+    """Whether all that it does is to write `x`, in bands of columns, and to reduce down those columns."""
     (loop, places, *_), (rows, columns) = step.lowered, x.shape
-    width, is_external = columns // len(loop.outputs), isinstance(x.buffer, Memory) and x.buffer.external
-    bands = [(x.buffer, start) for start in range(0, columns, width)]
-    band = canonical(indices.strided((rows, width), (columns, 1)))
+    bands, space = bands_of(loop), loop.space
+    if not 1 <= len(bands) <= _MOST_BANDS or step.side or is_external(x.buffer):
+        return False
+    width = columns // len(bands)
     return (
-        not (loop.space.reduces or step.side or is_external)
-        and len(loop.outputs) <= _MOST_OUTPUTS
-        and x.read == whole(x.buffer)
-        and loop.space.size == rows * width
+        x.read == whole(x.buffer)
+        and space.reduces <= {Level.COLUMN}
+        and (space.size, space.outer, space.columns or width) == (rows * width, 1, width)
         and all(source.buffer is not x.buffer for source in step.sources)
-        and {places[output.access.array] for output in loop.outputs} == set(bands)
-        and all(output.access.at == band for output in loop.outputs)
+        and {places[band.access.array] for band in bands} == {(x.buffer, at) for at in range(0, columns, width)}
+        and all(band.access.at == canonical(indices.strided((rows, width), (columns, 1))) for band in bands)
     )

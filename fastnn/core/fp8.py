@@ -34,7 +34,7 @@ class Quantized(NamedTuple):
     """The matrix `scale * plain`. FP8 tensor cores sum only along rows, so backward needs the transposed copy too."""
 
     plain: Array
-    transposed: Array | None  # its rows end in zeros, up to a `MULTIPLE`
+    transposed: Array  # or None; its rows end in zeros, up to a `MULTIPLE`
     scale: Array
 
 

@@ -26,12 +26,13 @@ class Fp8Linear(JoinedLinear):
         return result, (x.transposed, x.scale), (w.transposed, w.scale)
 
     def project_back(self, ctx: Context, g: Array, x: Array, weight: Array, learning: dict[int, slice]) -> Array:
+        (x_transposed, x_scale), (weight_transposed, weight_scale) = x, weight
         plain, transposed, scale = fp8.quantized(g, fp8.GRADIENTS, transposed=bool(learning))
-        with self.weight_gradients(ctx, learning, transposed, scale, *x) as outs:
+        with self.weight_gradients(ctx, learning, transposed, scale, x_transposed, x_scale) as outs:
             for span, out in outs:
-                fp8.scaled_gemm(transposed[span], scale, *x, None, out)
+                fp8.scaled_gemm(transposed[span], scale, x_transposed, x_scale, None, out)
         if not ctx.needs[0]:
             return None
-        result = arrays.empty(g, (len(g), ctx.inputs[0].shape[-1]))
-        fp8.scaled_gemm(plain, scale, *weight, None, Destination(result))
+        result = arrays.empty(g, (len(g), len(weight_transposed)))
+        fp8.scaled_gemm(plain, scale, weight_transposed, weight_scale, None, Destination(result))
         return result

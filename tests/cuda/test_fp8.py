@@ -73,13 +73,13 @@ class Gated(nn.Module):
         self.first, self.norm = nn.Linear(24, 32), nn.RMSNorm(32)
         self.gate, self.up = nn.Linear(32, 144, bias=False), nn.Linear(32, 144, bias=False)
         self.down, self.narrow = nn.Linear(144, 32), nn.Sequential(nn.Linear(32, 4), nn.Linear(4, 32))
-        self.head = nn.Linear(32, 16)
+        self.mlp, self.head = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32)), nn.Linear(32, 16)
 
     def forward(self, x):
         x = self.first(x)
         normed = self.norm(x)
         x = x + self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return self.head(x + self.narrow(x))
+        return self.head(self.mlp(x) + self.narrow(x))
 
 
 def make_step(precision, accumulate=1, frozen=(), **compute):
@@ -116,7 +116,7 @@ def test_a_line_says_which_layers_stay_in_bf16(caplog):
     with caplog.at_level(logging.INFO, "fastnn"):
         make_step("fp8", accumulate=4)
     assert caplog.messages == [
-        "precision: 3 of 7 linear layers train in FP8. The rest stay in bf16: 1 with a width that is not a multiple "
+        "precision: 5 of 9 linear layers train in FP8. The rest stay in bf16: 1 with a width that is not a multiple "
         "of 16, 2 too small to gain at this batch size, 1 in the head."
     ]
 
@@ -142,7 +142,8 @@ def test_results_depend_neither_on_the_guesses_nor_on_replay_or_recomputation(gp
             conversions = [each for each in schedule.steps if isinstance(each, QuantizeStep)]
             for each in conversions if guess else ():
                 gpu.write(each.guess, np.array([guess], np.float32))
-        assert any(len(each.lowered.loop.outputs) == 2 for each in conversions), "the gate's gradients are stored"
+        fused = {each.origin.op for each in conversions}
+        assert fused >= {"silu+mul", "mul+silu+fp8_linear backward", "gelu", "gelu+fp8_linear backward"}
         losses = [record.loss for record in step.collect()()]
         assert losses[4] < losses[2] < losses[0]
         return np.concatenate([each.numpy().ravel() for each in model.parameters()])

@@ -36,5 +36,7 @@ ${passes}
         }
         if (transposed) quantizer.write_transposed(transposed, top, rows, blockIdx.x % u32(tile.TILES) * SIDE);
     }
-    if (!is_check) quantizer.leave_largest(tile, scales);
+    if (is_check) return;
+    quantizer.leave_largest(tile, scales);
+${results}
 }

@@ -8,6 +8,7 @@ import os
 import ml_dtypes
 
 from fastnn.compiler import quantization
+from fastnn.compiler.fuse import Level
 from fastnn.compiler.loop import Loop, LoopArguments, Output
 from fastnn.core import arrays, dtypes, fp8
 from fastnn.core.arrays import Destination
@@ -17,7 +18,7 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
 from fastnn.cuda.geometry import Geometry, is_streamed
 from fastnn.cuda.launch import KernelProblem, aligned, blocks_for, is_aligned, parameter_block
-from fastnn.cuda.ops.fused import LoopRun
+from fastnn.cuda.ops.fused import LoopRun, finishers_of
 
 _SIDE, _GROUPS = 128, 16  # as in `kernels/quantize.cuh`
 
@@ -29,7 +30,7 @@ class _Scales(ctypes.Structure):
 class _QuantizingWriter(codegen.KernelWriter):
     def __init__(self, loop: Loop, geometry: Geometry, bands: tuple[int, ...]) -> None:
         super().__init__(loop, geometry)
-        self.bands = dict(zip(loop.outputs, bands, strict=True))
+        self.bands = dict(zip(quantization.bands_of(loop), bands, strict=True))
 
     def store_run(self, output: Output, after: list[str], condition: str, keep: str = "") -> None:
         access, value = output.access, self.value(output.value)
@@ -53,8 +54,9 @@ def _kernel(
     parts = blocks_for(tiles, blocks_for(tiles, most_parts))
     at = Addressing(loop.space.size, 1, width, 8)
     geometry = Geometry(at, rows, _GROUPS, _GROUPS, parts=parts, resident=resident)
-    writer = _QuantizingWriter(quantization.with_outputs_in(loop, dtypes.uint8), geometry, bands)
+    writer = _QuantizingWriter(quantization.with_bands_in(loop, dtypes.uint8), geometry, bands)
     writer.write_passes()
+    writer.write_shares(Level.COLUMN, is_whole=False)
     settings = ml_dtypes.finfo(kind.dtype).nexp, kind.stride, fp8.LEAST_EXPONENT, len(bands), width
     source = writer.source("quantize.cu", depth=depth, format=", ".join(map(str, settings)))
     return KernelProblem("quantize.cu", "quantize", (), text=source), geometry
@@ -63,9 +65,11 @@ def _kernel(
 @quantization.quantize_loop.cuda
 def quantize_loop(guess: DeviceArray, loop: Loop, arguments: LoopArguments, out: fp8.Quantized) -> None:
     backend, rows = guess.backend, len(out.plain)
-    bands = tuple(arguments.offsets[each.access.array] // (loop.space.size // rows) for each in loop.outputs)
+    width = loop.space.size // rows
+    bands = tuple(arguments.offsets[band.access.array] // width for band in quantization.bands_of(loop))
     problem, geometry = _kernel(loop, rows, bands, fp8.FORMATS[out.plain.dtype], backend.runtime.multiprocessors)
-    run, shares = LoopRun(loop, arguments, []), backend.empty((geometry.blocks + 1,), dtypes.int32)
+    run = LoopRun(loop, arguments, finishers_of(loop, geometry, always=True))
+    shares = backend.empty((geometry.blocks + 1,), dtypes.int32)
     values = [
         *run.values_for(geometry),
         ctypes.c_void_p(None if out.transposed is None else out.transposed.pointer),
@@ -75,6 +79,7 @@ def quantize_loop(guess: DeviceArray, loop: Loop, arguments: LoopArguments, out:
     for is_check in (False, True):
         launch = (geometry.blocks, 1, 1), (_GROUPS, _GROUPS, 1), parameter_block([*values, ctypes.c_bool(is_check)])
         backend.execute(problem, launch, [shares] if is_check else touched)
+    run.finish()
 
 
 @fp8.quantize.cuda
