@@ -65,7 +65,7 @@ def test_gemm_equals_numpy(gpu, kind, dtype, add, biased):
     on_gpu = gpu.upload(out)
     fp8.scaled_gemm(*(None if each is None else gpu.upload(each) for each in given), Destination(on_gpu, bool(add)))
     fp8.scaled_gemm(*given, Destination(out, bool(add)))
-    assert distance(gpu.download(on_gpu), out) < (3e-3 if dtype == fastnn.bfloat16 else 5e-4)
+    assert distance(gpu.download(on_gpu), out) < (3e-3 if dtype == fastnn.bfloat16 else 1e-3)  # see `fast_sums`
 
 
 class Gated(nn.Module):

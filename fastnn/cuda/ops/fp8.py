@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import os
 
 import ml_dtypes
 
@@ -21,6 +20,7 @@ from fastnn.cuda.launch import KernelProblem, aligned, blocks_for, is_aligned, p
 from fastnn.cuda.ops.fused import LoopRun, finishers_of
 
 _SIDE, _GROUPS = 128, 16  # as in `kernels/quantize.cuh`
+_LONGEST_FAST_SUM = 1 << 14  # terms: on Hopper its error is then 0.1%, less than that of rounding to bf16
 
 
 class _Scales(ctypes.Structure):
@@ -48,9 +48,7 @@ def _kernel(
     width, tiles = loop.space.size // rows, blocks_for(rows, _SIDE)
     held = sum(2 * each.dtype.itemsize for each in loop.loads if is_streamed(each, loop))  # registers for a row
     depth, resident = (8, 4) if held <= 4 else (4, 3) if held <= 8 else (4, 2) if held <= 16 else (1, 2)
-    if tune := os.environ.get(f"Q{held}"):
-        depth, resident = map(int, tune.split("_"))
-    most_parts = max(1, int(os.environ.get("QW", 1)) * resident * multiprocessors // blocks_for(width, _SIDE))
+    most_parts = max(1, resident * multiprocessors // blocks_for(width, _SIDE))
     parts = blocks_for(tiles, blocks_for(tiles, most_parts))
     at = Addressing(loop.space.size, 1, width, 8)
     geometry = Geometry(at, rows, _GROUPS, _GROUPS, parts=parts, resident=resident)
@@ -110,7 +108,7 @@ def scaled_gemm(
         arrays.store(out, dense.array)
         return
     bias = None if bias is None else aligned(bias)
-    fast = os.environ.get("FAST", "100")[0 if a.dtype == b.dtype else 1 if out.array.dtype.itemsize == 2 else 2] == "1"
+    fast = a.shape[1] <= _LONGEST_FAST_SUM
     problem = GemmProblem(
         _matrix(a), _matrix(b, transposed=True), _matrix(out.array), 1, out.add, bias is not None, fast_sums=fast
     )
