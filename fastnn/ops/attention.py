@@ -38,11 +38,6 @@ def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, ke
 attend_backward.any_strides = True
 
 
-def _room_for_mask_gradient(ctx: Context, position: int, g: Array) -> Array:
-    mask = ctx.saved[3].mask
-    return arrays.empty(g, mask.shape, dtypes.accumulator(g.dtype)) if ctx.needs[position] else None
-
-
 @register
 @dataclass(frozen=True)
 class Attention(Op):
@@ -99,8 +94,11 @@ class Attention(Op):
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
         grad_q, grad_k, grad_v = (heads_inside(g, spec.shape) for spec in ctx.inputs[:3])
-        grad_mask = _room_for_mask_gradient(ctx, 3, g)
         q, k, v, scoring, kept = ctx.saved
+        grad_mask = None
+        if ctx.needs[3]:
+            summed = scoring.mask.shape != (*q.shape[:3], k.shape[2])
+            grad_mask = arrays.empty(g, scoring.mask.shape, dtypes.accumulator(g.dtype) if summed else g.dtype)
         attend_backward(g, q, k, v, scoring, kept, out=Gradients(grad_q, grad_k, grad_v, grad_mask))
         return grad_q, grad_k, grad_v, None if grad_mask is None else grad_mask.reshape(ctx.inputs[3].shape)
 
@@ -112,3 +110,14 @@ class Attention(Op):
         yield Case(cls(), (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), Integers((2, 1, 3, 5), 2, bool))
         yield Case(cls(dropout=Dropout(0.3, site=1)), (2, 1, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), (3, 5))
         yield Case(cls(window=3), packed, packed, packed, None, Integers((2, 5), 2))
+
+    @classmethod
+    def bench_cases(cls) -> Iterator[Case]:
+        def heads(*shape: int) -> list[Floats]:
+            return [Floats(shape, order=(0, 2, 1, 3))] * 3
+
+        yield Case(cls(causal=True), *heads(16, 12, 1024, 64), None)
+        yield Case(cls(causal=True), *heads(16, 6, 1024, 128), None)
+        yield Case(cls(dropout=Dropout(0.1, site=0)), *heads(32, 12, 512, 64), Integers((32, 1, 1, 512), 10, bool))
+        yield Case(cls(), *heads(512, 3, 65, 64), None)
+        yield Case(cls(), *heads(2048, 6, 49, 32), (6, 49, 49))
