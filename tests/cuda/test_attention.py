@@ -47,10 +47,10 @@ CASES = {
     "mixed_documents": case(Attention(), (2, 1, 70, 16), padding(70, (0, 50)), Integers((1, 70), 3, np.int32)),
     "learned_bias": case(Attention(dropout=DROPOUT), (3, 2, 130, 64), (2, 130, 130)),
     "window_bias": case(Attention(), (5, 3, 49, 32), (1, 3, 49, 49)),
-    "even_window_bias": case(Attention(), (5, 2, 64, 32), (2, 64, 64)),
+    "even_windows": case(Attention(), (5, 2, 64, 32), (2, 64, 64)),
     "whole_bias": case(Attention(), (2, 2, 49, 32), (2, 2, 49, 49)),
     "long_whole_bias": case(Attention(), (2, 1, 90, 32), (2, 1, 90, 90)),
-    "longest_short": case(Attention(causal=True, dropout=DROPOUT), (2, 1, 250, 64)),  # off Hopper
+    "fullest_block": case(Attention(causal=True, dropout=DROPOUT), (2, 1, 250, 64)),  # short, off Hopper
     "short_padding": case(Attention(dropout=DROPOUT), (3, 2, 91, 64), padding(91, (0, 31), (70, 91), (0, 0))),
     "short_mask": case(Attention(causal=True), (2, 2, 20, 16), Integers((2, 1, 20, 20), 2, bool)),
     "short_bias_of_keys": case(Attention(causal=True, dropout=DROPOUT), (9, 2, 70, 48), (70,)),

@@ -15,7 +15,7 @@ from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _LONGEST_WITH_BIAS = 80  # whose gradient must fit in registers
 _LONGEST_WITH_MASK = 128  # from here on, flash attention gains by skipping what is masked
-_LONGEST_ON_HOPPER = 96  # from here on, flash attention's WGMMA wins
+_LONGEST_ON_HOPPER = {16: 128, 32: 128, 48: 96, 64: 96}  # by width: from there on, flash attention's WGMMA wins
 _AS_BIAS = Formula(lambda seen: np.where(seen, 0.0, -np.inf))
 
 
@@ -40,7 +40,7 @@ def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bo
     return (
         q.shape == k.shape == v.shape
         and q.shape[3] in (16, 32, 48, 64)
-        and (q.shape[2] <= _LONGEST_ON_HOPPER or not is_hopper(q))
+        and (q.shape[2] <= _LONGEST_ON_HOPPER[q.shape[3]] or not is_hopper(q))
         and scoring.window is None
         and scoring.documents is None
         and (scoring.mask is None or q.shape[2] <= (_LONGEST_WITH_BIAS if scoring.has_bias else _LONGEST_WITH_MASK))
