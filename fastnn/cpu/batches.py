@@ -78,7 +78,9 @@ class Batch(Step):
         self._arena, self._homes = _Arena(), dict[Buffer, Buffer]()
         self._plan_memory()
         jobs = [job for member in members for job in member.jobs]
-        self._words = np.frombuffer(b"".join(job.packed() for job in jobs) + launch.END, np.int64)
+        self._words = np.frombuffer(bytearray(launch.packed(jobs)), np.int64)
+        self._outside: dict[Buffer, int] = {}  # each with the number of its base
+        self._noises: list[tuple[int, Noise]] = []
         self._tasks = max((job.tasks for job in jobs), default=1)
         self._find_addresses(jobs)
 
@@ -101,7 +103,6 @@ class Batch(Step):
 
     def _find_addresses(self, jobs: Sequence[Job]) -> None:
         """Which words hold addresses, and from where each counts. The first base is the arena's."""
-        self._words, self._outside, self._noises = self._words.copy(), dict[Buffer, int](), list[tuple[int, Noise]]()
         places, bases = [], []
         for place, word in launch.places_of(jobs):
             if isinstance(word, Noise):

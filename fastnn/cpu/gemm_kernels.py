@@ -147,11 +147,12 @@ def tiled(tile: Tile, packing: Packing) -> NativeKernel:
 
 
 @functools.cache
-def skinny(tile: Tile, streams: int = 4) -> NativeKernel:
+def skinny(tile: Tile) -> NativeKernel:
     """For a few rows, as in decoding: dot products that read `b` once, where it lies. Both have their terms side by
     side, in whole vectors. A row has the same bits whatever the other rows."""
     task = _Task(tile)
     code, lanes = task.code, tile.lanes
+    streams = min(4, tile.columns)
     apart = tile.columns // streams  # each stream runs on through memory, so the processor fetches ahead of it
     results = code.scratch(tile.kind, tile.columns)
     with code.loop(task.first_row, task.end_row) as row:

@@ -22,7 +22,6 @@ Word: TypeAlias = int | float | np.ndarray | StridedArray | Noise  # an array is
 Empty: TypeAlias = Callable[[Shape, DType], Array]
 Form: TypeAlias = Callable[..., "list[Job] | None"]
 
-END = bytes(8)  # of a list of packed jobs
 JOBS: dict[object, Form] = {}  # by kernel
 
 
@@ -52,9 +51,14 @@ def noise_words(noise: Noise) -> tuple[int, int]:
     return (noise.stream ^ 2**63) - 2**63, noise.first  # as signed
 
 
+def packed(jobs: Iterable[Job]) -> bytes:
+    """A length of 0 ends the list."""
+    return b"".join(job.packed() for job in jobs) + bytes(8)
+
+
 def run(jobs: Sequence[Job]) -> None:
     """One after the other. It returns when all are done."""
-    pool().run(b"".join(job.packed() for job in jobs) + END, max((job.tasks for job in jobs), default=1))
+    pool().run(packed(jobs), max((job.tasks for job in jobs), default=1))
 
 
 def places_of(jobs: Iterable[Job]) -> Iterator[tuple[int, Word]]:

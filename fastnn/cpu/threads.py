@@ -142,8 +142,8 @@ class Pool:
 
     def _serve(self, alarm: threading.Event, serve: "functools.partial[None]") -> None:
         while alarm.wait():
+            alarm.clear()  # first, or a call that came while it waited for the GIL would be lost
             serve()
-            alarm.clear()
 
 
 @functools.cache
