@@ -1,4 +1,4 @@
-"""nvJPEG, on the JPEG engines that data-centre GPUs have from the A100 on. They take nothing from the SMs."""
+"""nvJPEG, on the JPEG engines that data-centre GPUs have from the A100 on."""
 
 import ctypes
 import logging

@@ -43,8 +43,8 @@ class CropFeed(Protocol):
 
     decodes_jpegs: bool
 
-    def send(self, packed: np.ndarray, pieces: np.ndarray) -> list[int]:
-        """`pieces` has a `Piece` in each row. `packed` must stay as it is until the next call has returned.
+    def send(self, packed: np.ndarray, pieces: np.ndarray, ids: np.ndarray) -> list[int]:
+        """`pieces` has a `Piece` for each of `ids`. `packed` must stay as it is until the next call has returned.
 
         Returns the rows whose JPEGs the device cannot decode. If there are any, the array is left as it was.
         """
@@ -53,6 +53,9 @@ class CropFeed(Protocol):
 
 
 @Kernel
-def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool) -> CropFeed | None:
-    """A feed into `out`, as for `resize_crops`. A CPU has none: the loader's workers resize, on all its cores."""
+def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> CropFeed | None:
+    """A feed into `out`, as for `resize_crops`. With `keep`, JPEGs stay on the device once decoded, if it has room.
+
+    A CPU has none: the loader's workers resize, on all its cores.
+    """
     return None

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from fastnn.core.backend import get_backend
+from fastnn.core.backend import MemoryInfo, get_backend
 from fastnn.data.base import Shard
 from fastnn.data.images import survey
 from fastnn.data.images.framing import CROP_DRAWS, Framing
@@ -152,6 +152,23 @@ def test_jpegs_that_the_gpu_decodes_give_the_crops_of_the_cpu(tmp_path, large, r
     np.testing.assert_array_equal(targets, wanted[1])
     has_engine = get_backend("cuda").runtime.uplink(True).decoder is not None
     assert len(decoded) == 4 * (11 - plain * has_engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", [0, 1, 99])
+def test_jpegs_stay_on_the_gpu_while_it_has_room_and_that_changes_no_batch(tmp_path, large, monkeypatch, blocks):
+    backend, settings = get_backend("cuda"), {"size": 32, "augment": {"resized_crop": [0.1, 1]}}
+    if (decoder := backend.runtime.uplink(True).decoder) is None:
+        pytest.skip("this GPU has no JPEG engine")
+    for number in range(21):
+        noise(tmp_path / ("train" if number else "val") / "ab"[number % 2] / f"{number}.jpg", (41, 33 + number % 3))
+    wanted = training(photos(tmp_path, stream=True, **settings), 2, range(30), "cuda")
+
+    counts, decode, free = [], type(decoder).decode, iter([1 << 40] * blocks)
+    monkeypatch.setattr(type(decoder), "decode", lambda *given: counts.append(len(given[1])) or decode(*given))
+    monkeypatch.setattr(backend, "memory_info", lambda: MemoryInfo(next(free, 0), 1 << 40, 0, 0))
+    assert_same(training(photos(tmp_path, **settings), 2, range(30), "cuda"), wanted)
+    assert sum(counts) in {0: [60], 1: range(21, 60), 99: [20]}[blocks]
 
 
 @pytest.mark.gpu

@@ -1,11 +1,12 @@
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, Backend
 from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.ops import crops as op
 
 _ALIGNMENT = 256  # of a decoded JPEG
+_BATCHES_IN_A_BLOCK = 8
 
 
 @op.resize_crops.cuda
@@ -15,40 +16,68 @@ def resize_crops(packed: Array, crops: Array, interpolation: str, out: Array) ->
     launch("crops.resize_crops", [interpolation == "bicubic"], grid, THREADS, packed, crops, out, height, width)
 
 
+class _Store:
+    """Decoded JPEGs that stay for later epochs, as long as half of the device's memory is left free."""
+
+    def __init__(self, backend: Backend, is_open: bool) -> None:
+        self._backend, self._is_open = backend, is_open
+        self.addresses: dict[tuple[int, ...], int] = {}
+        self._blocks: list[Array] = []
+        self._next = self._end = 0
+
+    def reserve(self, size: int) -> int | None:
+        """The address of so many bytes."""
+        if self._is_open and self._next + size > self._end:
+            memory = self._backend.memory_info()
+            self._is_open = memory.free - _BATCHES_IN_A_BLOCK * size > memory.total / 2
+            if self._is_open:
+                self._blocks.append(block := _unused(self._backend, _BATCHES_IN_A_BLOCK * size))
+                self._next, self._end = block.pointer, block.pointer + block.size
+        if self._next + size > self._end:
+            return None
+        self._next += size
+        return self._next - size
+
+
 class CropFeed:
     """Images land in two arrays by turns: the main stream resizes from one while the uplink fills the other."""
 
-    def __init__(self, out: Array, interpolation: str, decode_jpegs: bool) -> None:
+    def __init__(self, out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> None:
         self._out, self._interpolation, self._backend = out, interpolation, out.backend
         self._uplink = self._backend.runtime.uplink(decode_jpegs)
         self.decodes_jpegs = self._uplink.decoder is not None
-        self._landings = [(self._backend.empty((0,), dtypes.uint8), None)] * 2  # each with the event of its last use
+        self._store = _Store(self._backend, keep)
+        self._landings = [(self._backend.empty((1,), dtypes.uint8), None)] * 2  # each with the event of its last use
 
-    def send(self, packed: np.ndarray, pieces: np.ndarray) -> list[int]:
+    def send(self, packed: np.ndarray, pieces: np.ndarray, ids: np.ndarray) -> list[int]:
         start, length, is_jpeg, height, width, top, left, crop_height, crop_width = pieces.T
-        raw, jpegs = np.flatnonzero(is_jpeg == 0), np.flatnonzero(is_jpeg)
-        sizes = np.where(is_jpeg, _aligned(height * width * 3), length)
-        raw_bytes, places = int(sizes[raw].sum()), np.empty_like(start)
-        places[raw] = np.cumsum(sizes[raw]) - sizes[raw]
-        places[jpegs] = _aligned(raw_bytes) + np.cumsum(sizes[jpegs]) - sizes[jpegs]
-        landing = self._free_landing(int((places + sizes).max()))
+        keys = [*map(tuple, np.stack([ids, is_jpeg, length, height, width], axis=1).tolist())]  # a file may change
+        addresses = np.array([self._store.addresses.get(key, 0) for key in keys])
+        raw, jpegs = np.flatnonzero(is_jpeg == 0), np.flatnonzero(is_jpeg & (addresses == 0))
+        raw_bytes = int(_aligned(length[raw].sum()))
+        decoded_sizes = _aligned(height[jpegs] * width[jpegs] * 3)
+        kept_at = self._store.reserve(int(decoded_sizes.sum()))
+        landing = self._free_landing(raw_bytes + (0 if kept_at else int(decoded_sizes.sum())))
+        addresses[raw] = landing.pointer + np.cumsum(length[raw]) - length[raw]
+        addresses[jpegs] = (kept_at or landing.pointer + raw_bytes) + np.cumsum(decoded_sizes) - decoded_sizes
 
-        sources, destinations = packed.ctypes.data + start, landing.pointer + places
+        sources = packed.ctypes.data + start
         self._uplink.pin(packed)
-        self._copy(destinations[raw], sources[raw], length[raw])
-        columns = [each[jpegs] for each in (sources, length, destinations, width)]
-        if len(jpegs) and not self._decode(columns):
-            refused = [
-                row for at, row in enumerate(jpegs.tolist()) if not self._decode([c[at : at + 1] for c in columns])
-            ]
+        self._copy(addresses[raw], sources[raw], length[raw])
+        calls = np.stack([sources, length, addresses, width])
+        if len(jpegs) and not self._decode(calls[:, jpegs]):
+            refused = [row for row in jpegs.tolist() if not self._decode(calls[:, [row]])]
             if refused:
                 self._uplink.wait_for(None)
                 return refused
+        if kept_at:
+            self._store.addresses.update((keys[row], int(addresses[row])) for row in jpegs.tolist())
 
         runtime = self._backend.runtime
         runtime.main.wait_event(runtime.mark(self._uplink.stream))
-        crops = np.stack([places + (top * width + left) * 3, crop_height, crop_width, width * 3], axis=1)
-        op.resize_crops(landing, self._backend.upload(crops), self._interpolation, self._out)
+        firsts = addresses - landing.pointer + (top * width + left) * 3  # those in the store lie outside `landing`
+        crops = self._backend.upload(np.stack([firsts, crop_height, crop_width, width * 3], axis=1))
+        op.resize_crops(landing, crops, self._interpolation, self._out)
         self._landings = [self._landings[1], (landing, runtime.mark(runtime.main))]
         return []
 
@@ -57,8 +86,7 @@ class CropFeed:
         self._backend.runtime.activate()
         self._uplink.wait_for(last_use)  # on the host: the JPEG engines do not wait for their stream
         if landing.size < size:
-            self._backend.synchronize()  # the pool hands out memory that the main stream may still be using
-            landing = self._backend.empty((size + size // 4,), dtypes.uint8)
+            landing = _unused(self._backend, size + size // 4)
             self._landings[0] = landing, None
         return landing
 
@@ -68,18 +96,24 @@ class CropFeed:
         for first, size in zip(firsts, np.add.reduceat(lengths, firsts), strict=True):
             self._uplink.copy(int(destinations[first]), int(sources[first]), int(size))
 
-    def _decode(self, columns: list[np.ndarray]) -> bool:
+    def _decode(self, columns: np.ndarray) -> bool:
         self._uplink.wait_for(None)  # the decoder's own buffers hold one call's files
         return self._uplink.decoder.decode(*columns, self._uplink.stream.ptr)
 
     def close(self) -> None:
         self._uplink.close()
+        self._store = _Store(self._backend, False)
 
 
-def _aligned(size: np.ndarray | int) -> np.ndarray | int:
+def _unused(backend: Backend, size: int) -> Array:
+    backend.synchronize()  # the pool hands out memory that the main stream may still be using
+    return backend.empty((size,), dtypes.uint8)
+
+
+def _aligned(size: np.ndarray) -> np.ndarray:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 @op.open_crop_feed.cuda
-def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool) -> op.CropFeed | None:
-    return CropFeed(out, interpolation, decode_jpegs)
+def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> op.CropFeed | None:
+    return CropFeed(out, interpolation, decode_jpegs, keep)

@@ -188,7 +188,8 @@ class CropBatches(PhotoBatches):
         super().__init__(backend, loading, images, augment.model_copy(update={"resized_crop": None}), order)
         self._feed = None
         if images.fit != "pad" and images.interpolation in FILTERS and images.channels == 3 and not images.value_range:
-            self._feed = open_crop_feed(self._pixels[:-1], images.interpolation, loading.allows_nvjpeg)
+            keep = not loading.settings.stream
+            self._feed = open_crop_feed(self._pixels[:-1], images.interpolation, loading.allows_nvjpeg, keep)
         self._packing = replace(self._packing, crop_areas=augment.resized_crop, device_resizes=bool(self._feed))
         self._refused: set[int] = set()  # by the GPU's decoder
         self._in_flight: _Load | None = None
@@ -205,7 +206,7 @@ class CropBatches(PhotoBatches):
         if self._feed is None:
             super().prepare(step)
             return
-        while refused := self._feed.send((load := self._loaded(step)).buffer.bytes, load.pieces):
+        while refused := self._feed.send((load := self._loaded(step)).buffer.bytes, load.pieces, load.ids):
             self._refused.update(load.ids[refused].tolist())
         if self._loading.frames.legend:
             self._backend.write(self._targets[:-1], self._packing.masks(load.buffer))
