@@ -12,8 +12,9 @@ from fastnn.core import dtypes
 from fastnn.core.arrays import is_scalar
 from fastnn.core.expression import Expr, argument, from_expr
 from fastnn.core.op import FusedOp
-from fastnn.core.tensor import Tensor
+from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.batch_norm import BatchNorm
+from fastnn.ops.conv import Conv2d
 from fastnn.ops.convert import Cast
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.joined_linear import MOST_JOINED, JoinedLinear, side_by_side
@@ -23,6 +24,7 @@ from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.pooled_norm import PooledNorm
 from fastnn.ops.shape import Reshape
 from fastnn.ops.softmax import Softmax
+from fastnn.ops.window import Window
 from fastnn.step.editing import OpGraph
 from fastnn.step.trace import Node, Program, is_symbolic
 from fastnn.step.written_attention import recognise_attention
@@ -36,6 +38,8 @@ def rewrite(program: Program, constant_buffers: bool = False) -> Program:
     for node in program.nodes:
         if type(node.op) is BatchNorm:
             _pooled_norm(graph, node)
+        elif type(node.op) is Conv2d:
+            _convolution_as_linear(graph, node)
         elif type(node.op) is CrossEntropy:
             _linear_cross_entropy(graph, node)
         elif type(node.op) is Softmax:
@@ -58,6 +62,15 @@ def _pooled_norm(graph: OpGraph, norm: Any) -> None:
     if pool := followers[MaxPool2d]:
         op = PooledNorm(norm.op, bool(followers[Relu]), pool.op.window)
         graph.merge(chain, chain[-1], replace(chain[-1], op=op, inputs=norm.inputs))
+
+
+def _convolution_as_linear(graph: OpGraph, conv: Node) -> None:
+    """A 1×1 convolution whose widths do not suit the tensor cores: a linear layer pads them, in fused kernels."""
+    x, weight, bias = conv.inputs
+    if conv.op == Conv2d(Window((1, 1))) and conv.half and any(size % 8 for size in weight.shape[:2]):
+        graph.merge_as(
+            [conv], conv, lambda: apply(Linear(), x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        )
 
 
 def _linear_cross_entropy(graph: OpGraph, loss: Any) -> None:

@@ -176,3 +176,55 @@ def test_attention_that_is_written_out_is_recognised(score, attention):
         results.append([each.numpy() for each in (y, *(each.grad for each in model.parameters())) if each is not None])
     for plain, rewritten in zip(*results, strict=True):
         np.testing.assert_allclose(rewritten, plain, rtol=1e-9, atol=1e-11)
+
+
+def shifted(q, k, v, peak):
+    scores = q @ k.mT
+    return (scores - peak(scores)).softmax(-1) @ v
+
+
+def multi_query(q, k, v):
+    scores = fastnn.einsum("bhid,bjd->bhij", q, k[:, 0]).masked_fill(future(), -1e20)
+    return fastnn.einsum("bhij,bjd->bhid", F.dropout(scores.softmax(-1), 0.2), v[:, 0])
+
+
+def grouped(q, k, v):
+    scores = q.view(3, 2, 2, 6, 8) @ k[:, :2, None].mT + q[0, :2, :, :6]
+    return scores.softmax(-1) @ v[:, :2, None]
+
+
+SPELLINGS = {
+    "multi_query": (multi_query, True),
+    "grouped": (grouped, True),
+    "broadcast_heads": (lambda q, k, v: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1], True),
+    "shared_keys": (lambda q, k, v: (q @ k[0].mT).softmax(-1) @ v[0], True),
+    "one_memory": (lambda q, k, v: (q @ k[0, 0].mT).softmax(-1) @ v[0, 0], True),
+    "latents": (lambda q, k, v: (q[0, 0, :3] @ k.mT).softmax(-1) @ v, True),
+    "transposed": (lambda q, k, v: v[:, 0].mT @ (q[:, 0] @ k[:, 0].mT).softmax(2).permute(0, 2, 1), True),
+    "baddbmm": (lambda q, k, v: fastnn.baddbmm(q[0, 0, :, :6], q[0], k[0].mT, alpha=0.3).softmax(-1) @ v[0], True),
+    "learned_scale": (lambda q, k, v: (q @ k.mT * q[0, :, :1, :1] / v[0, 0, 0, 0].exp()).softmax(-1) @ v, True),
+    "shifted": (lambda *qkv: shifted(*qkv, lambda scores: scores.amax(-1, keepdim=True).detach()), True),
+    "shifted_by_max": (lambda *qkv: shifted(*qkv, lambda scores: scores.max(-1, keepdim=True)[0]), True),
+    "shifted_by_columns": (lambda *qkv: shifted(*qkv, lambda scores: scores.amax(-2, keepdim=True)), False),
+    "scaled_keys": (lambda q, k, v: (q @ k.mT * q[0, 0, 0, :6]).softmax(-1) @ v, False),
+    "heads_mixed": (lambda q, k, v: (q @ k.mT).softmax(-1).transpose(1, 2) @ v[:, :1], False),
+    "unlike_sharing": (lambda q, k, v: (q @ k[:, :1].mT).softmax(-1) @ v, False),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_of_attention_keep_their_values_and_gradients(name):
+    function, is_attention = SPELLINGS[name]
+    values = np.random.default_rng(0).normal(size=(3, 3, 4, 6, 8))
+    results = []
+    for is_rewritten in (False, True):
+        inputs = [fastnn.tensor(each, requires_grad=True) for each in values]
+        fastnn.manual_seed(1)
+        if is_rewritten:
+            program = rewrite(trace(function, *inputs))
+            assert any(node.op.name == "attention" for node in program.nodes) == is_attention
+        y = program(*inputs)[0] if is_rewritten else function(*inputs)
+        y.sin().sum().backward()
+        results.append([y, *(each.grad for each in inputs)])
+    for plain, rewritten in zip(*results, strict=True):
+        np.testing.assert_allclose(rewritten.numpy(), plain.numpy(), rtol=1e-9, atol=1e-11)
