@@ -75,7 +75,7 @@ def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
     config, info = setup.config, setup.dataset.info
     # Whatever the peer is not told must be at its default, so that a key added later cannot pass unnoticed.
     told = {"optimizer": {"type", *config.optimizer.arguments()}, "loss": {"type", "label_smoothing"}}
-    unmatched = {
+    unmatched: dict[tuple[str, ...], object] = {
         ("model", "freeze"): config.model.freeze,
         ("model", "freeze_statistics"): config.model.freeze_statistics,
         ("task",): config.task,

@@ -148,7 +148,7 @@ def _join(
             continue
         space = group.space.with_reduce(node) if isinstance(node, Reduce) else group.space
         own = [conflict for conflict in conflicts if conflict.by.group is group]
-        level = space and next((each for each in _levels(node, space) if _in_step(own, space, each)), None)
+        level = next((each for each in _levels(node, space) if _in_step(own, space, each)), None) if space else None
         if space is None or level is None or (is_far and level is Level.ELEMENT and not isinstance(node, Reduce)):
             continue
         group.space, group.order = space, now if sinks else group.order

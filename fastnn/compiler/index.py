@@ -74,7 +74,8 @@ def _sum(offset: int, terms: Iterable[Term]) -> Index:
         stride = strides[digit]
         if joined and _continues(*joined[-1], stride, digit):
             stride, below = joined.pop()
-            digit = Digit(below.low, *(below.size * each for each in digit[1:4]), below.of)
+            size, start, extent = (below.size * each for each in digit[1:4])
+            digit = Digit(below.low, size, start, extent, below.of)
         if stride:
             joined.append((stride, digit))
     return Index(offset, tuple(joined))

@@ -11,7 +11,8 @@ _AXES = {Level.ELEMENT: (), Level.ROW: (2,), Level.COLUMN: (1,), Level.TOTAL: (0
 
 
 def interpret(loop: Loop, arguments: LoopArguments) -> None:
-    positions, values = _positions(loop.space), []
+    positions = _positions(loop.space)
+    values: list[np.ndarray] = []
     with np.errstate(all="ignore"):
         for instruction in loop.instructions:
             operands = [values[operand] for operand in instruction.operands]

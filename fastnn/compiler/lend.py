@@ -69,9 +69,10 @@ def _rooms(steps: Sequence[Step]) -> list[_Room]:
 
 def _overwrites(step: Step, buffer: Buffer) -> bool:
     if isinstance(step, CallStep):
-        out = step.call.arguments.get("out")
+        if step.call.function is not gemm or (out := step.call.arguments.get("out")) is None:
+            return False
         is_read = sum(source.buffer is buffer for source in step.sources) > 1
-        return step.call.function is gemm and not is_read and not out.add and out.array.read == whole(buffer)
+        return not is_read and not out.add and out.array.read == whole(buffer)
     is_read = any(source.buffer is buffer for source in step.sources)
     return isinstance(step, LoopStep) and not is_read and whole(buffer) in step.targets
 

@@ -33,7 +33,8 @@ def recompute(steps: Sequence[Step], bits: set[Node]) -> list[Step]:
         made -= {target.buffer for place in once for target in steps[place].targets}
         block_of.update((each, block) for each in made if each in spans and {*spans[each]} <= {*block})
 
-    result, twins = list(forward), {}
+    result = list(forward)
+    twins: dict[Buffer, Buffer] = {}
     for step in backward:
         for block in dict.fromkeys(block_of[each] for each in step.buffers if each in block_of and each not in twins):
             dropped = {each for each in saved if block_of.get(each) == block}
@@ -67,7 +68,7 @@ def _cuts(count: int, spans: dict[Buffer, tuple[int, int]], saved: set[Buffer]) 
 def _unrepeatable(steps: Sequence[Step], turn: int) -> set[int]:
     """The forward steps that change something outside, or whose inputs are overwritten later."""
     accesses: Accesses[int] = Accesses()
-    once = set()
+    once: set[int] = set()
     for place, step in enumerate(steps):
         once.update(
             each.by for each in accesses.conflicts([], step.targets) if place >= turn or is_external(each.later.buffer)

@@ -42,7 +42,7 @@ def share_common(graph: Graph) -> Graph:
     same: dict[Buffer, Buffer] = {}
     known: dict[Hashable, Buffer] = {}
     writes: Counter[int] = Counter()  # so far, to each owner's memory
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         node.substitute(lambda buffer: same.get(buffer, buffer))
         writes.update(each.buffer.owner for each in targets_of(node) if isinstance(each.buffer, Memory))

@@ -91,7 +91,8 @@ class CallStep(Step):
                 return random.noise_at(backend, value.site, value.per_sample, value.shape, value.first)
             return array_of(value, arrays)
 
-        return trees.mapped(bound, self.call.arguments, (View, Noise))
+        kinds: trees.Kinds[View | Noise] = (View, Noise)
+        return trees.mapped(bound, self.call.arguments, kinds)
 
     def run(self, arrays: Arrays, backend: Backend) -> None:
         with using(**self.call.modes):

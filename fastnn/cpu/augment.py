@@ -74,7 +74,8 @@ def render_pixels(
     sources = augment.sources_of(images.shape[1:3], draws, how)
     places = [np.where(inside, exact, -1).astype(np.float32, order="C") for exact, inside in sources]
     out = np.empty((len(ids), *how.size, channels), np.float32)
-    tables = [ids.astype(np.int64), *places, _colour_maps(draws, channels, how), affine.astype(np.float32, "C")]
+    tables: list[np.ndarray] = [ids.astype(np.int64), *places, _colour_maps(draws, channels, how)]
+    tables.append(affine.astype(np.float32, "C"))
     kernel = _kernel(images.dtype, channels, how.resamples, how.recolours)
     run([Job(kernel, len(ids), [images, *tables, out, *images.shape[1:3], *how.size])])
     return out

@@ -14,7 +14,7 @@ class Variance(NamedTuple):
     column: bool = False  # from one run of V columns to the next
     element: bool = False  # within a run
 
-    def __or__(self, other: "Variance") -> "Variance":  # type: ignore[override]
+    def __or__(self, other: "Variance") -> "Variance":
         return Variance(self.row or other.row, self.column or other.column, self.element or other.element)
 
 

@@ -136,7 +136,8 @@ class ValueWriter:
     @contextmanager
     def over_a_run(self, into: Scope, head: str, tail: str) -> Iterator[list[str]]:
         """Yields a list for the lines that follow the loop over the run's elements."""
-        self.run, self.element, after = Scope(), Scope(), []
+        self.run, self.element = Scope(), Scope()
+        after: list[str] = []
         yield after
         if self.element.lines:
             self.run.add_block(f"UNROLL for (int i = 0; i < {self.vector}; i++) {{", self.element.lines)

@@ -55,7 +55,9 @@ def compile(target: Target | None = None, *, recompute: bool = False, **ignored:
             compiled[self] = CompiledFunction(plain.__call__, recompute)
         return compiled[self](self, *args, **kwargs)
 
-    twin = object.__new__(type(plain.__name__, (plain,), {"__call__": call, "__module__": "fastnn.step.function"}))
+    twin: Module = object.__new__(
+        type(plain.__name__, (plain,), {"__call__": call, "__module__": "fastnn.step.function"})
+    )
     object.__setattr__(twin, "__dict__", vars(target))
     return twin
 
@@ -106,7 +108,7 @@ class _Variant:
     def __call__(self, inputs: list[Tensor]) -> Any:
         key = random.key_that_moves(self.sites)
         if isinstance(self.run, ReplayedStep):
-            outputs = self.run(inputs, key)
+            outputs: Sequence[Tensor] = self.run(inputs, key)
         else:
             with random.keyed(inputs[0].backend, inputs[0].backend.upload(key)):
                 outputs = self.run(inputs)

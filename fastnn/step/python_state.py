@@ -77,7 +77,8 @@ class _Attributes(_Place):
         own = getattr(self.holder, "__dict__", {})
         if isinstance(self.holder, type | types.ModuleType):
             return {key: value for key, value in own.items() if not key.startswith(("__", "_abc")) or key == "__call__"}
-        return {**own, **{slot: getattr(self.holder, slot, None) for slot in _slots_of(type(self.holder))}}
+        kind: type = type(self.holder)
+        return {**own, **{slot: getattr(self.holder, slot, None) for slot in _slots_of(kind)}}
 
     def put(self, contents: Contents) -> None:
         base: Any = type if isinstance(self.holder, type) else object
@@ -239,7 +240,8 @@ def _places_of(name: str, value: Any) -> Iterator[_Place]:
         yield _Place(f"a default argument of {value.__name__}", value, defaults)
     elif isinstance(value, type | types.ModuleType) and _is_users(value):
         yield _Attributes(value.__name__, value)
-    if not isinstance(value, type) and _is_stateful(kind := type(value)):
+    kind: type = type(value)
+    if not isinstance(value, type) and _is_stateful(kind):
         yield from (_Attributes(kind.__name__, value), _Place(name, kind, dict(enumerate(kind.__mro__))))
 
 

@@ -91,8 +91,8 @@ def recognise_attention(graph: OpGraph, softmax: Node, constant_buffers: bool) -
             blind = ~seen.any(-1, keepdim=True)  # a query of zeros that sees every key has those equal weights
             queries, seen = queries.masked_fill(blind, 0), seen | blind
             bias = None if bias is None else bias.masked_fill(blind, 0)
-        mask = seen if bias is None else bias if seen is None else bias.masked_fill(~seen, -math.inf)
-        mixed = apply(Attention(is_causal, scores.scale, dropout), queries, keys, values, mask)
+        given = seen if bias is None else bias if seen is None else bias.masked_fill(~seen, -math.inf)
+        mixed = apply(Attention(is_causal, scores.scale, dropout), queries, keys, values, given)
         mixed = mixed.reshape(*weights.shape[:-1], -1)
         return mixed.mT if turn else mixed
 

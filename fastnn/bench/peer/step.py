@@ -35,7 +35,7 @@ class PeerStep:
 
     def __init__(self, model: nn.Module, spec: Mapping[str, Any], mode: str = "eager") -> None:
         self.device = torch.device(spec["device"])
-        self.model = model.to(self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(self.device).to(memory_format=torch.channels_last)
         self.optimizer = build_optimizer(self.model, spec["optimizer"], capturable=mode == "graph")
         self.half, self.clip_norm = _HALVES.get(spec["precision"]), spec["clip_norm"]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.half == torch.float16)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnn.core import arrays, dtypes
@@ -149,7 +150,13 @@ class _Pass:
         return math.prod(own.shape[:2]) * blocks_for(own.shape[2], _SIDE * block.warpgroups)
 
     def launch(
-        self, name: str, flags: list[object], block: _Block, grid: tuple[int, int], *arguments: object, gemms: int = 0
+        self,
+        name: str,
+        flags: Sequence[object],
+        block: _Block,
+        grid: tuple[int, int],
+        *arguments: object,
+        gemms: int = 0,
     ) -> None:
         q, scoring = self.q, self.scoring
         form = [
