@@ -6,7 +6,6 @@ ahead of their use, since the compiler cannot move a load above a store that mig
 
 from __future__ import annotations
 
-import os
 import string
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -194,15 +193,6 @@ class KernelWriter(ValueWriter):
         if row and self.geometry.holds_rows and is_streamed(access, self.loop):
             self.inputs.lines.append(f"{kind} v{number}[{items}];")
             self._fetches.append(f"in.v{number}[item] = {text};")
-            if (
-                self.geometry.whole_rows
-                and self.geometry.resident
-                and self.is_vector(access)
-                and os.environ.get("PF", "0") == "1"
-            ):
-                # Few warps fit beside the columns' sums, too few to keep memory busy while they compute.
-                address = f"a{access.array} + Offset({self.at.text(access.at)})"
-                self._fetches.append(f"[&](Index row) {{ prefetch({address}); }}(tile.next(row));")
             self._packed += [f"in.v{number}[item].keep_packed();"] * kind.startswith("Packed")
             return self.row.names.setdefault(number, element.format(f"in.v{number}[item]"))
         return super().load(number, access)

@@ -52,8 +52,6 @@ template <typename Index, i64 COLUMNS, int V, int LANES, int DOWN, int ITEMS, bo
         }
     }
 
-    Index next(Index row) const { return row + Index(parts) * DOWN < rows ? row + Index(parts) * DOWN : row; }
-
     // Combine along the row, in a fixed order. Every thread of the block must call it, and gets the result.
     template <typename How, typename R> static R across(R value) {
         UNROLL for (int distance = (LANES < 32 ? LANES : 32) / 2; distance; distance /= 2) {
