@@ -75,13 +75,8 @@ class IndexingMethods(StatisticsMethods):
             source = self._values_for(values, view.ndim)
             view.copy_(view + source if accumulate else source)
             return self
-        mask = parts[0]
-        if len(parts) == 1 and isinstance(mask, IndexingMethods) and _is_mask(mask) and not accumulate:
-            self._check_mask(mask, self.shape)
-            rest = self.ndim - mask.ndim
-            source = self._values_for(values, rest)
-            if getattr(source, "ndim", 0) <= rest:  # one value for every place, so nothing need be counted
-                return self.copy_(self.masked_fill(mask.reshape(mask.shape + (1,) * rest), source))
+        if self._filled_under_mask(parts, values, accumulate):
+            return self
         picked = self._picked(parts)
         table, axis = picked.table, picked.axes.start
         source = self._values_for(values, len(picked.shape))
@@ -92,6 +87,26 @@ class IndexingMethods(StatisticsMethods):
         written = table._by_index(axis, picked.numbers, rows, "sum" if accumulate else "replace")
         picked.view.copy_(written.reshape(picked.view.shape))
         return self
+
+    def _filled_under_mask(self, parts: Sequence[object], values: object, accumulate: bool) -> bool:
+        """With one mask and one value for all its places, nothing need be counted, so the step can be recorded."""
+        (at, mask), *others = ((at, part) for at, part in enumerate(parts) if isinstance(part, IndexingMethods))
+        if others or not _is_mask(mask) or (spare := self.ndim - sum(map(_axes_taken, parts))) < 0:
+            return False
+        basic = (*parts[:at], *[slice(None)] * mask.ndim, *parts[at + 1 :])
+        view = self if len(parts) == 1 else self._apply("slice", index=basic)
+        before = sum(spare if part is ... else not isinstance(part, int | np.integer) for part in parts[:at])
+        self._check_mask(mask, view.shape[before:])
+        after = view.ndim - before - mask.ndim
+        source = self._values_for(values, before + 1 + after)
+        if isinstance(source, IndexingMethods):
+            shape = (1,) * (before + 1 + after - source.ndim) + source.shape
+            if shape[before] != 1:
+                return False
+            if source.ndim > after:
+                source = source.reshape((*shape[:before], *[1] * mask.ndim, *shape[before + 1 :]))
+        view.copy_(view.masked_fill(mask.reshape(mask.shape + (1,) * after), view + source if accumulate else source))
+        return True
 
     def index_put(self, indices: Sequence[object], values: object, accumulate: bool = False) -> Self:
         return self._apply("clone").index_put_(indices, values, accumulate)

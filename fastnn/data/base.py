@@ -180,6 +180,6 @@ class Dataset(ABC):
         """For conversations: `text`, or else the first question of the validation set."""
         return None
 
-    def train_targets(self) -> np.ndarray | None:
-        """Every training sample's target, where they are at hand, for `data.balance`."""
+    def targets(self, split: Split) -> np.ndarray | None:
+        """Every sample's target, where they are at hand."""
         return None

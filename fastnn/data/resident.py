@@ -136,8 +136,8 @@ class ArrayDataset(SampleDataset):
         """What an `Order` of that split indexes."""
         return self.splits[split] if split == "train" else self.splits[split].with_padding()
 
-    def train_targets(self) -> np.ndarray:
-        return self.splits["train"].targets
+    def targets(self, split: Split) -> np.ndarray:
+        return self.splits[split].targets
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         return RowBatches(backend, self.samples(split), order)

@@ -1,13 +1,15 @@
 """Argument handling that layers and functions share."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, TypeVar, cast
 
 from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 
 Size = int | Sequence[int]
+Setting = TypeVar("Setting")
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -39,8 +41,41 @@ def optional_batch(ndim: int) -> Callable[[Function], Function]:
     return decorate
 
 
+class PerAxis(int):
+    """One size for every axis of a window. It is that number, and it also reads as PyTorch's tuple: `stride[0]`."""
+
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, size: Setting, count: int) -> Setting:
+        """Anything but a number stays as it is."""
+        if not isinstance(size, Integral):
+            return size
+        made = cls(size)
+        made.axes = (int(size),) * count
+        return cast(Setting, made)
+
+    def __getitem__(self, index: int | slice) -> int | tuple[int, ...]:
+        return self.axes[index]
+
+    def __len__(self) -> int:
+        return len(self.axes)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.axes)
+
+    def __eq__(self, other: object) -> bool:
+        return other == (self.axes if isinstance(other, tuple) else int(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
 def spread(value: object, count: int) -> tuple[Any, ...]:
     """One value for each of `count` dimensions."""
+    value = int(value) if isinstance(value, PerAxis) else value
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, count):
         raise ShapeError(f"expected one number{f' or {count}' if count > 1 else ''}, and got {value!r}")

@@ -6,7 +6,7 @@ from typing import ClassVar
 from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
 from fastnn.nn import functional as F
-from fastnn.nn.arguments import Size, as_row, refuse, spread
+from fastnn.nn.arguments import PerAxis, Size, as_row, refuse, spread
 from fastnn.nn.functional.conv import padding_around
 from fastnn.nn.linear import fan_in_parameter, reset_by_fan_in
 from fastnn.nn.module import Module
@@ -46,7 +46,9 @@ class _Conv(_Filters):
         refuse(type(self).__name__, padding_mode=padding_mode != "zeros" and self.dimensions == 3)
         self.in_channels, self.out_channels = in_channels, out_channels
         self._make_filters((out_channels, in_channels), kernel_size, groups, out_channels if bias else None)
-        self.stride, self.padding, self.dilation, self.padding_mode = stride, padding, dilation, padding_mode
+        self.stride, self.dilation = PerAxis.of(stride, self.dimensions), PerAxis.of(dilation, self.dimensions)
+        self.padding, self.padding_mode = PerAxis.of(padding, self.dimensions), padding_mode
+        self.output_padding, self.transposed = PerAxis.of(0, self.dimensions), False
 
     def forward(self, x: Tensor) -> Tensor:
         padding, kernel_size = self.padding, self.kernel_size
@@ -89,7 +91,10 @@ class _ConvTranspose(_Filters):
         refuse(type(self).__name__, padding_mode=padding_mode != "zeros")
         self.in_channels, self.out_channels = in_channels, out_channels
         self._make_filters((in_channels, out_channels), kernel_size, groups, out_channels if bias else None)
-        self.stride, self.padding, self.output_padding, self.dilation = stride, padding, output_padding, dilation
+        self.stride, self.padding, self.output_padding, self.dilation = (
+            PerAxis.of(each, self.dimensions) for each in (stride, padding, output_padding, dilation)
+        )
+        self.padding_mode, self.transposed = padding_mode, True
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = F.conv_transpose1d if self.dimensions == 1 else F.conv_transpose2d

@@ -6,14 +6,17 @@ from typing import Any
 
 from fastnn.core.tensor import Tensor
 from fastnn.nn import functional as F
-from fastnn.nn.arguments import Size, spread
+from fastnn.nn.arguments import PerAxis, Size, spread
 from fastnn.nn.module import Module
 
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
-def layer_of(function: Callable[..., object], name: str, inputs: int = 1) -> Any:
+
+def layer_of(function: Callable[..., object], name: str, inputs: int = 1, axes: int = 0) -> Any:
     """A module class that takes `function`'s arguments, but for its first `inputs` and `training`.
 
-    It accepts `inplace`, which ported models pass as a hint about memory: its input is left as it was.
+    It accepts `inplace`, which ported models pass as a hint about memory: its input is left as it was. `axes` are
+    those of a pooling window.
     """
     parameters = list(inspect.signature(function).parameters.values())[inputs:]
     signature = inspect.Signature([each for each in parameters if each.name not in ("training", "dtype")])
@@ -23,11 +26,13 @@ def layer_of(function: Callable[..., object], name: str, inputs: int = 1) -> Any
     def __init__(self: Module, *args: object, **kwargs: object) -> None:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        if axes and bound.arguments["stride"] is None:
+            bound.arguments["stride"] = bound.arguments["kernel_size"]
         for setting, value in bound.arguments.items():
             if isinstance(value, Tensor):  # such as class weights, which must move with the module
                 self.register_buffer(setting, value)
             else:
-                setattr(self, setting, value)
+                setattr(self, setting, PerAxis.of(value, axes) if axes and setting in _WINDOW else value)
 
     def forward(self: Module, *tensors: Tensor, **given: object) -> object:
         settings = {setting: getattr(self, setting) for setting in passed}
@@ -51,8 +56,8 @@ Tanh = layer_of(F.tanh, "Tanh")
 Softmax = layer_of(F.softmax, "Softmax")
 LogSoftmax = layer_of(F.log_softmax, "LogSoftmax")
 Dropout = layer_of(F.dropout, "Dropout")
-MaxPool2d = layer_of(F.max_pool2d, "MaxPool2d")
-AvgPool2d = layer_of(F.avg_pool2d, "AvgPool2d")
+MaxPool2d = layer_of(F.max_pool2d, "MaxPool2d", axes=2)
+AvgPool2d = layer_of(F.avg_pool2d, "AvgPool2d", axes=2)
 AdaptiveAvgPool2d = layer_of(F.adaptive_avg_pool2d, "AdaptiveAvgPool2d")
 Unfold = layer_of(F.unfold, "Unfold")
 Fold = layer_of(F.fold, "Fold")
@@ -66,8 +71,8 @@ Mish = layer_of(F.mish, "Mish")
 GLU = layer_of(F.glu, "GLU")
 Dropout2d = layer_of(F.dropout2d, "Dropout2d")
 StochasticDepth = layer_of(F.stochastic_depth, "StochasticDepth")
-MaxPool1d = layer_of(F.max_pool1d, "MaxPool1d")
-AvgPool1d = layer_of(F.avg_pool1d, "AvgPool1d")
+MaxPool1d = layer_of(F.max_pool1d, "MaxPool1d", axes=1)
+AvgPool1d = layer_of(F.avg_pool1d, "AvgPool1d", axes=1)
 AdaptiveAvgPool1d = layer_of(F.adaptive_avg_pool1d, "AdaptiveAvgPool1d")
 Upsample = layer_of(F.interpolate, "Upsample")
 CELU = layer_of(F.celu, "CELU")
@@ -80,8 +85,8 @@ LogSigmoid = layer_of(F.logsigmoid, "LogSigmoid")
 Softmin = layer_of(F.softmin, "Softmin")
 Dropout1d = layer_of(F.dropout1d, "Dropout1d")
 Dropout3d = layer_of(F.dropout3d, "Dropout3d")
-MaxPool3d = layer_of(F.max_pool3d, "MaxPool3d")
-AvgPool3d = layer_of(F.avg_pool3d, "AvgPool3d")
+MaxPool3d = layer_of(F.max_pool3d, "MaxPool3d", axes=3)
+AvgPool3d = layer_of(F.avg_pool3d, "AvgPool3d", axes=3)
 AdaptiveAvgPool3d = layer_of(F.adaptive_avg_pool3d, "AdaptiveAvgPool3d")
 AdaptiveMaxPool1d = layer_of(F.adaptive_max_pool1d, "AdaptiveMaxPool1d")
 AdaptiveMaxPool2d = layer_of(F.adaptive_max_pool2d, "AdaptiveMaxPool2d")

@@ -143,6 +143,9 @@ class Task:
 
     # Judging
 
+    def require_validation(self, dataset: Dataset) -> None:
+        """Before training: refuse a validation set that cannot give `best_metric`, or a threshold."""
+
     def observe(self, model: nn.Module, batch: Batch, losses: Losses) -> Batch:
         """On the device: what `summarize` and `describe` need of each sample."""
         return {}

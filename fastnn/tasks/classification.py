@@ -8,6 +8,7 @@ from fastnn import nn
 from fastnn.core.backend import Shape
 from fastnn.core.op import Spec
 from fastnn.data.base import IGNORED, Dataset, Sample
+from fastnn.errors import UserError
 from fastnn.nn.objective import Objective
 from fastnn.ops.constructors import arange
 from fastnn.tasks import metrics
@@ -37,6 +38,18 @@ class Classification(OnClasses):
 
     def sampling_weights(self, targets: np.ndarray) -> np.ndarray:
         return np.where(targets >= 0, 1 / self.class_counts(targets).clip(1)[targets.clip(0)], 0)
+
+    def require_validation(self, dataset: Dataset) -> None:
+        ranks = self.best_metric in ("auc", "average_precision")
+        if not (ranks or self.threshold == "auto") or (targets := dataset.targets("val")) is None:
+            return
+        if len(present := np.unique(targets[targets >= 0])) == 1:
+            raise UserError(
+                f"every validation sample is of the class {self.class_names[present[0]]!r}, and "
+                f"{self.best_metric if ranks else 'choosing a threshold'} needs two: give validation samples of "
+                "another class, or remove this key",
+                ("train", "best_metric" if ranks else "threshold"),
+            )
 
     def observe(self, model: nn.Module, batch: Batch, losses: Losses) -> Batch:
         outputs, labels = self.judged_outputs(model, batch, losses), batch["target"]

@@ -10,6 +10,7 @@ from fastnn.core.backend import Shape
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.data.base import Dataset, Sample
+from fastnn.errors import UserError
 from fastnn.nn import functional as F
 from fastnn.nn.functional.loss import widened
 from fastnn.nn.objective import LabelObjective
@@ -59,6 +60,16 @@ class MultiLabel(Supervised):
     def probabilities(self, outputs: np.ndarray) -> np.ndarray:
         values = outputs.astype(np.float64, order="F")
         return values.clip(0, 1) if self.objective.loss.outputs == "probabilities" else sigmoid(values)
+
+    def require_validation(self, dataset: Dataset) -> None:
+        if self.best_metric != "auc" or (targets := dataset.targets("val")) is None:
+            return
+        if not ((targets > 0.5).any(0) & (targets <= 0.5).any(0)).any():
+            raise UserError(
+                "all validation samples have the same labels, and auc needs some with a label and some without it: "
+                "give more validation samples, or choose another metric",
+                ("train", "best_metric"),
+            )
 
     def observe(self, model: nn.Module, batch: Batch, losses: Losses) -> Batch:
         return {"outputs": self.judged_outputs(model, batch, losses), "labels": batch["target"]}

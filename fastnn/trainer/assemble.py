@@ -148,6 +148,7 @@ def assemble(
     batches = training_data(config, dataset, task, backend, world)
     try:
         task = fitted_task(task, config, model, batches.specs, supplies.task)
+        task.require_validation(dataset)
         loss = StepLoss(training_criterion(config, dataset, task, teacher), model, batches.specs)
         optimizer = build_optimizer(
             config.optimizer, model.named_parameters(), lambda: loss.dry_run(batches.specs, backend)

@@ -53,7 +53,7 @@ def training_data(config: RunConfig, dataset: Dataset, task: Task, backend: Back
 
 
 def _train_targets(dataset: Dataset) -> np.ndarray:
-    if (targets := dataset.train_targets()) is None:
+    if (targets := dataset.targets("train")) is None:
         raise UserError("this data has no classes at hand to balance: remove it", ("data", "balance"))
     return targets
 

@@ -50,6 +50,14 @@ RECORDABLE = {
         x.index_put((ids[0], ids[1]), x[0], accumulate=True),
         x.masked_scatter(x[0] > 0, x.cos()),
     ),
+    "masked": lambda F, x, ids: (
+        assigned(x, (slice(None), slice(None), x[0, 0] > 0), 2.0),
+        assigned(x, (..., x[0] > 0), x[:, :1, 0]),
+        assigned(x, (slice(1, None), ids[0] > 0, slice(None, None, 2)), x[1:, :1, :3].sin()),
+        assigned(x, (1, None, ids[0] > 0), x[0, 0]),
+        assigned(x, (slice(None), ids[0] > 0, 2), x[0, 0, 0]),
+        x.index_put((x[..., 0] > 0,), x[0, 0], accumulate=True),
+    ),
     "picked": lambda F, x, ids: (x.take(ids), x.take_along_dim(ids[None, :1], 2), x.unfold(1, 2, 2), x.tile(2)),
     "diagonals": lambda F, x, ids: (
         x.diagonal(1, 1, 2),

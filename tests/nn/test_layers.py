@@ -1,3 +1,6 @@
+import copy
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -187,3 +190,14 @@ def test_rotary_positions_multiply_pairs_by_complex_numbers():
 def test_an_unsupported_argument_is_never_ignored(use):
     with pytest.raises(NotImplementedError):
         use()
+
+
+def test_a_windows_sizes_are_numbers_and_read_as_pytorchs_tuples():
+    conv = copy.deepcopy(nn.Conv2d(2, 2, 3, stride=2, padding=1))
+    (down, across), pool = conv.stride, nn.AvgPool1d(4)
+    assert (down, across, conv.kernel_size[0], conv.dilation[-1], len(conv.padding)) == (2, 2, 3, 1, 2)
+    assert conv.stride == (2, 2) and conv.stride != (1, 1) and pool.stride == (4,) and pool.kernel_size[0] == 4
+    assert conv.stride == 2 and conv.stride != 1 and 8 // conv.stride == 4 and json.dumps(conv.padding) == "1"
+    twin = nn.ConvTranspose1d(2, 2, 3, conv.stride, conv.padding)
+    assert twin.stride == (2,) and twin(fastnn.ones(1, 2, 4)).shape == (1, 2, 7)
+    assert nn.Conv2d(2, 2, 3, (1, 2), "valid").stride == (1, 2)

@@ -43,6 +43,18 @@ def test_a_metric_that_the_task_lacks_is_refused_before_training(name, message, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("labels", "keys"), [(0, {"best_metric": "auc"}), (0, {"threshold": "auto"}), (3, {"best_metric": "auc"})]
+)
+def test_a_validation_set_of_one_class_is_refused_before_training(labels, keys, tmp_path):
+    x, y = blobs(2)
+    y = np.random.default_rng(0).integers(2, size=(80, labels)) if labels else y
+    y[40:] = 1
+    with pytest.raises(UserError, match=f"train.{next(iter(keys))}: .* validation sample"):
+        train(tmp_path / "run", saved(tmp_path, x, y), train=keys)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_threshold_is_chosen_on_validation_and_then_kept(tmp_path):
     x, y, data = lopsided(tmp_path)
     result = train(tmp_path / "run", data, train={"threshold": "auto"})

@@ -214,11 +214,11 @@ class PhotoDataset(ArrayDataset):
             return None
         return picture(frame.pixels, self._photos.images)
 
-    def train_targets(self) -> np.ndarray:
+    def targets(self, split: Split) -> np.ndarray:
         """Of masks, an even spread: enough to count each class's share of the pixels."""
         if not self._photos.images.legend:
-            return super().train_targets()
-        files, frames, masks = self.splits["train"].inputs, self._photos.frames("val"), []
+            return super().targets(split)
+        files, frames, masks = self.splits[split].inputs, self._photos.frames("val"), []
         for row in files[:: -(-len(files) // _COUNTED_MASKS)]:
             with suppress(UnreadableImageError):
                 masks.append(frames.load(row).mask)

@@ -159,11 +159,11 @@ class PythonDataset(SampleDataset):
         for split in self.sizes:
             deque(self._scan(split, self._load(split), whole=True), maxlen=0)
 
-    def train_targets(self) -> np.ndarray | None:
+    def targets(self, split: Split) -> np.ndarray | None:
         if "target" not in self.preprocessor.layout:
             return None
         whole = self.info.task != "segmentation"  # some masks are enough to count each class's share of the pixels
-        return np.concatenate([chunk["target"] for chunk in self._scan("train", self._load("train"), whole)])
+        return np.concatenate([chunk["target"] for chunk in self._scan(split, self._load(split), whole)])
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         source, layout = self._sources[split], self.preprocessor.layout
