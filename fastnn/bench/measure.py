@@ -75,7 +75,7 @@ def measure(
             "parameters": sum(parameter.numel() for parameter in setup.model.parameters()),
             "loss": loss,
             "versions": backend.describe(),
-            **({"profile": ops, "unfused": unfused(ops)} if ops else {}),
+            **({"profile": ops, "unfused": unfused(ops, bool(step.schedules))} if ops else {}),
         },
         "setting": {
             "device": backend.device,

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fastnn.bench.ceilings import Ceilings
+from fastnn.compiler.steps import run_loop
 from fastnn.core.backend import Timing
 
 Row = dict[str, Any]
 
 _COPIES = ("reshape", "copy", "cat", "pad", "slice", "expand", "cast", "clone")
+_GENERATED = ("fused", run_loop.name)  # how the names of generated kernels start, on a GPU and on the CPU
 
 
 def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats: int = 3) -> list[Row]:
@@ -39,15 +41,17 @@ def kernel_rows(profile: Callable[[], list[Timing]], ceilings: Ceilings, repeats
     return rows
 
 
-def unfused(ops: list[Row]) -> list[Row]:
+def unfused(ops: list[Row], is_compiled: bool) -> list[Row]:
     """Of `by_op`'s rows, the memory-bound kernels that do one op's work alone, each with what kept it unfused."""
     rows = [{"op": row["op"], **kernel} for row in ops if "+" not in row["op"] for kernel in row["kernels"]]
     alone = [row for row in rows if row["lines"] and not row["tflops"] and row["kernel"] != "finish"]
-    return sorted(({**row, "why": _why(row)} for row in alone), key=lambda row: -row["ms"])
+    return sorted(({**row, "why": _why(row, is_compiled)} for row in alone), key=lambda row: -row["ms"])
 
 
-def _why(row: Row) -> str:
-    if not row["kernel"].startswith("fused"):
+def _why(row: Row, is_compiled: bool) -> str:
+    if not is_compiled:
+        return "the step is too small to compile, or compute.fusion is off"
+    if not row["kernel"].startswith(_GENERATED):
         return "it has a kernel of its own"
     if row["op"].removesuffix(" backward") in _COPIES:
         return "a copy: the kernel that reads it needs another layout"

@@ -45,8 +45,8 @@ def command(
 ) -> None:
     """Time the trainer's own step.
 
-    The workloads are cnn-small, resnet18-32, resnet50-224, vit-tiny-32, gpt-char, gpt2-124m and gpt-mini. With
-    none named, a GPU runs the first six, and a CPU cnn-small and gpt-mini.
+    Workloads have names such as resnet50-224, gpt2-124m and llama-1b: docs/benchmarks.md lists them. With none
+    named, a CPU runs cnn-small and gpt-mini, and a GPU all but gpt-mini.
     """
     from fastnn.bench.session import Session
 

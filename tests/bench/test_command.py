@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from fastnn.bench import ceilings, ops
 from fastnn.bench.ceilings import Ceilings
-from fastnn.bench.profile import by_op, kernel_rows
+from fastnn.bench.profile import by_op, kernel_rows, unfused
 from fastnn.cli import cli
 from fastnn.core import dtypes
 from fastnn.core.backend import Timing, get_backend
@@ -37,6 +37,7 @@ def test_both_engines_report_the_promised_keys():
     assert theirs["parameters"] == ours["parameters"]
     kernels = {row["op"]: [kernel["kernel"] for kernel in row["kernels"]] for row in ours["profile"]}
     assert "gemm" in kernels["linear backward"]
+    assert {row["why"] for row in ours["unfused"]} == {"the step is too small to compile, or compute.fusion is off"}
 
 
 def test_a_failing_peer_is_named_and_fastnn_never_imports_it(tmp_path):
@@ -114,6 +115,18 @@ def test_a_profile_sums_launches_and_holds_each_to_its_own_ceiling():
     (row,) = by_op(kernel_rows(lambda: launches, Ceilings(peak_tflops=2, peak_gbs=4)))
     assert (row["op"], row["launches"], row["ms"]) == ("linear", 3, pytest.approx(8))
     assert {each["kernel"]: each["share_of_peak"] for each in row["kernels"]} == {"add": 0.125, "gemm": 0.5}
+
+
+@pytest.mark.parametrize("generated", ["fused_rows", "run_loop"])
+def test_a_profile_says_why_an_op_is_unfused_on_either_device(generated):
+    kernels = {"gelu": generated, "cat": generated, "sort": "sort", "add+layer_norm": generated}
+    launches = [Timing(op, kernel, 0.001, 10**6, 0, "net.py:7") for op, kernel in kernels.items()]
+    rows = unfused(by_op(kernel_rows(lambda: launches, Ceilings(peak_tflops=2, peak_gbs=4))), is_compiled=True)
+    assert {row["op"]: row["why"][:14] for row in rows} == {
+        "gelu": "its neighbours",
+        "cat": "a copy: the ke",
+        "sort": "it has a kerne",
+    }
 
 
 @pytest.mark.slow
