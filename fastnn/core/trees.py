@@ -1,6 +1,7 @@
 """Arrays and the like, wherever they lie in nested tuples, lists, dicts and dataclasses."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,7 +24,9 @@ def mapped(function: Callable[[Leaf], object], tree: Any, kinds: Kinds[Leaf]) ->
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
         values = {name: mapped(function, value, kinds) for name, value in tree.items()}
-        return tree if all(values[name] is value for name, value in tree.items()) else type(tree)(values)
+        if all(values[name] is value for name, value in tree.items()):
+            return tree
+        return type(tree)(tree.default_factory, values) if isinstance(tree, defaultdict) else type(tree)(values)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init}
         changed = mapped(function, fields, kinds)

@@ -67,7 +67,7 @@ class _Items(_Place):
             (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(contents.values())
 
     def name_of(self, key: object) -> str:
-        return f"{self.name}[{key!r}]"
+        return f"{self.name}[{'a tensor' if isinstance(key, Tensor) else repr(key)}]"  # its repr would read it
 
 
 class _Attributes(_Place):
@@ -173,6 +173,8 @@ class Change(NamedTuple):
     @property
     def swaps_tensors(self) -> bool:
         """Whether only tensors differ between the old value and the new."""
+        if self.old is _ABSENT:
+            return False
         old, new = (trees.mapped(lambda tensor: Tensor, value, Tensor) for value in (self.old, self.new))
         return repr(old) == repr(new) and bool(trees.leaves(self.new, Tensor))
 

@@ -139,6 +139,25 @@ def test_state_in_python_makes_it_eager_with_a_line(habit, reason, caplog):
     assert caplog.text.count("runs eagerly") == 1 and reason in caplog.text
 
 
+class Momentum(fastnn.optim.Optimizer):
+    @fastnn.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if not (state := self.state[parameter]):
+                state.update(velocity=fastnn.zeros_like(parameter), steps=0)
+            state["steps"] += self.defaults["counts"]
+            parameter.sub_(state["velocity"].lerp_(parameter.grad, 0.5), alpha=0.1 / (1 + state["steps"]))
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_an_optimizer_of_ones_own_is_compiled_unless_it_counts_in_python(counts, caplog):
+    def results(wrap):
+        return train("cpu", lambda model, _: wrap(plain_step(model, Momentum(model.parameters(), {"counts": counts}))))
+
+    assert_same(results(fastnn.compile), results(lambda step: step))
+    assert caplog.text.count("runs eagerly") == counts
+
+
 def test_a_cache_that_fills_once_is_then_compiled(caplog):
     cache = {}
 
