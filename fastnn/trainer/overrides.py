@@ -132,6 +132,8 @@ def _idle_keys(config: RunConfig, writes_text: bool) -> Iterator[tuple[str, Base
     data, values = config.data, vars(config.data)
     if not writes_text and config.train.sample.max_tokens:
         yield "train.sample", config.train.sample, "prompt max_tokens temperature", "this is not a language model"
+    if not config.compute.fusion:
+        yield "compute", config.compute, "recompute", "compute.fusion is off"
     if "text" in values and not values["text"]:
         yield "data", data, "tokenizer vocab_size context", "data.text names no column"
     elif "tokenizer" in values and values["tokenizer"] != "bpe" and data.type != "tokens":

@@ -51,9 +51,11 @@ def test_idle_keys_are_named(table, tmp_path, caplog):
     train(tmp_path / "table", {"data.tokenizer": "byte", "train.sample.prompt": "a"}, table[0])
     train(tmp_path / "text", {"data.vocab_size": 300}, text_config(tmp_path, steps=1))
     train(tmp_path / "images", {"data.augment.erase_area": [0.1, 0.2]}, stop_after=1)
+    train(tmp_path / "unfused", {"compute.fusion": False, "compute.recompute": True}, stop_after=1)
     assert [record.message for record in caplog.records if "no effect" in record.message] == [
         "train.sample.prompt has no effect, since this is not a language model.",
         "data.tokenizer has no effect, since data.text names no column.",
         "data.vocab_size has no effect, since data.tokenizer is not bpe.",
         "data.augment.erase_area has no effect, since erase is 0.",
+        "compute.recompute has no effect, since compute.fusion is off.",
     ]
