@@ -127,6 +127,8 @@ class CompiledFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, inputs = _without_tensors((args, kwargs))
+        if not (inputs or self.is_eager or modes.recorder or modes.kernel_recorder):
+            self._give_up("none of its arguments is a tensor: pass the batch as tensors")
         if self.is_eager or not can_compile(inputs) or random.is_keyed():
             return self.function(*args, **kwargs)
         specs = [(each.shape, each.dtype, each.backend, each.requires_grad) for each in inputs]
@@ -146,13 +148,16 @@ class CompiledFunction:
             variant = _record(self.function, arguments, inputs, self.recompute)
         except HostReadError as reason:
             # A cache or a flag may settle in one call, so a change gets one eager call and one more try.
-            self.is_eager = key in self._was_settling or not isinstance(reason, ChangingStateError)
+            if key in self._was_settling or not isinstance(reason, ChangingStateError):
+                self._give_up(str(reason))
             self._was_settling.add(key)
-            if self.is_eager:
-                logger.warning("A compiled function runs eagerly, without fusion or graph replay: %s.", reason)
             return None
         self._was_settling.discard(key)
         return variant
+
+    def _give_up(self, reason: str) -> None:
+        logger.warning("A compiled function runs eagerly, without fusion or graph replay: %s.", reason)
+        self.is_eager = True
 
 
 @dataclass

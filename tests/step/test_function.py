@@ -139,6 +139,12 @@ def test_state_in_python_makes_it_eager_with_a_line(habit, reason, caplog):
     assert caplog.text.count("runs eagerly") == 1 and reason in caplog.text
 
 
+def test_a_function_that_gets_no_tensor_says_once_that_it_is_eager(caplog):
+    doubled = fastnn.compile(lambda values: fastnn.tensor(values) * 2)
+    assert [doubled(np.full(1, value)).item() for value in (1, 2)] == [2, 4]
+    assert caplog.text.count("none of its arguments is a tensor") == 1
+
+
 class Momentum(fastnn.optim.Optimizer):
     @fastnn.no_grad()
     def step(self):
