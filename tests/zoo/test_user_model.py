@@ -43,7 +43,7 @@ def test_the_plain_loop_learns():
 
 
 @pytest.mark.gpu
-def test_the_own_ops_cuda_expression_is_its_numpy_one():
+def test_the_own_op_is_the_same_on_a_gpu():
     softsign, results = own_code.load_file(EXAMPLES / "own_op.py").softsign, []
     for device in ("cpu", "cuda"):
         x = fastnn.tensor([-3.0, -0.5, 0.0, 2.0], device=device, requires_grad=True)
