@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastnn.bench.inputs import random_array
 from fastnn.bench.timing import time_steps
 from fastnn.core import arrays
-from fastnn.core.backend import Backend
+from fastnn.core.backend import Array, Backend
 from fastnn.core.cases import Floats
 from fastnn.core.dtypes import DType
 
@@ -29,14 +29,20 @@ def measure_ceilings(backend: Backend, dtype: DType, seconds: float = 0.1) -> Ce
     def fastest(work: Callable[[], None]) -> float:
         return time_steps(backend.replayable(work), backend.synchronize, seconds).ms_min / 1000
 
+    def multiply(a: Array, b: Array, out: arrays.Destination) -> None:
+        arrays.gemm(a, b, out=out)
+
+    def copy(out: Array, source: Array) -> None:
+        arrays.assign(out, source)
+
     rates = []
     for size in _PRODUCT_SIZES:
         a, b = (random_array(backend, Floats((size, size)), dtype) for _ in range(2))
         out = arrays.Destination(arrays.empty_like(a))
-        taken = fastest(functools.partial(arrays.gemm, a, b.T, out=out))
+        taken = fastest(functools.partial(multiply, a, b.T, out))
         rates.append(2 * size**3 / taken)
         if taken > _LONG_PRODUCT_SECONDS:
             break
     source = random_array(backend, Floats((_COPIED_BYTES // dtype.itemsize,)), dtype)
-    copy = fastest(functools.partial(arrays.assign, arrays.empty_like(source), source))
-    return Ceilings(max(rates) / 1e12, 2 * _COPIED_BYTES / copy / 1e9)
+    taken = fastest(functools.partial(copy, arrays.empty_like(source), source))
+    return Ceilings(max(rates) / 1e12, 2 * _COPIED_BYTES / taken / 1e9)

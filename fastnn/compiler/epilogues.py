@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fastnn.compiler import index as indices
 from fastnn.compiler.fuse import Level
 from fastnn.compiler.graph import Buffer, Memory, View, substituted, views_in, whole
@@ -17,13 +19,15 @@ from fastnn.compiler.hazards import overlap
 from fastnn.compiler.loop import Loop, LoopArguments, Output
 from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
 from fastnn.core import arrays as kernels
-from fastnn.core.backend import Array, Backend, Kernel
+from fastnn.core.backend import Backend, Kernel
 
 _REACH = 8  # steps that a GEMM may move down
 
 
 @Kernel
-def gemm_into_loop(a: Array, b: Array, bias: Array, loop: Loop, arguments: LoopArguments, place: int) -> None:
+def gemm_into_loop(
+    a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, loop: Loop, arguments: LoopArguments[np.ndarray], place: int
+) -> None:
     """The loop's array number `place` is `a @ b + bias`."""
     given = [*arguments.arrays[:place], kernels.gemm(a, b, bias).reshape(-1), *arguments.arrays[place + 1 :]]
     run_loop(a, loop, arguments._replace(arrays=given))
@@ -35,7 +39,8 @@ class GemmStep(LoopStep):
     place: int
 
     def run(self, arrays: Arrays, backend: Backend) -> None:
-        a, b, bias = (each and array_of(each, arrays) for each in self.operands)
+        a, b = (array_of(each, arrays) for each in self.operands[:2])
+        bias = None if self.operands[2] is None else array_of(self.operands[2], arrays)
         given = self.arguments(
             {self.lowered.arrays[self.place][0]: a, **{each: arrays[each] for each in self.buffers}}, backend
         )

@@ -10,7 +10,7 @@ from fastnn.core.expression import PRIMITIVES
 _AXES = {Level.ELEMENT: (), Level.ROW: (2,), Level.COLUMN: (1,), Level.TOTAL: (0, 1, 2)}
 
 
-def interpret(loop: Loop, arguments: LoopArguments) -> None:
+def interpret(loop: Loop, arguments: LoopArguments[np.ndarray]) -> None:
     positions = _positions(loop.space)
     values: list[np.ndarray] = []
     with np.errstate(all="ignore"):
@@ -37,7 +37,7 @@ def _passes(guards: tuple[Guard, ...], positions: np.ndarray) -> np.ndarray:
     return passes
 
 
-def _load(access: Access, positions: np.ndarray, arguments: LoopArguments) -> np.ndarray:
+def _load(access: Access, positions: np.ndarray, arguments: LoopArguments[np.ndarray]) -> np.ndarray:
     array, passes = arguments.arrays[access.array], _passes(access.guards, positions)
     places = np.where(passes, arguments.offsets[access.array] + access.at.at(positions), 0)
     assert places.min() >= 0, "NumPy would wrap it round"
@@ -45,7 +45,7 @@ def _load(access: Access, positions: np.ndarray, arguments: LoopArguments) -> np
 
 
 def _evaluate(
-    instruction: Instruction, operands: list[np.ndarray], positions: np.ndarray, arguments: LoopArguments
+    instruction: Instruction, operands: list[np.ndarray], positions: np.ndarray, arguments: LoopArguments[np.ndarray]
 ) -> object:
     op, dtype, _, detail = instruction
     match op:

@@ -23,6 +23,7 @@ class _Room:
     """Of the gradient buffer: free before the step `until`."""
 
     memory: Memory
+    array: Array
     start: int
     end: int
     until: int
@@ -44,9 +45,7 @@ def lend(steps: Sequence[Step], bits: Collection[Node]) -> dict[Buffer, Array]:
             room = next(
                 each for each in rooms if each.memory.address <= address < each.memory.address + each.memory.nbytes
             )
-            homes[buffer] = memory.reinterpreted(
-                room.memory.array, address - room.memory.address, buffer.size, buffer.dtype
-            )
+            homes[buffer] = memory.reinterpreted(room.array, address - room.memory.address, buffer.size, buffer.dtype)
     for step in steps:
         step.allocates = [buffer for buffer in step.allocates if buffer not in homes]
     return homes
@@ -60,9 +59,13 @@ def _rooms(steps: Sequence[Step]) -> list[_Room]:
         for buffer in filter(is_external, step.buffers):
             assert isinstance(buffer, Memory)
             start, end, earlier = buffer.address, buffer.address + buffer.nbytes, touched.setdefault(buffer.owner, [])
-            is_candidate = buffer.array is not None and step.side and _overwrites(step, buffer)
-            if is_candidate and not any(start < other_end and other < end for other, other_end in earlier):
-                rooms.append(_Room(buffer, start, end, place))
+            if (
+                buffer.array is not None
+                and step.side
+                and _overwrites(step, buffer)
+                and not any(start < other_end and other < end for other, other_end in earlier)
+            ):
+                rooms.append(_Room(buffer, buffer.array, start, end, place))
             earlier.append((start, end))
     return sorted(rooms, key=lambda room: -room.start)
 

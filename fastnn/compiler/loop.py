@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from fastnn.compiler.fuse import Level, Space
 from fastnn.compiler.graph import Guard
 from fastnn.compiler.index import Index
-from fastnn.core.backend import Array
+from fastnn.core.backend import A_co
 from fastnn.core.dtypes import DType
 from fastnn.core.random import Noise
 
@@ -88,10 +88,10 @@ class Loop:
         return stages
 
 
-class LoopArguments(NamedTuple):
+class LoopArguments(NamedTuple, Generic[A_co]):
     """`arrays` are whole buffers, and `offsets` are in elements."""
 
-    arrays: Sequence[Array]
+    arrays: Sequence[A_co]
     offsets: Sequence[int]
     scalars: Sequence[float]
-    noises: Sequence[Noise]
+    noises: Sequence[Noise[A_co]]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastnn.core.backend import Array, Shape
+from fastnn.core.backend import Array, Shape, address_of
 from fastnn.core.dtypes import DType
 from fastnn.core.strided import StridedArray
 
@@ -27,10 +27,6 @@ class Layout(NamedTuple):
         return (0, 0) if 0 in self.shape else (-sum(min(each, 0) for each in reaches), 1 + sum(map(abs, reaches)))
 
 
-def address_of(array: Array) -> int:
-    return array.ctypes.data if isinstance(array, np.ndarray) else array.pointer
-
-
 def owner_of(array: Array) -> object:
     """Arrays with different owners do not overlap."""
     owner: Any = array.owner if isinstance(array, StridedArray) else array
@@ -50,6 +46,7 @@ def flattened(array: Array, offset: int, size: int) -> Array:
     itemsize = array.dtype.itemsize
     if isinstance(array, StridedArray):
         return array.with_layout((size,), (itemsize,), -offset * itemsize)
+    assert isinstance(array, np.ndarray)
     if array.flags.c_contiguous and array.size == size:
         return array.reshape(-1)
     return as_strided(as_strided(array, (offset + 1,), (-itemsize,))[offset:], (size,), (itemsize,))
@@ -60,11 +57,16 @@ def viewed(flat: Array, offset: int, shape: Shape, strides: Shape) -> Array:
     in_bytes = [stride * itemsize for stride in strides]
     if isinstance(flat, StridedArray):
         return flat.with_layout(shape, in_bytes, offset * itemsize)
-    return np.ndarray(shape, flat.dtype, flat, offset * itemsize, in_bytes) if flat.size else flat.reshape(shape)
+    assert isinstance(flat, np.ndarray)
+    if not flat.size:
+        return flat.reshape(shape)
+    view: np.ndarray = np.ndarray(shape, flat.dtype, flat, offset * itemsize, in_bytes)
+    return view
 
 
 def reinterpreted(flat: Array, skipped: int, size: int, dtype: DType) -> Array:
     """`size` elements of another type, from `skipped` bytes on. They may reach past `flat`, within its owner."""
     if isinstance(flat, StridedArray):
         return type(flat)(flat.backend, flat.owner, flat.pointer + skipped, (size,), dtype)
+    assert isinstance(flat, np.ndarray)
     return as_strided(flat.view(np.uint8), (skipped + size * dtype.itemsize,), (1,))[skipped:].view(dtype)

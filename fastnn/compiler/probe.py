@@ -31,7 +31,7 @@ def _on_zeros(kernel: Kernel[..., Any], arguments: dict[str, Any], written: tupl
     """The zeros are read-only unless the kernel says that it writes them, so one that fails to say so fails here."""
     originals: dict[int, tuple[np.ndarray, Array]] = {}
 
-    def zeros(array: Array, writable: bool) -> np.ndarray:
+    def zeros(array: Array, writable: bool) -> Array:
         layout = memory.layout_of(array)
         offset, size = layout.extent
         flat = np.zeros(size, array.dtype)

@@ -31,7 +31,9 @@ _MOST_BANDS = 2  # each takes a tile of shared memory
 
 
 @Kernel
-def quantize_loop(guess: Array, loop: Loop, arguments: LoopArguments, out: fp8.Quantized) -> None:
+def quantize_loop(
+    guess: np.ndarray, loop: Loop, arguments: LoopArguments[np.ndarray], out: fp8.Quantized[np.ndarray]
+) -> None:
     """But for its column sums, the loop writes bands of the matrix to convert. `guess` is left holding the scale."""
     values, written = kernels.empty(guess, (out.plain.size,)), {band.access.array for band in bands_of(loop)}
     given = [values if place in written else array for place, array in enumerate(arguments.arrays)]

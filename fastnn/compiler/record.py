@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class KernelRecorder:
         offset, size = layout.extent
         flat = self.empty((size,), layout.dtype, (layout.misalignment - offset * layout.dtype.itemsize) % 16)
         buffer = self.add(Memory(size, layout.dtype, True, None, flat.pointer, flat.pointer))
-        self._contents[flat.owner] = buffer
+        self._contents[_slot_of(flat)] = buffer
         self._pause.inputs.append(buffer)
         return memory.viewed(flat, offset, layout.shape, layout.strides)
 
@@ -176,7 +176,9 @@ class KernelRecorder:
 
     # The kernels that fuse.
 
-    def _pointwise(self, anchor: Array, formula: Formula, operands: Sequence[Any], dtype: DType, out: Array) -> Array:
+    def _pointwise(
+        self, anchor: Array, formula: Formula, operands: Sequence[arrays.Operand], dtype: DType, out: Array | None
+    ) -> Array:
         operands = [operand.item() if isinstance(operand, np.generic) else operand for operand in operands]
         if not self.backend.can_fuse(formula):
             given = {"anchor": anchor, "formula": formula, "operands": tuple(operands), "dtype": dtype, "out": out}
@@ -188,7 +190,7 @@ class KernelRecorder:
             return out
         walk = _Walk(out)
 
-        def described(operand: Any) -> Operand:
+        def described(operand: arrays.Operand) -> Operand:
             if isinstance(operand, Noise):
                 strides = tuple(math.prod(operand.shape[axis + 1 :]) for axis in range(len(operand.shape)))
                 return Draw(
@@ -207,7 +209,9 @@ class KernelRecorder:
     def _positions(self, like: Array, count: int) -> Array:
         out = self.empty((count,), dtypes.int64)
         if count:
-            self._contents[out.owner] = self.add(Map(count, out.dtype, IDENTITY, (indices.identity(count),), out.dtype))
+            self._contents[_slot_of(out)] = self.add(
+                Map(count, out.dtype, IDENTITY, (indices.identity(count),), out.dtype)
+            )
         return out
 
     def _reduce(self, x: Array, how: Reduction, axes: Shape, out: Destination | None = None) -> Array:
@@ -227,7 +231,7 @@ class KernelRecorder:
             return arrays.pointwise(reductions.unrolled(how, len(terms)), *terms, out=result)
         order, cube = reductions.as_cube(x.shape, memory_order(x), axes)
         source = self.view(x.transpose(order)).read
-        self._contents[result.owner] = reductions.reduced(self.add, how, source, cube, dtype)
+        self._contents[_slot_of(result)] = reductions.reduced(self.add, how, source, cube, dtype)
         return result
 
     # All others.
@@ -252,10 +256,14 @@ class KernelRecorder:
         views = trees.mapped(self._argument, arguments, (*memory.ARRAYS, Noise))
         self.add(Call(kernel, views, written, results, {name: getattr(modes, name) for name in _KERNEL_MODES}))
 
-    def _argument(self, value: Any) -> View | Noise:
-        return (
-            replace(value, key=None, first=random.skipped_by(value)) if isinstance(value, Noise) else self.view(value)
-        )
+    def _argument(self, value: Array | Noise) -> View | Noise:
+        if not isinstance(value, Noise):
+            return self.view(value)
+        return replace(value, key=cast(Array, None), first=random.skipped_by(value))  # each run gives it a key
+
+
+def _slot_of(stand_in: Array) -> Slot:
+    return cast(Slot, memory.owner_of(stand_in))
 
 
 def _is_written(kernel: Kernel[..., Any], name: str, value: object) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from fastnn.compiler import memory
 from fastnn.compiler.fuse import Group, Level, writes_of
 from fastnn.compiler.graph import Buffer, Call, Node, Origin, Pause, Read, View, substituted
@@ -22,7 +24,7 @@ Arrays = dict[Buffer, Array]  # each is flat
 
 
 @Kernel
-def run_loop(anchor: Array, loop: Loop, arguments: LoopArguments) -> None:
+def run_loop(anchor: np.ndarray, loop: Loop, arguments: LoopArguments[np.ndarray]) -> None:
     interpret(loop, arguments)
 
 

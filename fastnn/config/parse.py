@@ -79,7 +79,7 @@ class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
         return _NO_TAG
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent):
+        if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent) and event.anchor:
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again; PyYAML does not
         return super().compose_node(parent, index)
 

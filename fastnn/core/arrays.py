@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import math
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, overload
 
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Array, Kernel, Shape, backend_of, inverse, memory_order
+from fastnn.core.backend import A, A_co, Array, Kernel, Shape, Shaped, backend_of, inverse, memory_order
 from fastnn.core.blocks import column_sums
 from fastnn.core.dtypes import DType
 from fastnn.core.expression import Formula as Formula
 from fastnn.core.expression import Scalar as Scalar
 from fastnn.core.modes import modes
 from fastnn.core.random import Noise
+from fastnn.core.strided import StridedArray
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 Reduction = Literal["sum", "max", "min"]
+Operand = Array | Scalar | Noise  # of `pointwise`
 
 
-class Destination(NamedTuple):
+class Destination(NamedTuple, Generic[A_co]):
     """Where a result goes, and whether it adds to what is there."""
 
-    array: Array
+    array: A_co
     add: bool = False
 
-    def viewed(self, view: Callable[[Array], Array]) -> Destination:
+    def viewed(self, view: Callable[[A_co], A]) -> Destination[A]:
         return Destination(view(self.array), self.add)
 
 
@@ -36,11 +42,15 @@ SUM = Formula(lambda x, y: x + y)
 MULTIPLY = Formula(lambda x, y: x * y)
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> TypeIs[Scalar]:
     return isinstance(value, bool | int | float)
 
 
-def result_dtype(*operands: Any) -> DType:
+def is_array(operand: Operand) -> TypeIs[Array]:
+    return hasattr(operand, "strides")
+
+
+def result_dtype(*operands: Shaped | Scalar | Noise) -> DType:
     """Promote the arrays' types. A Python number counts only if it is of a higher kind than all of them."""
     dtype = dtypes.promote(*(operand.dtype for operand in operands if hasattr(operand, "dtype")))
     if dtypes.is_float(dtype):
@@ -50,7 +60,7 @@ def result_dtype(*operands: Any) -> DType:
     return dtypes.int64 if dtype == dtypes.boolean and int in map(type, operands) else dtype
 
 
-def arithmetic_type(operands: Sequence[Any], result: DType) -> DType:
+def arithmetic_type(operands: Sequence[Operand], result: DType) -> DType:
     """That in which compiled code computes a formula."""
     kinds = {operand.dtype for operand in operands if hasattr(operand, "dtype")}
     if dtypes.float64 in (*kinds, result):
@@ -63,26 +73,38 @@ def arithmetic_type(operands: Sequence[Any], result: DType) -> DType:
     return dtypes.float64 if any(kind.kind in "iu" and kind.itemsize > 2 for kind in kinds) else dtypes.float32
 
 
-def result_layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
+def result_layout(operands: Sequence[Operand]) -> tuple[Shape, Shape]:
     """The shape that they broadcast to, and the order in memory of the first that has it."""
     shape = np.broadcast_shapes(*(each.shape for each in operands if not is_scalar(each)))
-    full = [each for each in operands if hasattr(each, "strides") and each.shape == shape]
+    full = [each for each in operands if is_array(each) and each.shape == shape]
     full.sort(key=lambda each: any(size > 1 and not stride for size, stride in zip(shape, each.strides, strict=True)))
     return shape, memory_order(full[0]) if full else tuple(range(len(shape)))
 
 
-def pointwise(formula: Formula, *operands: Any, dtype: DType | None = None, out: Array = None) -> Array:
+@overload
+def pointwise(formula: Formula, *operands: Operand, dtype: DType | None = None, out: A) -> A: ...
+@overload
+def pointwise(formula: Formula, first: A, /, *others: Operand, dtype: DType | None = None, out: None = None) -> A: ...
+@overload
+def pointwise(formula: Formula, *operands: Operand, dtype: DType | None = None, out: Array | None = None) -> Array: ...
+def pointwise(formula: Formula, *operands: Operand, dtype: DType | None = None, out: Array | None = None) -> Array:
     """Apply `formula` to arrays, numbers and `Noise`, which broadcast. `out` may be one of the operands."""
-    anchor = out if out is not None else next(operand for operand in operands if hasattr(operand, "dtype"))
+    anchor = out if out is not None else next(filter(is_array, operands))
     if dtype is None:
         dtype = result_dtype(*operands) if out is None else out.dtype
     return map_elements(anchor, formula, operands, dtype, out)
 
 
 @Kernel
-def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dtype: DType, out: Array) -> Array:
+def map_elements(
+    anchor: np.ndarray,
+    formula: Formula,
+    operands: tuple[np.ndarray | Scalar | Noise, ...],
+    dtype: DType,
+    out: np.ndarray | None,
+) -> np.ndarray:
     if formula is IDENTITY and out is not None and getattr(operands[0], "dtype", None) == out.dtype:
-        np.copyto(out, operands[0])
+        np.copyto(out, typing.cast(np.ndarray, operands[0]))
         return out
     real = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
     values = [each.to_numpy().astype(real, copy=False) if isinstance(each, Noise) else each for each in operands]
@@ -105,7 +127,7 @@ def map_elements(anchor: Array, formula: Formula, operands: tuple[Any, ...], dty
 
 
 @Kernel
-def reduce(x: Array, how: Reduction, axes: Shape, out: Destination | None = None) -> Array:
+def reduce(x: np.ndarray, how: Reduction, axes: Shape, out: Destination[np.ndarray] | None = None) -> np.ndarray:
     """Reduce over `axes`, which stay with size 1. Sums are kept, and returned, in the accumulator type."""
     if how != "sum":
         result = getattr(x, how)(axes, keepdims=True)
@@ -119,7 +141,13 @@ def reduce(x: Array, how: Reduction, axes: Shape, out: Destination | None = None
 
 
 @Kernel
-def gemm(a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destination | None = None) -> Array:
+def gemm(
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None = None,
+    scale: float = 1.0,
+    out: Destination[np.ndarray] | None = None,
+) -> np.ndarray:
     """`scale * a @ b + bias`, over equal batch axes. Transposed and sliced views cost no copy."""
     direct = out is not None and not out.add and out.array.dtype == a.dtype and out.array.strides[-1] == a.itemsize
     result = np.matmul(a, b, out=out.array if out and direct else None)
@@ -131,41 +159,42 @@ def gemm(a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destin
 
 
 @Kernel
-def positions(like: Array, count: int) -> Array:
+def positions(like: np.ndarray, count: int) -> np.ndarray:
     """0 to `count` - 1, as int64, on the device of `like`."""
     return np.arange(count, dtype=np.int64)
 
 
-def store(out: Destination, values: Any) -> Array:
+def store(out: Destination[A], values: Operand) -> A:
     """Copy or add `values`, which broadcast and are converted, into `out`."""
     if out.add:
         return pointwise(SUM, out.array, values, out=out.array)
     return pointwise(IDENTITY, values, out=out.array)
 
 
-def assign(array: Array, values: Any) -> Array:
+def assign(array: A, values: Operand) -> A:
     return store(Destination(array), values)
 
 
-def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+def empty(like: A, shape: Sequence[int], dtype: DType | None = None) -> A:
     """A new row-major array on the device of `like`."""
-    return (modes.kernel_recorder or backend_of(like)).empty(shape, like.dtype if dtype is None else dtype)
+    memory = modes.kernel_recorder or backend_of(like)
+    return typing.cast(A, memory.empty(shape, like.dtype if dtype is None else dtype))
 
 
-def zeros(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+def zeros(like: A, shape: Sequence[int], dtype: DType | None = None) -> A:
     return assign(empty(like, shape, dtype), 0)
 
 
-def empty_in_order(like: Array, shape: Sequence[int], order: Shape, dtype: DType | None = None) -> Array:
+def empty_in_order(like: A, shape: Sequence[int], order: Shape, dtype: DType | None = None) -> A:
     """A new array whose axes lie in memory in `order`, outermost first."""
     return empty(like, [shape[axis] for axis in order], dtype).transpose(inverse(order))
 
 
-def empty_like(array: Array, dtype: DType | None = None) -> Array:
+def empty_like(array: A, dtype: DType | None = None) -> A:
     return empty_in_order(array, array.shape, memory_order(array), dtype)
 
 
-def cast(array: Array, dtype: DType) -> Array:
+def cast(array: A, dtype: DType) -> A:
     return array if array.dtype == dtype else pointwise(IDENTITY, array, dtype=dtype)
 
 
@@ -178,11 +207,11 @@ def is_contiguous(array: Array) -> bool:
     return True
 
 
-def contiguous(array: Array) -> Array:
+def contiguous(array: A) -> A:
     return array if is_contiguous(array) else assign(empty(array, array.shape), array)
 
 
-def reshape(array: Array, shape: Sequence[int]) -> Array:
+def reshape(array: A, shape: Sequence[int]) -> A:
     """A view where the strides allow one, else a copy."""
     try:
         return array.reshape(shape, copy=False)
@@ -190,33 +219,35 @@ def reshape(array: Array, shape: Sequence[int]) -> Array:
         return contiguous(array).reshape(shape)
 
 
-def broadcast(array: Array, shape: Sequence[int]) -> Array:
+def broadcast(array: A, shape: Sequence[int]) -> A:
     if array.shape == tuple(shape):
         return array
-    return np.broadcast_to(array, shape) if isinstance(array, np.ndarray) else array.broadcast_to(shape)
+    if isinstance(array, StridedArray):
+        return array.broadcast_to(shape)
+    return typing.cast(A, np.broadcast_to(typing.cast(np.ndarray, array), shape))
 
 
-def as_matrix(array: Array) -> Array:
+def as_matrix(array: A) -> A:
     """All axes but the last as rows."""
     return reshape(array, (math.prod(array.shape[:-1]), array.shape[-1]))
 
 
-def as_rows(array: Array) -> Array:
+def as_rows(array: A) -> A:
     """`as_matrix`, with no gaps between elements."""
     return as_matrix(contiguous(array))
 
 
-def channels_last(array: Array) -> Array:
+def channels_last(array: A) -> A:
     """(N, C, ...) as a contiguous (N, ..., C). Free for images, which lie that way in memory."""
     return contiguous(array.transpose(0, *range(2, array.ndim), 1))
 
 
-def channels_first(array: Array) -> Array:
+def channels_first(array: A) -> A:
     """(N, ..., C) viewed as (N, C, ...)."""
     return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1))
 
 
-def padded(array: Array, shape: Sequence[int]) -> Array:
+def padded(array: A, shape: Sequence[int]) -> A:
     """`array`, grown to `shape` with zeros at the far end of each axis."""
     if array.shape == tuple(shape):
         return array

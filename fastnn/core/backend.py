@@ -7,10 +7,11 @@ import importlib
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 
@@ -20,15 +21,59 @@ from fastnn.core.strided import StridedArray
 from fastnn.errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from fastnn.core.expression import Formula
 
-# A NumPy array, or a device's array. All have shape, dtype, strides (in bytes), ndim and size, and make
-# views with transpose, swapaxes, .T and basic indexing. Everything else goes through kernels.
-Array = Any
 Shape = tuple[int, ...]
+Subscript = int | slice | EllipsisType | None
 
+
+class Shaped(Protocol):
+    """An array, or its `Spec`."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+
+class Array(Shaped, Protocol):
+    """A NumPy array, a device's, or a recording's stand-in. It has a layout and makes views: kernels do the rest."""
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes."""
+
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def T(self) -> Self: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Subscript | tuple[Subscript, ...], /) -> Self: ...
+    def swapaxes(self, first: int, second: int, /) -> Self: ...
+    @overload
+    def transpose(self, order: Sequence[int], /) -> Self: ...
+    @overload
+    def transpose(self, *order: int) -> Self: ...
+    @overload
+    def reshape(self, size: int, /, *sizes: int) -> Self: ...
+    @overload
+    def reshape(self, shape: Sequence[int], /, *, copy: bool = ...) -> Self: ...
+
+
+A = TypeVar("A", bound=Array)
+if TYPE_CHECKING:  # of a record of arrays, such as `Destination`. Python 3.11's TypeVar has no default
+    A_co = typing_extensions.TypeVar("A_co", bound=Array, covariant=True, default=Array)
+else:
+    A_co = TypeVar("A_co", bound=Array, covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
+Form = TypeVar("Form", bound=Callable[..., object])
 
 
 class MemoryInfo(NamedTuple):
@@ -91,7 +136,7 @@ class Backend(ABC):
     def synchronize(self) -> None: ...
 
     @abstractmethod
-    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R: ...
+    def run(self, kernel: Kernel[..., R], args: tuple[object, ...], kwargs: dict[str, object]) -> R: ...
 
     @abstractmethod
     def replayable(self, work: Callable[[], None], rehearse: bool = True) -> Callable[[], None]:
@@ -158,6 +203,9 @@ class Kernel(Generic[P, R]):
 
     The first argument is an array, and decides the device. It writes only to an argument that is named `out`, is a
     `Destination`, or is in `in_place`.
+
+    The NumPy form states the signature. With `scripts/mypy_kernels.py`, mypy holds each call to it with `Array` in the
+    place of `np.ndarray`, and the CUDA form with `DeviceArray`.
     """
 
     in_place: tuple[str, ...] = ()
@@ -166,7 +214,7 @@ class Kernel(Generic[P, R]):
 
     def __init__(self, numpy_form: Callable[P, R]) -> None:
         self.name = numpy_form.__name__
-        self.forms: dict[str, Callable[..., R]] = {"cpu": numpy_form}
+        self.forms: dict[str, Callable[..., Any]] = {"cpu": numpy_form}
         functools.update_wrapper(self, numpy_form)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -174,7 +222,7 @@ class Kernel(Generic[P, R]):
             return modes.kernel_recorder.call(self, {**dict(zip(self._parameters, args, strict=False)), **kwargs})
         return backend_of(args[0]).run(self, args, kwargs)
 
-    def by_name(self, arguments: dict[str, Any]) -> R:
+    def by_name(self, arguments: Mapping[str, object]) -> R:
         """The call. Each form may have its own names for the parameters, so they are passed by position."""
         given = [arguments.get(name, parameter.default) for name, parameter in self._parameters.items()]
         return backend_of(given[0]).run(self, tuple(given), {})
@@ -183,7 +231,7 @@ class Kernel(Generic[P, R]):
     def _parameters(self) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(self.forms["cpu"]).parameters)
 
-    def cuda(self, form: Callable[P, R]) -> Callable[P, R]:
+    def cuda(self, form: Form) -> Form:
         """Decorator that gives this kernel its CUDA form."""
         self.forms["cuda"] = form
         return form
@@ -193,7 +241,7 @@ class Kernel(Generic[P, R]):
         self.forms["llvm"] = form
         return form
 
-    def composite(self, form: Callable[P, R]) -> Callable[P, R]:
+    def composite(self, form: Form) -> Form:
         """Decorator for a form made of other kernels, which a recording on the CPU takes in its place. For a case that
         it does not cover, it returns NotImplemented before it has called any."""
         self.forms["composite"] = form
@@ -228,10 +276,14 @@ def inverse(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def backend_of(array: Array) -> Backend:
+def backend_of(array: object) -> Backend:
     if isinstance(array, np.ndarray | np.generic):
         return get_backend("cpu")
-    return array.backend
+    return array.backend  # type: ignore[attr-defined]  # a `StridedArray`, or a `Spec`
+
+
+def address_of(array: Array) -> int:
+    return array.pointer if isinstance(array, StridedArray) else np.asarray(array).ctypes.data
 
 
 _backends: dict[str, Backend] = {}

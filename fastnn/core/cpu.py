@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
 
         return {"name": platform.processor() or platform.machine(), "numpy": np.__version__, "llvmlite": llvmlite}
 
-    def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> Array:
+    def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _LEAST_ALIGNED:
             return np.empty(shape, dtype)
@@ -52,7 +52,7 @@ class CpuBackend(Backend):
         return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)
 
     def write(self, destination: Array, values: np.ndarray) -> None:
-        destination[...] = values
+        cast(np.ndarray, destination)[...] = values
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
         if modes.replaying or modes.kernel_recorder:  # a GPU could not do it, so a test on the CPU must fail too

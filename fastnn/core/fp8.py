@@ -1,13 +1,13 @@
 """Matrices in 8-bit floats, with one scale each, and their GEMM."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import A, A_co, Kernel
 from fastnn.core.dtypes import DType
 
 MULTIPLE = 16  # of a GEMM's inner axis
@@ -30,15 +30,15 @@ VALUES, GRADIENTS = Format(dtypes.float8_e4m3, 2), Format(dtypes.float8_e5m2, 8)
 FORMATS = {each.dtype: each for each in (VALUES, GRADIENTS)}
 
 
-class Quantized(NamedTuple):
+class Quantized(NamedTuple, Generic[A_co]):
     """The matrix `scale * plain`. FP8 tensor cores sum only along rows, so backward needs the transposed copy too."""
 
-    plain: Array
-    transposed: Array  # or None; its rows end in zeros, up to a `MULTIPLE`
-    scale: Array
+    plain: A_co
+    transposed: A_co | None  # its rows end in zeros, up to a `MULTIPLE`
+    scale: A_co
 
 
-def quantized(x: Array, kind: Format, transposed: bool) -> Quantized:
+def quantized(x: A, kind: Format, transposed: bool) -> Quantized[A]:
     rows, columns = x.shape
     out = Quantized(
         arrays.empty(x, x.shape, kind.dtype),
@@ -58,7 +58,7 @@ def scale_for(largest: float, kind: Format) -> float:
 
 
 @Kernel
-def quantize(x: Array, out: Quantized) -> None:
+def quantize(x: np.ndarray, out: Quantized[np.ndarray]) -> None:
     values = x.astype(np.float32)
     out.scale[...] = scale_for(float(np.abs(values).max()), FORMATS[out.plain.dtype])
     out.plain[...] = values / out.scale
@@ -68,7 +68,14 @@ def quantize(x: Array, out: Quantized) -> None:
 
 
 @Kernel
-def scaled_gemm(a: Array, a_scale: Array, b: Array, b_scale: Array, bias: Array, out: Destination) -> None:
+def scaled_gemm(
+    a: np.ndarray,
+    a_scale: np.ndarray,
+    b: np.ndarray,
+    b_scale: np.ndarray,
+    bias: np.ndarray | None,
+    out: Destination[np.ndarray],
+) -> None:
     """`(a_scale * a) @ (b_scale * b).T + bias`, for contiguous FP8 matrices."""
     result = a.astype(np.float32) @ b.astype(np.float32).T * a_scale * b_scale
     arrays.store(out, result if bias is None else result + bias)

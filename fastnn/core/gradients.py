@@ -18,7 +18,7 @@ from fastnn.errors import HostReadError, ShapeError
 
 
 class GradientMethods(SamplingMethods):
-    grad_buffer: Array
+    grad_buffer: Array | None
     _grad: Self | None
     _gate: hooks.Gate | None = None  # of a leaf with hooks
     _views: weakref.WeakValueDictionary[int, Self] | None = None  # of a gradient in an optimizer's buffer

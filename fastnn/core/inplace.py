@@ -54,7 +54,7 @@ def _reshaping(name: str) -> ReturnsTensor:
 class InPlaceMethods(OrderingMethods):
     array: Array
     origin: Output | None
-    half_copy: Array
+    half_copy: Array | None
     requires_grad: bool
     viewed: Viewed | None = None
     read_as_copy = False  # a recorded contiguous() shares its memory, where PyTorch's would have copied it

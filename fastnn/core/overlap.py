@@ -3,12 +3,13 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, backend_of
+from fastnn.core.backend import Array, address_of, backend_of
+from fastnn.core.strided import StridedArray
 
 
 class _Waiting(threading.local):
@@ -33,7 +34,7 @@ class _Overwritten:
 
 
 def _span(array: Array) -> tuple[int, int]:
-    start = array.ctypes.data if isinstance(array, np.ndarray) else array.pointer
+    start = address_of(array)
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low, high = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
     return start + low, start + high + array.dtype.itemsize
@@ -46,11 +47,11 @@ def overlaps(first: Array, second: Array) -> bool:
     return start < other_end and other_start < end
 
 
-def _arrays_in(saved: Any) -> Iterator[Array]:
+def _arrays_in(saved: object) -> Iterator[Array]:
     if isinstance(saved, tuple | list | dict):
         for each in saved.values() if isinstance(saved, dict) else saved:
             yield from _arrays_in(each)
-    elif hasattr(saved, "strides") and not isinstance(saved, np.generic):
+    elif isinstance(saved, np.ndarray | StridedArray):
         yield saved
 
 

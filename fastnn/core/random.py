@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from typing import Generic, cast
 
 import numpy as np
 
-from fastnn.core.backend import Array, Backend, Shape
+from fastnn.core.backend import A_co, Array, Backend, Shape
 from fastnn.core.modes import modes, using
 
 _MASK_64 = 2**64 - 1
@@ -21,10 +22,10 @@ _HOST_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
-class Noise:
+class Noise(Generic[A_co]):
     """Uniform numbers in [0, 1) that exist only inside kernels. `pointwise` takes one as an operand."""
 
-    key: Array  # int64 (seed, step), on the device
+    key: A_co  # int64 (seed, step), on the device
     site: int
     first: int  # position of the first element in the whole batch
     shape: Shape
@@ -36,7 +37,7 @@ class Noise:
 
     @property
     def stream(self) -> int:
-        seed, step = (int(word) & _MASK_64 for word in self.key)
+        seed, step = (int(word) & _MASK_64 for word in cast(np.ndarray, self.key))
         return _mix(_mix(_mix(seed) + step) + self.site)
 
     def at(self, positions: np.ndarray) -> np.ndarray:

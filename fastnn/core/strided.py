@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
 from fastnn.core.dtypes import DType
 
 if TYPE_CHECKING:
-    from fastnn.core.backend import Backend, Shape
+    from fastnn.core.backend import Array, Backend, Shape, Subscript
 
 _GHOST_ADDRESS = 1 << 46
 
@@ -26,15 +26,15 @@ class Slot:
     size: int
     dtype: DType
 
-    def offset_of(self, array: StridedArray) -> int:
-        return (array.pointer - self.address) // self.dtype.itemsize
+    def offset_of(self, array: Array) -> int:
+        return (cast(StridedArray, array).pointer - self.address) // self.dtype.itemsize
 
 
 class StridedArray:
     __slots__ = ("backend", "dtype", "owner", "pointer", "shape", "strides")
 
     def __init__(
-        self, backend: Backend, owner: Any, pointer: int, shape: Shape, dtype: DType, strides: Shape | None = None
+        self, backend: Backend, owner: object, pointer: int, shape: Shape, dtype: DType, strides: Shape | None = None
     ) -> None:
         self.backend, self.owner, self.pointer, self.shape, self.dtype = backend, owner, pointer, shape, dtype
         if strides is None:
@@ -80,17 +80,17 @@ class StridedArray:
         sizes = (shape, *more) if isinstance(shape, int) else tuple(shape)
         return self._viewed(lambda ghost: ghost.reshape(sizes, copy=False))
 
-    def __getitem__(self, index: Any) -> Self:
-        index = index if isinstance(index, tuple) else (index,)
-        if not all(part is None or part is ... or isinstance(part, int | slice | np.integer) for part in index):
+    def __getitem__(self, index: Subscript | tuple[Subscript, ...]) -> Self:
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part is None or part is ... or isinstance(part, int | slice | np.integer) for part in parts):
             raise TypeError("a GPU array, or a recorded one, takes only integers, slices, None and ... as indices")
-        return self._viewed(lambda ghost: ghost[index if ... in index else (*index, ...)])
+        return self._viewed(lambda ghost: ghost[parts if ... in parts else (*parts, ...)])
 
     def broadcast_to(self, shape: Sequence[int]) -> Self:
         return self._viewed(lambda ghost: np.broadcast_to(ghost, shape))
 
-    def transpose(self, *order: Any) -> Self:
-        axes = order[0] if len(order) == 1 and not isinstance(order[0], int) else order
+    def transpose(self, order: int | Sequence[int] = (), /, *more: int) -> Self:
+        axes = (order, *more) if isinstance(order, int | np.integer) else order
         return self.with_layout([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def swapaxes(self, first: int, second: int) -> Self:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnn.core import arrays, dtypes, overlap, random
 from fastnn.core.autograd import Context, Output
-from fastnn.core.backend import Array, Backend, Shape, backend_of, get_backend
+from fastnn.core.backend import Array, Backend, Shape, address_of, backend_of, get_backend
 from fastnn.core.conversion import ConversionMethods
 from fastnn.core.device import Device, MemoryFormat
 from fastnn.core.dtypes import DType, DTypeLike
@@ -23,13 +23,20 @@ from fastnn.core.op import OPS, Op, Spec
 from fastnn.errors import HostReadError, ShapeError
 
 
+class _Shareable(Protocol):
+    """An array with memory of its own, which a recording's stand-in is not."""
+
+    def __dlpack__(self, **options: object) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
 class Tensor(ConversionMethods):
     """An array on a device that remembers how it was computed. Make one with `fastnn.tensor`."""
 
     __array_priority__ = 1000  # so that `numpy_number * tensor` reaches our operators
     is_sparse = False
 
-    def __init__(self, array: Array = (), requires_grad: bool = False, *sizes: int) -> None:
+    def __init__(self, array: Array | Spec | ArrayLike = (), requires_grad: bool = False, *sizes: int) -> None:
         """Wraps an array. As in PyTorch, `Tensor(2, 3)` and `Tensor([1, 2])` make float32 tensors."""
         if isinstance(array, Tensor):
             array = array.array
@@ -38,12 +45,12 @@ class Tensor(ConversionMethods):
             array, requires_grad = np.zeros(shape, np.float32), False
         elif not hasattr(array, "dtype"):
             array = np.array(array, np.float32)
-        self.array = array
+        self.array = cast(Array, array)  # a `Spec` only while ops are listed, when nothing reads more than its shape
         self._grad = None
         self.requires_grad = requires_grad
         self.origin: Output | None = None
-        self.half_copy: Array = None  # what autocast reads of a parameter; the optimizer keeps it current
-        self.grad_buffer: Array = None  # a parameter's place in the optimizer's flat buffer
+        self.half_copy: Array | None = None  # what autocast reads of a parameter; the optimizer keeps it current
+        self.grad_buffer: Array | None = None  # a parameter's place in the optimizer's flat buffer
 
     @property
     def shape(self) -> Shape:
@@ -124,8 +131,7 @@ class Tensor(ConversionMethods):
         return strides if dim is None else strides[dim]
 
     def data_ptr(self) -> int:
-        array = self._values()
-        return array.ctypes.data if isinstance(array, np.ndarray) else array.pointer
+        return address_of(self._values())
 
     def element_size(self) -> int:
         return self.dtype.itemsize
@@ -159,10 +165,10 @@ class Tensor(ConversionMethods):
     def __dlpack__(self, **options: object) -> object:
         if self.requires_grad:
             raise BufferError("a tensor that requires a gradient cannot be shared: use tensor.detach()")
-        return self._values().__dlpack__(**options)
+        return cast(_Shareable, self._values()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._values().__dlpack_device__()
+        return cast(_Shareable, self._values()).__dlpack_device__()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """A copy of the values on the host."""

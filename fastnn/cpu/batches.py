@@ -6,7 +6,7 @@ The jobs are made once, on stand-ins for the buffers. A run only adds each buffe
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -43,7 +43,8 @@ def _as_jobs(step: Step, backend: Backend) -> _Native | None:
         scratch.append(Memory(int(np.prod(shape)), dtype))
         return stand_in(scratch[-1], shape)
 
-    jobs, stand_ins = None, {buffer: stand_in(buffer, (buffer.size,)) for buffer in step.buffers}
+    stand_ins: Arrays = {buffer: stand_in(buffer, (buffer.size,)) for buffer in step.buffers}
+    jobs = None
     if isinstance(step, LoopStep):
         jobs = launch.JOBS[run_loop](empty, None, step.lowered.loop, step.arguments(stand_ins, backend))
     elif isinstance(step, CallStep) and step.call.function in launch.JOBS:
@@ -108,7 +109,8 @@ class Batch(Step):
             if isinstance(word, Noise):
                 self._noises.append((place, word))
             elif isinstance(word, StridedArray):
-                home = self._homes.get(word.owner, word.owner)
+                owner = cast(Buffer, word.owner)
+                home = self._homes.get(owner, owner)
                 if isinstance(home, Memory) and home.array is not None:
                     self._words[place] += address_of(home.array)
                     continue

@@ -26,14 +26,16 @@ _IF_COUNTED = Formula(lambda slope, target: np.where(target >= 0, slope, 0))
 
 
 @Kernel
-def checked_targets(targets: Array, classes: int, ignored: int) -> Array:
+def checked_targets(targets: np.ndarray, classes: int, ignored: int) -> np.ndarray:
     """As a column of floats, with -1 for those that are ignored."""
     check_range(targets, classes, targets == ignored)
     return np.where(targets == ignored, -1, targets.astype(np.float32))[:, None]
 
 
 @cross_entropy.score_rows.composite
-def score_rows(logits: Array, targets: Array, classes: int, op: cross_entropy.CrossEntropy, slopes: Array) -> Array:
+def score_rows(
+    logits: Array, targets: Array, classes: int, op: cross_entropy.CrossEntropy, slopes: Array | None
+) -> Array:
     if classes != logits.shape[1] or classes > _MOST_CLASSES:
         return NotImplemented
     target, column = checked_targets(targets, classes, op.ignore_index), arrays.positions(logits, classes)

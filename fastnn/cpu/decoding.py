@@ -4,6 +4,8 @@ import functools
 import math
 import operator
 
+import numpy as np
+
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
 from fastnn.core.backend import Array, Kernel
@@ -15,7 +17,15 @@ from fastnn.ops import decoding
 
 
 @Kernel
-def attend_into(q: Array, k: Array, v: Array, positions: Array, window: int, cache: Destination, out: Array) -> None:
+def attend_into(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    positions: np.ndarray,
+    window: int,
+    cache: Destination[np.ndarray],
+    out: np.ndarray,
+) -> None:
     out[...] = decoding.attend_to_cache(q, k, v, positions, window, cache)
 
 
@@ -71,6 +81,8 @@ def _jobs(
     is_dense = all(each.strides[3] == size for each in by_head) and cache.array.strides[3] == width * size
     if not is_dense or positions.dtype != dtypes.int64:
         return None
-    words = [word for each in by_head for word in (each, each.strides[0] // size, each.strides[1] // size)]
+    words: list[launch.Word] = [
+        word for each in by_head for word in (each, each.strides[0] // size, each.strides[1] // size)
+    ]
     kernel = _kernel(q.dtype, heads, k.shape[1], width)
     return [Job(kernel, rows * heads, [*words, positions, positions.strides[0] // 8, window])]

@@ -35,5 +35,5 @@ def loop_jobs(empty: Empty, anchor: Array, loop: Loop, arguments: LoopArguments)
         return None
     compiled, (arrays, offsets, scalars, noises) = _compiled(loop), arguments
     starts = [launch.moved(array, offset) for array, offset in zip(arrays, offsets, strict=True)]
-    words = [*starts, *scalars, *noises, *(empty(*each) for each in compiled.shares)]
+    words: list[launch.Word] = [*starts, *scalars, *noises, *(empty(*each) for each in compiled.shares)]
     return [Job(kernel, tasks, words) for kernel, tasks in compiled.kernels]

@@ -39,7 +39,14 @@ class Ranks(NamedTuple):
 
 
 @Kernel
-def contract(a: Array, b: Array, ranks: Ranks, out: Destination, bias: Array = None, scale: float = 1.0) -> None:
+def contract(
+    a: np.ndarray,
+    b: np.ndarray,
+    ranks: Ranks,
+    out: Destination[np.ndarray],
+    bias: np.ndarray | None = None,
+    scale: float = 1.0,
+) -> None:
     """`scale * a @ b + bias`, where several axes may play each role. The columns of `out` lie side by side."""
     batch, terms = math.prod(b.shape[: ranks.batch]), math.prod(b.shape[ranks.batch :][: ranks.terms])
     b = b.reshape(batch, terms, math.prod(b.shape[ranks.batch + ranks.terms :]))
@@ -155,7 +162,7 @@ class Plan:
         rows = arrays.round_up(-(-self.rows // blocks), self.tile.rows)
         return others * -(-self.rows // rows), rows
 
-    def job(self, a: Array, b: Array, out: Destination, bias: Array, scale: float) -> Job:
+    def job(self, a: Array, b: Array, out: Destination, bias: Array | None, scale: float) -> Job:
         tasks, block_rows = self._shares(pool().size)
         operands = a, b, out.array, 0 if bias is None else bias, scale, bias is not None, out.add
         sizes = self.rows, self.columns, self.terms, block_rows, self.part_terms, out.array.size // self.parts
@@ -167,7 +174,7 @@ _plan = functools.lru_cache(4096)(Plan)
 
 @launch.jobs_of(contract)
 def contract_jobs(
-    empty: Empty, a: Array, b: Array, ranks: Ranks, out: Destination, bias: Array = None, scale: float = 1.0
+    empty: Empty, a: Array, b: Array, ranks: Ranks, out: Destination, bias: Array | None = None, scale: float = 1.0
 ) -> list[Job] | None:
     if not (a.size and b.size):
         return None
@@ -188,7 +195,7 @@ def _has_dense_columns(array: Array) -> bool:
 
 @launch.jobs_of(arrays.gemm)
 def _gemm_jobs(
-    empty: Empty, a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destination | None = None
+    empty: Empty, a: Array, b: Array, bias: Array | None = None, scale: float = 1.0, out: Destination | None = None
 ) -> list[Job] | None:
     if PREFERS_BLAS or out is None or min(a.ndim, b.ndim) < 2 or a.dtype not in (dtypes.float32, dtypes.float64):
         return None
@@ -204,7 +211,13 @@ def _gemm_jobs(
 
 
 @arrays.gemm.llvm
-def gemm(a: Array, b: Array, bias: Array = None, scale: float = 1.0, out: Destination | None = None) -> Array:
+def gemm(
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None = None,
+    scale: float = 1.0,
+    out: Destination[np.ndarray] | None = None,
+) -> np.ndarray:
     """For the kernels that call it, such as a recurrent layer's. In a schedule it always has its `out`."""
     own = out or Destination(arrays.empty(a, (*a.shape[:-1], *b.shape[1:][-1:])))
     if (jobs := _gemm_jobs(np.empty, a, b, bias, scale, own)) is None:

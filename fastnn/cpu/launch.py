@@ -18,7 +18,7 @@ from fastnn.cpu import jit
 from fastnn.cpu.ir import Function
 from fastnn.cpu.threads import pool
 
-Word: TypeAlias = int | float | np.ndarray | StridedArray | Noise  # an array is its address; noise takes two words
+Word: TypeAlias = int | float | Array | Noise  # an array is its address; noise takes two words
 Empty: TypeAlias = Callable[[Shape, DType], Array]
 Form: TypeAlias = Callable[..., "list[Job] | None"]
 
@@ -71,7 +71,7 @@ def places_of(jobs: Iterable[Job]) -> Iterator[tuple[int, Word]]:
             place += 1 + isinstance(word, Noise)
 
 
-def moved(array: np.ndarray | StridedArray, elements: int) -> Word:
+def moved(array: Array, elements: int) -> Word:
     """An address that may lie outside the array."""
     offset = elements * array.dtype.itemsize
     return array.with_layout((), (), offset) if isinstance(array, StridedArray) else address_of(array) + offset
@@ -79,7 +79,9 @@ def moved(array: np.ndarray | StridedArray, elements: int) -> Word:
 
 def relaid(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     """Another view that starts at the same element. Strides are in bytes."""
-    return array.with_layout(shape, strides) if isinstance(array, StridedArray) else as_strided(array, shape, strides)
+    if isinstance(array, StridedArray):
+        return array.with_layout(shape, strides)
+    return as_strided(cast(np.ndarray, array), shape, strides)
 
 
 def jobs_of(kernel: Kernel[P, R]) -> Callable[[Form], Form]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.memory import address_of
-from fastnn.core.backend import Array
 from fastnn.core.dtypes import DType
 from fastnn.core.expression import Expr, Traced, argument
 from fastnn.cpu import jit, launch, primitives
@@ -70,13 +69,13 @@ def _kernel(results: tuple[Expr, ...], numbers: int, dtype: DType) -> NativeKern
 
 @update.apply_update.llvm
 def apply_update(
-    values: Array,
-    half_values: Array,
-    gradients: Array,
-    states: Array,
+    values: np.ndarray,
+    half_values: np.ndarray | None,
+    gradients: np.ndarray,
+    states: np.ndarray,
     segments: Segments,
-    settings: Array,
-    control: Array,
+    settings: np.ndarray,
+    control: np.ndarray,
     rule: Rule,
 ) -> None:
     if not control[Control.APPLIED]:

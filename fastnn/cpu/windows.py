@@ -152,7 +152,7 @@ if not PREFERS_BLAS:
 
 
 @depthwise.filter_channels.composite
-def filter_channels(images: Array, filters: Array, bias: Array, window: Window) -> Array:
+def filter_channels(images: Array, filters: Array, bias: Array | None, window: Window) -> Array:
     patches = _patches(images, window)
     result = arrays.empty(images, (*patches.shape[:3], images.shape[3]))
     contract(patches, filters.reshape((*window.size, -1)), Ranks(0, 3, 2, channelwise=True), Destination(result))
@@ -183,9 +183,10 @@ def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
     taps = [patches[:, :, :, row, column] for row, column in np.ndindex(window.size)]
     best = arrays.empty(images, taps[0].shape)
     pointwise(reductions.unrolled("max", window.taps), *taps, out=best)
-    winners: Array = 0  # stays where the best is NaN
+    winners: Array | int = 0  # stays where the best is NaN
     for tap in reversed(range(window.taps)):
         winners = pointwise(_WINNER, taps[tap], best, tap, winners, out=arrays.empty_like(best))
+    assert not isinstance(winners, int)
     return best, arrays.cast(winners, pool.winner_dtype(window))
 
 

@@ -39,14 +39,14 @@ def is_faster(window: Window, g: Shape, channels: int, dtype: dtypes.DType) -> b
 
 
 @Kernel
-def convolve(framed: Array, filters: Array, transposed: bool, out: Array) -> None:
+def convolve(framed: np.ndarray, filters: np.ndarray, transposed: bool, out: np.ndarray) -> None:
     """Filters are (out, 3, 3, in) or, if `transposed`, (in, 3, 3, out)."""
     patches = Window((3, 3)).patches(framed)
     out[...] = np.tensordot(patches, filters, ((3, 4, 5), (1, 2, 0 if transposed else 3)))
 
 
 @Kernel
-def correlate(g: Array, framed: Array, out: Array) -> None:
+def correlate(g: np.ndarray, framed: np.ndarray, out: np.ndarray) -> None:
     """The gradient of the filters."""
     out[...] = np.tensordot(g, Window((3, 3)).patches(framed), ((0, 1, 2), (0, 1, 2)))
 

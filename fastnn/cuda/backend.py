@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class CudaBackend(Backend):
     def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> DeviceArray:
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
         if self._stand_in:
-            return self._stand_in(shape, dtype)
+            return cast(DeviceArray, self._stand_in(shape, dtype))
         allocation = _Allocation(self, math.prod(shape) * dtype.itemsize)
         if self._held is not None:
             self._held.append(allocation)
@@ -96,6 +96,7 @@ class CudaBackend(Backend):
         return DeviceArray(self, array, array.data.ptr, array.shape, array.dtype, array.strides)
 
     def write(self, destination: Array, values: np.ndarray) -> None:
+        destination = cast(DeviceArray, destination)
         if self.capturing or isinstance(destination.owner, Slot):
             raise HostReadError("a value was sent from the host inside a replayed step")
         if not arrays.is_contiguous(destination):
@@ -108,7 +109,7 @@ class CudaBackend(Backend):
         if self.capturing or self.rehearsing or modes.kernel_recorder:
             raise HostReadError("a value was read on the host inside a replayed step")
         order = memory_order(array)
-        dense = arrays.contiguous(array.transpose(order))
+        dense = arrays.contiguous(cast(DeviceArray, array).transpose(order))
         shape, dtype = dense.shape, dense.dtype
         read = self.runtime.read_later(dense.pointer, dense.nbytes, self.stream)
 

@@ -6,11 +6,12 @@ import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import cupy
 
 from fastnn.core import arrays, dtypes
+from fastnn.core.backend import Array
 from fastnn.cuda.array import DeviceArray
 from fastnn.errors import RunError, UserError
 
@@ -58,7 +59,7 @@ class NcclReducer:
         except self._nccl.NcclError as error:
             raise RunError(f"NCCL failed: {error}. With NCCL_DEBUG=INFO it says why") from error
 
-    def start(self, array: DeviceArray, out: DeviceArray | None = None) -> None:
+    def start(self, array: Array, out: Array | None = None) -> None:
         """Sum `array` over the ranks, in place or into `out`, after all the work that is queued on either stream."""
         backend, out = self.backend, array if out is None else out
         if backend.rehearsing:
@@ -69,7 +70,14 @@ class NcclReducer:
             self._stream.wait_event(backend.runtime.mark(backend.stream))
         kind, how = self._nccl.NCCL_FLOAT32, self._nccl.NCCL_SUM
         with self._explained():
-            self._communicator.allReduce(array.pointer, out.pointer, array.size, kind, how, self._stream.ptr)
+            self._communicator.allReduce(
+                cast(DeviceArray, array).pointer,
+                cast(DeviceArray, out).pointer,
+                array.size,
+                kind,
+                how,
+                self._stream.ptr,
+            )
         self._pending = True
 
     def finish(self) -> None:

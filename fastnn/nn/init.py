@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from fastnn.core import random
+from fastnn.core.backend import Array
 from fastnn.core.modes import no_grad
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
@@ -17,7 +18,7 @@ _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 _UNIT_GAIN = ("linear", "sigmoid", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 
-Deferred = tuple[np.ndarray, Callable[[], object]]  # an array, and what would fill it
+Deferred = tuple[Array, Callable[[], object]]  # an array, and what would fill it
 _deferred: ContextVar[list[Deferred] | None] = ContextVar("deferred", default=None)
 
 
@@ -163,7 +164,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     if isinstance(tensor.array, Spec):
         return tensor
     draws = normal_(Tensor(np.empty((max(shape), min(shape)), np.float64))).array
-    q, r = np.linalg.qr(draws)
+    q, r = np.linalg.qr(np.asarray(draws))
     q *= gain * np.sign(np.diag(r))
     with no_grad():
         return tensor.copy_((q if q.shape == shape else q.T).reshape(tensor.shape))

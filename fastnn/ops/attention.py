@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import A, Array, Kernel, Shaped
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.modes import modes
 from fastnn.core.op import Op, Spec, register
@@ -19,19 +21,21 @@ from fastnn.ops.shape import broadcasts_to
 _SCORES_IN_CACHE = 1 << 18
 
 
-def heads_inside(like: Array, shape: Sequence[int]) -> Array:
+def heads_inside(like: A, shape: Sequence[int]) -> A:
     """A new (B, H, T, D) array that is (B, T, H, D) in memory, so that merging its heads is free."""
     return arrays.empty_in_order(like, shape, (0, 2, 1, 3))
 
 
 @Kernel
-def attend(q: Array, k: Array, v: Array, scoring: Scoring, out: Attended) -> None:
+def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring, out: Attended) -> None:
     """Arrays are (B, H, T, D), with any strides. Keys and values may have fewer heads than queries."""
     explicit_attention.forward(q, k, v, scoring, out, _SCORES_IN_CACHE)
 
 
 @Kernel
-def attend_backward(g: Array, q: Array, k: Array, v: Array, scoring: Scoring, kept: Attended, out: Gradients) -> None:
+def attend_backward(
+    g: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring, kept: Attended, out: Gradients
+) -> None:
     explicit_attention.backward(g, q, k, v, scoring, out, _SCORES_IN_CACHE)
 
 
@@ -51,7 +55,7 @@ class Attention(Op):
     dropout: Dropout | None = None
     window: int | None = None
 
-    def scale_for(self, q: Spec) -> float:
+    def scale_for(self, q: Shaped) -> float:
         return 1 / math.sqrt(q.shape[3]) if self.scale is None else self.scale
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None, documents: Spec | None = None) -> Spec:
@@ -75,7 +79,9 @@ class Attention(Op):
             )
         return Spec((*q.shape[:3], v.shape[3]), q.dtype)
 
-    def forward(self, ctx: Context, q: Array, k: Array, v: Array, mask: Array, documents: Array = None) -> Array:
+    def forward(
+        self, ctx: Context, q: Array, k: Array, v: Array, mask: Array | None, documents: Array | None = None
+    ) -> Array:
         keys = k.shape[2]
         scoring = Scoring(
             self.scale_for(q),
@@ -92,7 +98,7 @@ class Attention(Op):
         ctx.save(q, k, v, scoring, out)
         return out.result
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         grad_q, grad_k, grad_v = (heads_inside(g, spec.shape) for spec in ctx.inputs[:3])
         q, k, v, scoring, kept = ctx.saved
         grad_mask = None

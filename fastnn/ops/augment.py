@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Kernel
 from fastnn.core.random import Noise
 
 IGNORED = -100  # in a mask, a pixel that does not count
@@ -74,15 +74,15 @@ class Rendering:
 
 @Kernel
 def render_batch(
-    images: Array,
-    targets: Array,
-    ids: Array,
-    noise: Noise,
+    images: np.ndarray,
+    targets: np.ndarray | None,
+    ids: np.ndarray,
+    noise: Noise[np.ndarray],
     first_sample: int,
-    affine: Array,
-    quantiles: Array,
+    affine: np.ndarray,
+    quantiles: np.ndarray | None,
     how: Rendering,
-) -> tuple[Array, Array]:
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Float32 (N, H, W, C) from `images`, which are uint8 or float32 in that layout; and their targets, if any.
 
     `targets` are int64 labels, float32 rows, or masks of the images' size, which move with them and become int64.
@@ -97,11 +97,16 @@ def render_batch(
         targets = _moved_masks(targets, ids, draws, how) if targets.ndim == 3 else targets[ids]
     if how.erase:
         pixels[_erased(draws, how)] = 0
-    return _mix(pixels, targets, draws[:, :-1], quantiles, how) if how.mixes else (pixels, targets)
+    if not how.mixes:
+        return pixels, targets
+    assert targets is not None and quantiles is not None
+    return _mix(pixels, targets, draws[:, :-1], quantiles, how)
 
 
 @Kernel
-def render_pixels(images: np.ndarray, ids: np.ndarray, draws: np.ndarray, affine: np.ndarray, how: Rendering) -> Array:
+def render_pixels(
+    images: np.ndarray, ids: np.ndarray, draws: np.ndarray, affine: np.ndarray, how: Rendering
+) -> np.ndarray:
     """The part of `render_batch` on the CPU that passes over every pixel: crop, recolour and normalise."""
     pixels = (_resample if how.resamples else _crop)(images, ids, draws, how).astype(np.float32, copy=False)
     if how.recolours:

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Kernel
 from fastnn.core.random import Noise
 from fastnn.ops.augment import IGNORED, LUMA
 
@@ -72,8 +72,8 @@ def _changes(level: float, shear: float, shifts: Sequence[float], degrees: float
 
 @Kernel
 def apply_policy(
-    pixels: Array, masks: Array, policy: Array, noise: Noise, first_sample: int, fill: float
-) -> tuple[Array, Array]:
+    pixels: np.ndarray, masks: np.ndarray | None, policy: np.ndarray, noise: Noise, first_sample: int, fill: float
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Float32 (N, H, W, C) from 0 to 255, and their int64 masks if any, each after the change that it draws.
 
     `noise` has a number for each sample of the whole batch. What a warp brings in from outside is `fill`, and ignored.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fastnn.compiler.pipeline import fused
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import IDENTITY, MULTIPLY, Formula, as_matrix, channels_first, channels_last, pointwise
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import A_co, Array
 from fastnn.core.cases import Case, Floats, image
 from fastnn.core.expression import rsqrt
 from fastnn.core.op import Op, Spec, register
@@ -41,15 +41,15 @@ def column_moments(x: Array) -> tuple[Array, Array]:
     return pointwise(_MEAN, shift, total, share, dtype=real), pointwise(_VARIANCE, total, squares, share)
 
 
-class Coefficients(NamedTuple):
+class Coefficients(NamedTuple, Generic[A_co]):
     """The result is (x - mean) × scale + bias."""
 
-    mean: Array
-    inverse: Array  # of the standard deviation
-    scale: Array
+    mean: A_co
+    inverse: A_co  # of the standard deviation
+    scale: A_co
 
 
-def coefficients_of(x: Array, weight: Array, running: tuple[Array, Array], op: "BatchNorm") -> Coefficients:
+def coefficients_of(x: Array, weight: Array | None, running: tuple[Array, ...], op: "BatchNorm") -> Coefficients:
     """In training, from the batch, and the running mean and variance move towards it."""
     real, count = dtypes.accumulator(x.dtype), x.size // x.shape[-1]
     if op.training:
@@ -83,7 +83,7 @@ def gradient_sums(g: Array, x: Array, own: Coefficients, count: int) -> Gradient
 
 @fused
 def normalize_channels(
-    x: Array, weight: Array, bias: Array, running: tuple[Array, Array], op: "BatchNorm"
+    x: Array, weight: Array | None, bias: Array | None, running: tuple[Array, ...], op: "BatchNorm"
 ) -> tuple[Array, Coefficients]:
     own = coefficients_of(x, weight, running, op)
     return pointwise(NORMALIZED, x, own.mean, own.scale, 0.0 if bias is None else bias, dtype=x.dtype), own
@@ -126,7 +126,7 @@ class BatchNorm(Op):
     def count(self, x: Array) -> int:
         return x.size // x.shape[-1] * self.training
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array, *running: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array | None, bias: Array | None, *running: Array) -> Array:
         result, own = normalize_channels(x := channels_last(x), weight, bias, running, self)
         ctx.save(x, own)
         return channels_first(result)

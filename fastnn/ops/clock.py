@@ -9,14 +9,14 @@ from fastnn.core.backend import Array, Backend, Kernel, writing
 
 
 @Kernel
-def read_step_row(table: Array, key: Array, out: Array) -> Array:
+def read_step_row(table: np.ndarray, key: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Copy to `out` the row of `table` for the step in `key`, which is (seed, step). The rows form a ring."""
     out[...] = table[key[1] % len(table)].reshape(out.shape)
     return out
 
 
 @writing("table")
-def write_step_row(table: Array, key: Array, values: Array) -> None:
+def write_step_row(table: np.ndarray, key: np.ndarray, values: np.ndarray) -> None:
     table[key[1] % len(table)] = values
 
 
@@ -25,7 +25,7 @@ class StepTable:
 
     def __init__(self, backend: Backend, row: Callable[[int], np.ndarray], window: int = 256) -> None:
         self.backend, self.row, self.window = backend, row, window
-        self._table: Array = None
+        self._table: Array | None = None
         self._first: int | None = None
 
     def prepare(self, step: int) -> None:
@@ -38,7 +38,8 @@ class StepTable:
             self.backend.write(self._table, rows)
             self._first = first
 
-    def read(self, key: Array, out: Array = None) -> Array:
+    def read(self, key: Array, out: Array | None = None) -> Array:
         """On the device, inside the step."""
+        assert self._table is not None, "prepare comes first"
         out = arrays.empty(self._table, self._table.shape[1:]) if out is None else out
         return read_step_row(self._table, key, out)

@@ -9,7 +9,7 @@ import numpy as np
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, channels_first, channels_last, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel, Shape
+from fastnn.core.backend import A, Array, Kernel, Shape
 from fastnn.core.blocks import blocks
 from fastnn.core.cases import Case, image
 from fastnn.core.modes import modes
@@ -23,7 +23,7 @@ _BLOCK_PIXELS = 1536  # with fewer, the time goes to packing the filters, and to
 
 
 @Kernel
-def im2col(images: Array, window: Window, groups: int = 1, width: int | None = None) -> Array:
+def im2col(images: np.ndarray, window: Window, groups: int = 1, width: int | None = None) -> np.ndarray:
     """Channels-last images as (groups, output pixels, taps × channels of a group), zero-padded to `width`."""
     count, channels = len(images), images.shape[3] // groups
     output = window.output_size(images.shape[1:3])
@@ -37,7 +37,7 @@ def im2col(images: Array, window: Window, groups: int = 1, width: int | None = N
 
 
 @Kernel
-def col2im(patches: Array, window: Window, shape: Shape) -> Array:
+def col2im(patches: np.ndarray, window: Window, shape: Shape) -> np.ndarray:
     """The transpose of `im2col`: add the patches up into channels-last images of `shape`."""
     groups, channels = len(patches), shape[3] // len(patches)
     output = window.output_size(shape[1:3])
@@ -60,12 +60,12 @@ class ExplicitForm:
     window: Window
     groups: int
 
-    def filter_rows(self, filters: Array) -> Array:
+    def filter_rows(self, filters: A) -> A:
         """(groups, filters of a group, patch width)."""
         rows = filters.reshape((self.groups, filters.shape[0] // self.groups, -1))
         return arrays.padded(rows, (*rows.shape[:2], _patch_width(rows.shape[2], filters)))
 
-    def by_group(self, images: Array) -> Array:
+    def by_group(self, images: A) -> A:
         return images.reshape((-1, self.groups, images.shape[3] // self.groups)).swapaxes(0, 1)
 
     def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
@@ -77,7 +77,7 @@ class ExplicitForm:
         gemm(patches, rows.swapaxes(1, 2), out=Destination(self.by_group(result)))
         return result, images
 
-    def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
+    def image_gradient(self, g: A, filters: A, shape: Shape) -> A:
         return col2im(gemm(self.by_group(g), self.filter_rows(filters)), self.window, shape)
 
     def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
@@ -96,7 +96,7 @@ def _image_runs(results: np.ndarray, window: Window, channels: int) -> Iterator[
 
 
 @Kernel
-def convolve(images: Array, filters: Array, form: ExplicitForm) -> Array:
+def convolve(images: np.ndarray, filters: np.ndarray, form: ExplicitForm) -> np.ndarray:
     columns = np.ascontiguousarray(form.filter_rows(filters).swapaxes(1, 2))
     result = np.empty((len(images), *form.window.output_size(images.shape[1:3]), len(filters)), images.dtype)
     for part in _image_runs(result, form.window, images.shape[3]):
@@ -105,7 +105,7 @@ def convolve(images: Array, filters: Array, form: ExplicitForm) -> Array:
 
 
 @Kernel
-def convolve_to_images(g: Array, filters: Array, form: ExplicitForm, shape: Shape) -> Array:
+def convolve_to_images(g: np.ndarray, filters: np.ndarray, form: ExplicitForm, shape: Shape) -> np.ndarray:
     result = np.empty(shape, g.dtype)
     for part in _image_runs(g, form.window, shape[3]):
         result[part] = ExplicitForm.image_gradient(form, g[part], filters, result[part].shape)
@@ -113,7 +113,7 @@ def convolve_to_images(g: Array, filters: Array, form: ExplicitForm, shape: Shap
 
 
 @Kernel
-def convolve_to_filters(g: Array, images: Array, form: ExplicitForm, shape: Shape) -> Array:
+def convolve_to_filters(g: np.ndarray, images: np.ndarray, form: ExplicitForm, shape: Shape) -> np.ndarray:
     """(parts, *shape): terms that add up to the filters' gradient."""
     total = Destination(np.zeros((form.groups, shape[0] // form.groups, math.prod(shape[1:])), g.dtype), add=True)
     for part in _image_runs(g, form.window, images.shape[3]):
@@ -131,7 +131,7 @@ class ImplicitForm(ExplicitForm):
     def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
         return convolve(images, filters, self), images
 
-    def image_gradient(self, g: Array, filters: Array, shape: Shape) -> Array:
+    def image_gradient(self, g: A, filters: A, shape: Shape) -> A:
         mirrored = self.window.mirrored()
         if not mirrored or shape[3] > self.mirrored_channels:
             return convolve_to_images(g, filters, self, shape)
@@ -148,7 +148,7 @@ class ImplicitForm(ExplicitForm):
 
 
 @Kernel
-def fastest_form(filters: Array, window: Window, groups: int) -> ExplicitForm:
+def fastest_form(filters: np.ndarray, window: Window, groups: int) -> ExplicitForm:
     """The device's best way to convolve: an object with the methods of `ExplicitForm`."""
     return ImplicitForm(window, groups)
 
@@ -177,7 +177,7 @@ class Conv2d(Op):
         self.require(bias is None or bias.shape == weight.shape[:1], f"the bias must be {weight.shape[:1]}")
         return Spec((x.shape[0], weight.shape[0], *self.window.output_size(x.shape[2:])), x.dtype)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
         images, filters = channels_last(x), channels_last(weight)
         form = convolution_form(filters, self.window, self.groups)
         result, kept = form.forward(images, filters)
@@ -186,7 +186,7 @@ class Conv2d(Op):
         ctx.save(form, kept if ctx.needs[1] else None, filters, images.shape)
         return channels_first(result)
 
-    def backward(self, ctx: Context, g: Array) -> Array:
+    def backward(self, ctx: Context, g: Array) -> Array | None:
         form, kept, filters, shape = ctx.saved
         g = channels_last(g)
         grad_x = channels_first(form.image_gradient(g, filters, shape)) if ctx.needs[0] else None

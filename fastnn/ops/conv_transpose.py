@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fastnn.core import arrays
 from fastnn.core.arrays import Destination, channels_first, channels_last
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, Shaped
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.conv import convolution_form
@@ -25,7 +25,7 @@ class ConvTranspose2d(Op):
     groups: int = 1
     output_padding: Pair = (0, 0)
 
-    def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+    def infer(self, x: Shaped, weight: Shaped, bias: Shaped | None) -> Spec:
         require_same_floats(self, x, weight, bias)
         window, channels = self.window, weight.shape[1] * self.groups
         self.require(
@@ -46,7 +46,7 @@ class ConvTranspose2d(Op):
         self.require(min(size) > 0, f"padding {window.padding} leaves nothing of images of shape {x.shape}")
         return Spec((x.shape[0], channels, *size), x.dtype)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
         images, filters = channels_last(x), channels_last(weight)
         count, channels, *size = self.infer(x, weight, bias).shape
         form = convolution_form(filters, self.window, self.groups)

@@ -4,13 +4,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Kernel
 
 FILTERS = ("bilinear", "bicubic")
 
 
 @Kernel
-def resize_crops(packed: Array, crops: Array, interpolation: str, out: Array) -> None:
+def resize_crops(packed: np.ndarray, crops: np.ndarray, interpolation: str, out: np.ndarray) -> None:
     """Fill uint8 `out` (N, H, W, 3) by one of `FILTERS`, with antialiasing: as Pillow, but rounding only once.
 
     `packed` holds RGB bytes. A row of int64 `crops` is one's first byte, height and width, and the bytes between rows.
@@ -53,7 +53,7 @@ class CropFeed(Protocol):
 
 
 @Kernel
-def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> CropFeed | None:
+def open_crop_feed(out: np.ndarray, interpolation: str, decode_jpegs: bool, keep: bool) -> CropFeed | None:
     """A feed into `out`, as for `resize_crops`. With `keep`, JPEGs stay on the device once decoded, if it has room.
 
     A CPU has none: the loader's workers resize, on all its cores.

@@ -27,7 +27,9 @@ def _slope_of(transform: Formula) -> Formula:
 
 
 @writing("slopes")
-def score_rows(logits: Array, targets: Array, classes: int, op: "CrossEntropy", slopes: Array) -> Array:
+def score_rows(
+    logits: np.ndarray, targets: np.ndarray, classes: int, op: "CrossEntropy", slopes: np.ndarray | None
+) -> np.ndarray:
     """(3, rows): each row's loss, whether it counts, and whether its first largest logit is the target's.
 
     Columns past `classes` are padding. `slopes`, if given, gets d loss / d logits, and may be `logits` itself.
@@ -82,7 +84,7 @@ class CrossEntropy(Op):
         self.require(0 <= self.smoothing <= 1, f"label smoothing must be from 0 to 1, not {self.smoothing}")
         return (Spec(() if self.summed else targets.shape, dtypes.accumulator(logits.dtype)),) * 3
 
-    def score(self, logits: Array, targets: Array, classes: int, slopes: Array) -> tuple[Array, ...]:
+    def score(self, logits: Array, targets: Array, classes: int, slopes: Array | None) -> tuple[Array, ...]:
         scores = score_rows(logits, arrays.contiguous(targets).reshape(-1), classes, self, slopes)
         scores = arrays.reduce(scores, "sum", (1,)) if self.summed else scores
         return tuple(scores[kind].reshape(() if self.summed else targets.shape) for kind in range(3))
@@ -123,7 +125,7 @@ class LinearCrossEntropy(FusedOp):
     def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, ...]:
         return apply(self.loss, apply(Linear(), x, weight, bias).reshape(*targets.shape, -1), targets)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array, targets: Array) -> tuple[Array, ...]:
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array | None, targets: Array) -> tuple[Array, ...]:
         rows, (classes, width) = as_matrix(x), weight.shape
         if x.dtype in dtypes.HALVES and classes % 8:
             weight = arrays.padded(weight, (arrays.round_up(classes, 64 if classes > 1024 else 8), width))
@@ -132,7 +134,7 @@ class LinearCrossEntropy(FusedOp):
         ctx.save(rows, weight, logits)
         return self.loss.score(logits, targets, classes, logits if any(ctx.needs) else None)
 
-    def backward(self, ctx: Context, g: Array) -> Array:
+    def backward(self, ctx: Context, g: Array) -> Array | None:
         # Scaling by g is left to the narrow side of each GEMM, which spares a pass over the logits.
         rows, weight, slopes = ctx.saved
         classes, g = ctx.inputs[1].shape[0], arrays.reshape(g, (g.size, 1))

@@ -15,7 +15,9 @@ from fastnn.ops.matmul import require_same_floats
 
 
 @Kernel
-def attend_to_cache(q: Array, k: Array, v: Array, positions: Array, window: int, cache: Destination) -> Array:
+def attend_to_cache(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, positions: np.ndarray, window: int, cache: Destination[np.ndarray]
+) -> np.ndarray:
     """Each row is computed by itself, over the keys that it sees and no others: the rest of a batch changes no bit."""
     result = np.empty(q.shape, q.dtype)
     for row, position in enumerate(positions[:, 0].tolist()):

@@ -31,7 +31,7 @@ def _along_rows(filters: np.ndarray, width: int) -> np.ndarray:
 
 
 @Kernel
-def filter_channels(images: Array, filters: Array, bias: Array, window: Window) -> Array:
+def filter_channels(images: np.ndarray, filters: np.ndarray, bias: np.ndarray | None, window: Window) -> np.ndarray:
     shape = (len(images), *window.output_size(images.shape[1:3]), images.shape[3])
     result, rows = np.full(shape, 0 if bias is None else bias, images.dtype), _along_rows(filters, shape[2])
     for part, total in _in_cached_parts(images, result):
@@ -41,7 +41,7 @@ def filter_channels(images: Array, filters: Array, bias: Array, window: Window) 
 
 
 @Kernel
-def unfilter_channels(g: Array, filters: Array, window: Window, shape: Shape) -> Array:
+def unfilter_channels(g: np.ndarray, filters: np.ndarray, window: Window, shape: Shape) -> np.ndarray:
     """The gradient of images of `shape`."""
     result, rows = np.empty(shape, g.dtype), _along_rows(filters, g.shape[2])
     for total, part in _in_cached_parts(result, g):
@@ -53,7 +53,7 @@ def unfilter_channels(g: Array, filters: Array, window: Window, shape: Shape) ->
 
 
 @Kernel
-def correlate_channels(g: Array, images: Array, window: Window) -> Array:
+def correlate_channels(g: np.ndarray, images: np.ndarray, window: Window) -> np.ndarray:
     """(parts, taps, C): terms that add up to the filters' gradient."""
     sums = np.zeros((g.shape[2], window.taps, g.shape[3]), g.dtype)
     for part, slopes in _in_cached_parts(images, g):
@@ -70,13 +70,13 @@ class DepthwiseConv2d(Conv2d):
         self.require(weight.shape[:2] == (self.groups, 1), f"{weight.shape} is not one filter for each channel")
         return super().infer(x, weight, bias)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
         images = channels_last(x)
         filters = arrays.contiguous(weight.transpose(1, 2, 3, 0)).reshape((self.window.taps, self.groups))
         ctx.save(images if ctx.needs[1] else None, filters, images.shape)
         return channels_first(filter_channels(images, filters, bias, self.window))
 
-    def backward(self, ctx: Context, g: Array) -> Array:
+    def backward(self, ctx: Context, g: Array) -> Array | None:
         images, filters, shape = ctx.saved
         g = channels_last(g)
         grad_x = channels_first(unfilter_channels(g, filters, self.window, shape)) if ctx.needs[0] else None

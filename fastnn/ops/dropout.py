@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from fastnn.core import arrays, random
 from fastnn.core.arrays import Formula
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, backend_of
+from fastnn.core.backend import A_co, Array, Shape, backend_of
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
@@ -17,8 +17,8 @@ from fastnn.ops.matmul import require_same_floats
 _DROP = Formula(lambda x, noise, p, scale: np.where(noise >= p, x * scale, 0))
 
 
-class Mask(NamedTuple):
-    noise: random.Noise
+class Mask(NamedTuple, Generic[A_co]):
+    noise: random.Noise[A_co]
     p: float
     scale: float
 

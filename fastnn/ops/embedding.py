@@ -29,14 +29,14 @@ def check_range(ids: np.ndarray, limit: int, exempt: np.ndarray | bool = False) 
 
 
 @Kernel
-def take_rows(table: Array, ids: Array, dtype: DType | None = None) -> Array:
+def take_rows(table: np.ndarray, ids: np.ndarray, dtype: DType | None = None) -> np.ndarray:
     """`table[ids]`, converted to `dtype`. The table's rows may overlap in memory, as windows of a text do."""
     check_range(ids, len(table))
     return np.asarray(table[ids]).astype(dtype or table.dtype, copy=ids.ndim == 0)
 
 
 @Kernel
-def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> None:
+def add_rows(rows: np.ndarray, ids: np.ndarray, out: Destination[np.ndarray], skipped: int = -1) -> None:
     """Sum each of `rows` into the row of `out` that its id names, in a fixed order."""
     if not out.add:
         out.array[...] = 0
@@ -48,7 +48,7 @@ def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> No
 
 
 @Kernel
-def combine_rows(table: Array, rows: Array, ids: Array, how: Reduction) -> Array:
+def combine_rows(table: np.ndarray, rows: np.ndarray, ids: np.ndarray, how: Reduction) -> np.ndarray:
     """A copy of `table`, with each of `rows` combined into the row that its id names, in a fixed order."""
     combine: np.ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[how]
     result, order = table.copy(), np.argsort(ids, kind="stable")

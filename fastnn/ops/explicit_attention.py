@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, Formula, gemm, pointwise, positions
-from fastnn.core.backend import Array
+from fastnn.core.backend import A_co, Array
 from fastnn.ops.dropout import Mask
 from fastnn.ops.softmax import softmax_rows, softmax_rows_backward
 
@@ -18,15 +18,15 @@ _SAME = Formula(lambda a, b: a == b)
 _IN_BAND = Formula(lambda query, key, before, after: (query - key <= before) & (key - query <= after))
 
 
-class Scoring(NamedTuple):
+class Scoring(NamedTuple, Generic[A_co]):
     """How queries and keys become weights."""
 
     scale: float
     causal: bool
     window: int | None
-    mask: Array  # None, or four axes that broadcast to the scores
-    documents: Array  # None, or (B, T)
-    dropout: Mask | None
+    mask: A_co | None  # four axes that broadcast to the scores
+    documents: A_co | None  # (B, T)
+    dropout: Mask[A_co] | None
     explicit: bool  # rules out the fused kernels
 
     @property
@@ -45,18 +45,18 @@ class Scoring(NamedTuple):
         return self.mask is None and self.documents is None and self.window is None
 
 
-class Attended(NamedTuple):
-    result: Array
+class Attended(NamedTuple, Generic[A_co]):
+    result: A_co
     # (terms, B, H, T), left by the fused kernels for their backward pass. With a mask it is a sum of two terms,
     # since a large bias would swallow the rest.
-    logsumexp: Array
+    logsumexp: A_co
 
 
-class Gradients(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    mask: Array  # None if it is not wanted
+class Gradients(NamedTuple, Generic[A_co]):
+    q: A_co
+    k: A_co
+    v: A_co
+    mask: A_co | None  # None if it is not wanted
 
 
 class _Block(NamedTuple):

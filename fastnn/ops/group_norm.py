@@ -26,7 +26,7 @@ def _group_mean(values: Array, groups: int) -> Array:
 
 
 @fused
-def normalize_groups(x: Array, weight: Array, bias: Array, op: "GroupNorm") -> tuple[Array, Coefficients]:
+def normalize_groups(x: Array, weight: Array | None, bias: Array | None, op: "GroupNorm") -> tuple[Array, Coefficients]:
     """x is (N, pixels, C)."""
     own_mean, own_variance = column_moments(x)
     mean = _group_mean(own_mean, op.groups)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fastnn.core import arrays
 from fastnn.core.arrays import Destination, Formula, Scalar, positions
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, inverse, memory_order
+from fastnn.core.backend import Array, Shape, Shaped, inverse, memory_order
 from fastnn.core.cases import Case, Integers, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.embedding import MOST_IDS_TO_SEARCH, add_rows, combine_rows, take_rows
@@ -34,11 +34,12 @@ def row_numbers(shape: Shape, index: Array, axis: int) -> tuple[Array, int]:
     # Looking the index up, and not just multiplying it, checks it against its own axis.
     own = positions(index, shape[axis]).reshape((shape[axis], 1))
     checked = take_rows(own, arrays.contiguous(index)).reshape(index.shape)
-    flat: Array = 0
+    flat: Array | int = 0
     for each, size in enumerate(index.shape):
         along = (size, *[1] * (outer - each - 1))
         count = checked if each == axis else positions(index, size).reshape(along)
         flat = arrays.pointwise(_ADVANCED, flat, count, math.prod(shape[each + 1 : outer]))
+    assert not isinstance(flat, int)
     return arrays.contiguous(flat).reshape((index.size,)), math.prod(shape[outer:])
 
 
@@ -156,7 +157,7 @@ class Overwrite(Op):
         arrays.assign(Slice(self.index).view(result), values)
         return result
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, Array]:
         return self.forward(ctx, g, 0) if ctx.needs[0] else None, Slice(self.index).view(g)
 
     @classmethod
@@ -173,7 +174,7 @@ class Pad(Op):
     amounts: tuple[tuple[int, int], ...]
     value: Scalar = 0
 
-    def infer(self, x: Spec) -> Spec:
+    def infer(self, x: Shaped) -> Spec:
         self.require(len(self.amounts) == x.ndim, f"{self.amounts} does not fit shape {x.shape}")
         return Spec(tuple(size + sum(pair) for size, pair in zip(x.shape, self.amounts, strict=True)), x.dtype)
 

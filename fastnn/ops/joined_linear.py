@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from fastnn.compiler import memory
 from fastnn.core import arrays
@@ -66,7 +67,7 @@ class JoinedLinear(FusedOp):
         ctx.save(*kept, spans)
         return tuple(result.reshape((*x.shape[:-1], len(weight)))[..., span] for span in spans)
 
-    def backward(self, ctx: Context, *gradients: Array) -> Array:
+    def backward(self, ctx: Context, *gradients: Array | None) -> Array | None:
         rows, weight, spans = ctx.saved
         like = next(gradient for gradient in gradients if gradient is not None)
         whole = arrays.empty(like, (*ctx.inputs[0].shape[:-1], spans[-1].stop))
@@ -80,13 +81,13 @@ class JoinedLinear(FusedOp):
                 ctx.sum_into(2 + 2 * layer, sums[:, spans[layer]])
         learning = {layer: spans[layer] for layer in used if ctx.needs[1 + 2 * layer]}
         result = self.project_back(ctx, g, rows, weight, learning)
-        return result.reshape(ctx.inputs[0].shape) if ctx.needs[0] else None
+        return None if result is None else result.reshape(ctx.inputs[0].shape)
 
-    def project(self, ctx: Context, rows: Array, weight: Array, bias: Array) -> tuple[Array, object, object]:
+    def project(self, ctx: Context, rows: Array, weight: Array, bias: Array | None) -> tuple[Array, object, object]:
         """The result, and what `project_back` needs of the rows and of the weight."""
         return gemm(rows, weight.T, bias), rows if any(ctx.needs[1::2]) else None, weight
 
-    def project_back(self, ctx: Context, g: Array, x: Array, weight: Array, learning: dict[int, slice]) -> Array:
+    def project_back(self, ctx: Context, g: Array, x: Any, weight: Any, learning: dict[int, slice]) -> Array | None:
         """Write the gradients of the weights that are `learning`, and return that of the rows."""
         with self.weight_gradients(ctx, learning, g, x) as outs:
             for span, out in outs:

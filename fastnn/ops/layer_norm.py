@@ -25,7 +25,9 @@ def _row_mean(x: Array) -> Array:
 
 
 @fused
-def normalize_rows(x: Array, weight: Array, bias: Array, op: "LayerNorm") -> tuple[Array, Array, Array]:
+def normalize_rows(
+    x: Array, weight: Array | None, bias: Array | None, op: "LayerNorm"
+) -> tuple[Array, Array | float, Array]:
     """The result, and each row's mean and 1 / standard deviation."""
     real = dtypes.accumulator(x.dtype)
     mean = _row_mean(x) if op.centered else 0.0
@@ -38,8 +40,14 @@ def normalize_rows(x: Array, weight: Array, bias: Array, op: "LayerNorm") -> tup
 
 @fused
 def normalize_rows_backward(
-    g: Array, x: Array, weight: Array, mean: Array, inverse: Array, op: "LayerNorm", needs: tuple[bool, ...]
-) -> tuple[Array, Array, Array]:
+    g: Array,
+    x: Array,
+    weight: Array | None,
+    mean: Array | float,
+    inverse: Array,
+    op: "LayerNorm",
+    needs: tuple[bool, ...],
+) -> tuple[Array, Array | None, Array | None]:
     real, rows = inverse.dtype, tuple(range(x.ndim - 1))
     normal = pointwise(_NORMAL, x, mean, inverse, dtype=real)
     scaled = g if weight is None else pointwise(MULTIPLY, g, weight, dtype=real)
@@ -68,12 +76,12 @@ class LayerNorm(Op):
                 self.require(dtypes.is_float(each.dtype), "its weights must be floats")
         return Spec(x.shape, x.dtype)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array | None, bias: Array | None) -> Array:
         result, mean, inverse = normalize_rows(x, weight, bias, self)
         ctx.save(x, weight, mean, inverse)
         return result
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         x, weight, mean, inverse = ctx.saved
         if memory_order(g)[-1] != memory_order(x)[-1]:  # so that all of backward walks the rows one way
             g = arrays.assign(arrays.empty_like(x), g)

@@ -8,7 +8,7 @@ import numpy as np
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, as_matrix, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, Shaped
 from fastnn.core.cases import Case, Floats
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.shape import broadcasts_to
@@ -17,13 +17,13 @@ from fastnn.ops.shape import broadcasts_to
 _PADDED_ROWS, _PADDED_WORK = 512, 1 << 27
 
 
-def require_same_floats(op: Op, *operands: Spec | None) -> None:
+def require_same_floats(op: Op, *operands: Shaped | None) -> None:
     kinds = {operand.dtype for operand in operands if operand is not None}
     if len(kinds) != 1 or not all(map(dtypes.is_float, kinds)):
         op.require(False, f"it needs floats of one dtype, and got {' and '.join(sorted(map(str, kinds)))}")
 
 
-def _matmul_spec(op: Op, a: Spec, b: Spec) -> Spec:
+def _matmul_spec(op: Op, a: Shaped, b: Shaped) -> Spec:
     require_same_floats(op, a, b)
     problem = f"{a.shape} and {b.shape} cannot be multiplied"
     op.require(min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2], problem)
@@ -40,7 +40,9 @@ def _batched_gemm(a: Array, b: Array, scale: float = 1.0, out: Destination | Non
     return gemm(a, b, scale=scale, out=out)
 
 
-def _matmul_gradients(a: Array, b: Array, g: Array, needs: list[bool], scale: float) -> tuple[Array, Array]:
+def _matmul_gradients(
+    a: Array, b: Array, g: Array, needs: list[bool], scale: float
+) -> tuple[Array | None, Array | None]:
     grad_a = _batched_gemm(g, b.swapaxes(-1, -2), scale) if needs[0] else None
     if b.ndim == 2:
         a, g = as_matrix(a), as_matrix(g)
@@ -53,14 +55,14 @@ class Matmul(Op):
     name = "matmul"
     autocast = True
 
-    def infer(self, a: Spec, b: Spec) -> Spec:
+    def infer(self, a: Shaped, b: Shaped) -> Spec:
         return _matmul_spec(self, a, b)
 
     def forward(self, ctx: Context, a: Array, b: Array) -> Array:
         ctx.save(a, b)
         return _batched_gemm(a, b)
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, Array]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, Array | None]:
         a, b = ctx.saved
         return _matmul_gradients(a, b, g, ctx.needs, 1.0)
 
@@ -87,7 +89,7 @@ class AddMatmul(Op):
     beta: float = 1.0
     alpha: float = 1.0
 
-    def infer(self, base: Spec, a: Spec, b: Spec) -> Spec:
+    def infer(self, base: Shaped, a: Shaped, b: Shaped) -> Spec:
         require_same_floats(self, base, a)
         spec = _matmul_spec(self, a, b)
         self.require(broadcasts_to(base.shape, spec.shape), f"{base.shape} cannot be added to {spec.shape}")
@@ -100,7 +102,7 @@ class AddMatmul(Op):
             arrays.pointwise(arrays.MULTIPLY, base, self.beta, out=result)
         return _batched_gemm(a, b, self.alpha, Destination(result, add=bool(self.beta)))
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         a, b = ctx.saved
         grad_base = arrays.pointwise(arrays.MULTIPLY, g, self.beta) if ctx.needs[0] else None
         return grad_base, *_matmul_gradients(a, b, g, ctx.needs[1:], self.alpha)
@@ -130,7 +132,7 @@ class Linear(Op):
     def infer(self, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
         return linear_spec(self, x, weight, bias)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
         rows, outputs = as_matrix(x), weight.shape[0]
         if x.dtype in dtypes.HALVES and len(rows) >= _PADDED_ROWS and len(rows) * weight.size >= _PADDED_WORK:
             weight = arrays.padded(weight, [arrays.round_up(size, 8) for size in weight.shape])
@@ -139,7 +141,7 @@ class Linear(Op):
         ctx.save(rows if ctx.needs[1] else None, weight)
         return gemm(rows, weight.T, bias)[:, :outputs].reshape((*x.shape[:-1], outputs))
 
-    def backward(self, ctx: Context, g: Array) -> Array:
+    def backward(self, ctx: Context, g: Array) -> Array | None:
         (rows, weight), (outputs, inputs), g = ctx.saved, ctx.inputs[1].shape, as_matrix(g)
         ctx.sum_into(2, g)
         g = arrays.padded(g, (len(g), len(weight)))

@@ -9,9 +9,9 @@ import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, Shaped
 from fastnn.core.cases import Case, Floats, Integers, image
-from fastnn.core.expression import Formula, argument, erf, normal_cdf, rsqrt, sigmoid
+from fastnn.core.expression import Formula, Scalar, argument, erf, normal_cdf, rsqrt, sigmoid
 from fastnn.core.op import Op, Spec, register
 
 Function = Callable[..., Any]
@@ -31,7 +31,7 @@ class Pointwise(Op):
     result: ClassVar[str]
     samples: ClassVar[Sequence[Sequence[Any]]]
 
-    def infer(self, *operands: Any) -> Spec:
+    def infer(self, *operands: Shaped | Scalar) -> Spec:
         shapes = [operand.shape for operand in operands if not arrays.is_scalar(operand)]
         try:
             return Spec(np.broadcast_shapes(*shapes), self._dtype(operands))
@@ -39,28 +39,28 @@ class Pointwise(Op):
             self.require(False, f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
             raise
 
-    def _dtype(self, operands: Sequence[Any]) -> dtypes.DType:
+    def _dtype(self, operands: Sequence[Shaped | Scalar]) -> dtypes.DType:
         if self.result == "bool":
             return dtypes.boolean
         return arrays.result_dtype(*operands, *([0.0] if self.result == "float" else []))
 
-    def forward(self, ctx: Context, *operands: Any) -> Array:
+    def forward(self, ctx: Context, *operands: Array | Scalar) -> Array:
         out = arrays.pointwise(self.value, *operands, dtype=self._dtype(operands))
         known = {**dict(zip(self.value.arguments, operands, strict=True)), "out": out}
         wanted = [formula for formula, needed in zip(self.derivatives, ctx.needs, strict=False) if needed]
         ctx.save({name: known[name] for each in wanted if each for name in each.arguments if name != "g"})
         return out
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         known = {**ctx.saved[0], "g": g}
-        gradients: list[Array] = []
+        gradients: list[Array | None] = []
         for formula, needed in zip(self.derivatives, ctx.needs, strict=False):
             if formula is None or not needed:
                 gradients.append(None)
             elif formula.is_traceable and formula.expr == argument("g"):
                 gradients.append(g)
             else:
-                gradients.append(arrays.pointwise(formula, *map(known.get, formula.arguments), dtype=g.dtype))
+                gradients.append(arrays.pointwise(formula, *map(known.__getitem__, formula.arguments), dtype=g.dtype))
         return tuple(gradients)
 
     @classmethod

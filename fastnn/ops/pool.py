@@ -22,7 +22,7 @@ def winner_dtype(window: Window) -> np.dtype:
 
 
 @Kernel
-def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
+def max_pool(images: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     """Each window's largest value in channels-last images, and the first tap that holds it."""
     first, *others = window.tap_views(window.pad(images, -np.inf))
     best, pixels = first.copy(), np.empty(first.shape, first.dtype)
@@ -35,7 +35,7 @@ def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
 
 
 @Kernel
-def max_unpool(g: Array, winners: Array, window: Window, shape: Shape) -> Array:
+def max_unpool(g: np.ndarray, winners: np.ndarray, window: Window, shape: Shape) -> np.ndarray:
     """Send each gradient to its winner. Windows that share one add up."""
     framed = window.frame(shape, g.dtype)
     for tap, pixels in enumerate(window.tap_views(framed)):
@@ -127,17 +127,17 @@ def _mix_rows(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 @Kernel
-def average_pool(images: Array, spans: Spans) -> Array:
+def average_pool(images: np.ndarray, spans: Spans) -> np.ndarray:
     return _mix_pixels(images, *(spans.weights(axis, images.shape[1 + axis], images.dtype) for axis in (0, 1)))
 
 
 @Kernel
-def average_unpool(g: Array, spans: Spans, size: Pair) -> Array:
+def average_unpool(g: np.ndarray, spans: Spans, size: Pair) -> np.ndarray:
     return _mix_pixels(g, *(spans.weights(axis, size[axis], g.dtype).T for axis in (0, 1)))
 
 
 class _AveragePool(Op):
-    def spans(self, size: Pair) -> Spans:
+    def spans(self, size: Shape) -> Spans:
         raise NotImplementedError
 
     def forward(self, ctx: Context, x: Array) -> Array:
@@ -168,7 +168,7 @@ class AvgPool2d(_AveragePool):
     def infer(self, x: Spec) -> Spec:
         return pooled_spec(self, x, self.window)
 
-    def spans(self, size: Pair) -> Spans:
+    def spans(self, size: Shape) -> Spans:
         return Spans(self.window.output_size(size), self.window, self.count_include_pad)
 
     @classmethod
@@ -192,7 +192,7 @@ class AdaptiveAvgPool2d(_AveragePool):
         self.require(min(self.output) > 0, f"the output size must be 1 or more, not {self.output}")
         return Spec((*pooled_spec(self, x, Window((1, 1))).shape[:2], *self.output), x.dtype)
 
-    def spans(self, size: Pair) -> Spans:
+    def spans(self, size: Shape) -> Spans:
         return Spans(self.output)
 
     @classmethod

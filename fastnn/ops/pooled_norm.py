@@ -22,10 +22,13 @@ _THROUGH_RELU = Formula(lambda g, x, mean, scale, bias: np.where((x - mean) * sc
 
 
 @Kernel
-def normalize_and_pool(x: Array, own: Coefficients, bias: Array, op: "PooledNorm") -> tuple[Array, Array, Array]:
+def normalize_and_pool(
+    x: np.ndarray, own: Coefficients[np.ndarray], bias: np.ndarray, op: "PooledNorm"
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The result, each window's winning tap, and its x. A window that the ReLU shuts has no winner."""
     signs = np.where(own.scale < 0, -1, 1).astype(x.dtype)
-    best, winners = max_pool(x * signs, op.window)
+    signed: np.ndarray = x * signs
+    best, winners = max_pool(signed, op.window)
     best *= signs
     result = batch_norm.NORMALIZED.numpy(best, own.mean, own.scale, bias).astype(x.dtype, copy=False)
     if op.relu:
@@ -35,8 +38,14 @@ def normalize_and_pool(x: Array, own: Coefficients, bias: Array, op: "PooledNorm
 
 @Kernel
 def pooled_input_gradient(
-    x: Array, g: Array, winners: Array, own: Coefficients, slope: Array, offset: Array, window: Window
-) -> Array:
+    x: np.ndarray,
+    g: np.ndarray,
+    winners: np.ndarray,
+    own: Coefficients[np.ndarray],
+    slope: np.ndarray,
+    offset: np.ndarray,
+    window: Window,
+) -> np.ndarray:
     unpooled = max_unpool(g, winners, window, x.shape)
     return pointwise(batch_norm.INPUT_GRADIENT, unpooled, x, own.mean, own.scale, slope, offset, dtype=x.dtype)
 
@@ -68,7 +77,7 @@ class PooledNorm(FusedOp):
         result = apply(self.norm, *inputs)
         return apply(MaxPool2d(self.window), result.relu() if self.relu else result)
 
-    def forward(self, ctx: Context, x: Array, weight: Array, bias: Array, *running: Array) -> Array:
+    def forward(self, ctx: Context, x: Array, weight: Array | None, bias: Array | None, *running: Array) -> Array:
         own = _coefficients(x := channels_last(x), weight, running, self.norm)
         bias = arrays.zeros(own.mean, own.mean.shape) if bias is None else bias
         result, winners, best = normalize_and_pool(x, own, bias, self)

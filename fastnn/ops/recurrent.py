@@ -4,52 +4,54 @@ The input's share of the gates is given ready-made, from one large GEMM, and the
 So a step holds only the state's own share: one small GEMM, and the cell's arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import as_matrix, gemm
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import A_co, Array, Kernel
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.matmul import require_same_floats
 
 
-class States(NamedTuple):
-    hidden: Array
-    cell: Array = None  # an LSTM's, which stays in float32 under autocast
+class States(NamedTuple, Generic[A_co]):
+    hidden: A_co
+    cell: A_co | None = None  # an LSTM's, which stays in float32 under autocast
 
 
-class Recurrence(NamedTuple):
+class Recurrence(NamedTuple, Generic[A_co]):
     op: "Recurrent"
-    weight: Array  # (gates × width, width)
-    bias: Array  # a GRU's, or None
-    active: Array  # None, or (steps, batch) booleans: where False, the states pass through unchanged
+    weight: A_co  # (gates × width, width)
+    bias: A_co | None  # a GRU's
+    active: A_co | None  # (steps, batch) booleans: where False, the states pass through unchanged
 
 
-class Trace(NamedTuple):
+class Trace(NamedTuple, Generic[A_co]):
     """The states are (steps + 1, batch, width), with the first ones before those of the steps."""
 
-    hidden: Array
-    cell: Array
-    kept: Array  # (steps, batch, op.kept, width): what each device's backward pass wants of the gates
+    hidden: A_co
+    cell: A_co | None
+    kept: A_co  # (steps, batch, op.kept, width): what each device's backward pass wants of the gates
 
 
-class Gradients(NamedTuple):
+class Gradients(NamedTuple, Generic[A_co]):
     """Of the gates' two shares, which only in a GRU differ (otherwise `given` is None), and of the first states."""
 
-    own: Array
-    given: Array
-    hidden: Array
-    cell: Array
+    own: A_co
+    given: A_co | None
+    hidden: A_co
+    cell: A_co | None
 
 
 @Kernel
-def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> None:
+def scan(
+    given: np.ndarray, recurrence: Recurrence[np.ndarray], start: States[np.ndarray], out: Trace[np.ndarray]
+) -> None:
     op, weight, bias, active = recurrence
     states = [each for each in out[:2] if each is not None]
     for state, first in zip(states, start, strict=False):
@@ -57,7 +59,8 @@ def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> Non
     transposed = np.ascontiguousarray(weight.T)
     with np.errstate(over="ignore"):
         for step in range(len(given)):
-            own = gemm(out.hidden[step], transposed)
+            hidden: np.ndarray = out.hidden[step]
+            own = gemm(hidden, transposed)
             if bias is not None:
                 own += bias
             shares = [_by_gate(each, op.gates) for each in (given[step], own)]
@@ -67,12 +70,18 @@ def scan(given: Array, recurrence: Recurrence, start: States, out: Trace) -> Non
 
 
 @Kernel
-def scan_backward(g: Array, g_cell: Array, recurrence: Recurrence, trace: Trace, out: Gradients) -> None:
+def scan_backward(
+    g: np.ndarray,
+    g_cell: np.ndarray | None,
+    recurrence: Recurrence[np.ndarray],
+    trace: Trace[np.ndarray],
+    out: Gradients[np.ndarray],
+) -> None:
     """`g` is for every step's hidden state, and `g_cell`, if it is not None, for the last cell state."""
     op, weight, _, active = recurrence
     states = [each for each in trace[:2] if each is not None]
     shares = [each for each in out[:2] if each is not None]
-    grads = [np.zeros_like(g[0]), 0 if g_cell is None else g_cell][: len(states)]
+    grads: list[Any] = [np.zeros_like(g[0]), 0 if g_cell is None else g_cell][: len(states)]
     for step in reversed(range(len(g))):
         grads[0] = grads[0] + g[step]
         written = [_by_gate(share[step], op.gates) for share in shares]
@@ -81,17 +90,19 @@ def scan_backward(g: Array, g_cell: Array, recurrence: Recurrence, trace: Trace,
             before = [np.where(active[step, :, None], *pair) for pair in zip(before, grads, strict=True)]
             for share in shares:
                 share[step, ~active[step]] = 0
-        grads = [before[0] + gemm(out.own[step], weight), *before[1:]]
+        own: np.ndarray = out.own[step]
+        grads = [before[0] + gemm(own, weight), *before[1:]]
     for first, grad in zip(out[2:], grads, strict=False):
+        assert first is not None
         first[...] = grad
 
 
-def _by_gate(gates: Array, count: int) -> Array:
+def _by_gate(gates: np.ndarray, count: int) -> np.ndarray:
     """(batch, count × width) as (count, batch, width)."""
     return gates.reshape(len(gates), count, gates.shape[1] // count).swapaxes(0, 1)
 
 
-def _sigmoid(x: Array) -> Array:
+def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
@@ -107,10 +118,10 @@ class Recurrent(Op):
     gates: ClassVar[int]
     kept: ClassVar[int]
 
-    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
+    def advance(self, given: np.ndarray, own: np.ndarray, kept: np.ndarray, *states: np.ndarray) -> list[np.ndarray]:
         raise NotImplementedError
 
-    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+    def retreat(self, kept: np.ndarray, earlier: np.ndarray, *gradients: np.ndarray) -> Sequence[np.ndarray | int]:
         raise NotImplementedError
 
     def _output(self, gates: Spec, weight: Spec, active: Spec | None, *starts: Spec) -> Spec:
@@ -137,11 +148,12 @@ class Recurrent(Op):
         ctx.save(recurrence, trace)
         return trace
 
-    def _scan_backward(self, ctx: Context, g: Array, g_cell: Array = None, shares: int = 1) -> Gradients:
+    def _scan_backward(self, ctx: Context, g: Array | None, g_cell: Array | None = None, shares: int = 1) -> Gradients:
         recurrence, trace = ctx.saved
         g = arrays.zeros(trace.hidden, trace.hidden[1:].shape) if g is None else g
         own, real = arrays.empty(g, ctx.inputs[0].shape), dtypes.accumulator(g.dtype)
-        hidden, cell = (None if each is None else arrays.empty(g, g.shape[1:], real) for each in trace[:2])
+        hidden = arrays.empty(g, g.shape[1:], real)
+        cell = None if trace.cell is None else arrays.empty(g, g.shape[1:], real)
         gradients = Gradients(own, arrays.empty_like(own) if shares == 2 else None, hidden, cell)
         scan_backward(g, g_cell, recurrence, trace, out=gradients)
         if ctx.needs[1]:
@@ -161,14 +173,14 @@ class Lstm(Recurrent):
     float32_inputs = (3,)
     differentiable_outputs = 2
 
-    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
+    def advance(self, given: np.ndarray, own: np.ndarray, kept: np.ndarray, *states: np.ndarray) -> list[np.ndarray]:
         own += given
         kept[:2], kept[2], kept[3] = _sigmoid(own[:2]), np.tanh(own[2]), _sigmoid(own[3])
         admit, keep, fresh, show = kept
         cell = keep * states[1] + admit * fresh
         return [show * np.tanh(cell), cell]
 
-    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+    def retreat(self, kept: np.ndarray, earlier: np.ndarray, *gradients: np.ndarray) -> Sequence[np.ndarray | int]:
         (admit, keep, fresh, show), (g, g_cell, own) = kept, gradients
         squashed = np.tanh(keep * earlier + admit * fresh)
         g_cell = g_cell + g * show * (1 - squashed * squashed)
@@ -184,12 +196,13 @@ class Lstm(Recurrent):
         return self._output(gates, weight, active, hidden, cell), Spec(cell.shape, dtypes.accumulator(gates.dtype))
 
     def forward(
-        self, ctx: Context, given: Array, weight: Array, hidden: Array, cell: Array, active: Array = None
+        self, ctx: Context, given: Array, weight: Array, hidden: Array, cell: Array, active: Array | None = None
     ) -> tuple[Array, Array]:
         trace = self._scan(ctx, given, Recurrence(self, weight, None, active), States(hidden, cell))
+        assert trace.cell is not None
         return trace.hidden[1:], trace.cell[given.shape[0]]
 
-    def backward(self, ctx: Context, g: Array, g_cell: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array | None, g_cell: Array | None) -> tuple[Array | None, ...]:
         gradients = self._scan_backward(ctx, g, g_cell)
         return gradients.own, None, gradients.hidden, gradients.cell
 
@@ -212,13 +225,13 @@ class Gru(Recurrent):
     name = "gru"
     gates, kept = 3, 4
 
-    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
+    def advance(self, given: np.ndarray, own: np.ndarray, kept: np.ndarray, *states: np.ndarray) -> list[np.ndarray]:
         kept[:2], kept[3] = _sigmoid(given[:2] + own[:2]), own[2]
         reset, keep, fresh, recalled = kept
         np.tanh(given[2] + reset * recalled, out=fresh)
         return [fresh + keep * (states[0] - fresh)]
 
-    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+    def retreat(self, kept: np.ndarray, earlier: np.ndarray, *gradients: np.ndarray) -> Sequence[np.ndarray | int]:
         (reset, keep, fresh, recalled), (g, own, given) = kept, gradients
         given[2] = g * (1 - keep) * (1 - fresh * fresh)
         own[0] = given[0] = given[2] * recalled * reset * (1 - reset)
@@ -231,11 +244,11 @@ class Gru(Recurrent):
         return self._output(gates, weight, active, hidden)
 
     def forward(
-        self, ctx: Context, given: Array, weight: Array, hidden: Array, bias: Array, active: Array = None
+        self, ctx: Context, given: Array, weight: Array, hidden: Array, bias: Array | None, active: Array | None = None
     ) -> Array:
         return self._scan(ctx, given, Recurrence(self, weight, bias, active), States(hidden)).hidden[1:]
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         gradients = self._scan_backward(ctx, g, shares=2)
         ctx.sum_into(3, as_matrix(gradients.own))
         return gradients.given, None, gradients.hidden
@@ -256,11 +269,11 @@ class Rnn(Recurrent):
     gates, kept = 1, 1
     relu: bool = False
 
-    def advance(self, given: Array, own: Array, kept: Array, *states: Array) -> list[Array]:
+    def advance(self, given: np.ndarray, own: np.ndarray, kept: np.ndarray, *states: np.ndarray) -> list[np.ndarray]:
         kept[...] = np.maximum(given + own, 0) if self.relu else np.tanh(given + own)
         return [kept[0]]
 
-    def retreat(self, kept: Array, earlier: Array, *gradients: Array) -> list[Array]:
+    def retreat(self, kept: np.ndarray, earlier: np.ndarray, *gradients: np.ndarray) -> Sequence[np.ndarray | int]:
         g, own = gradients
         own[...] = g * (kept > 0 if self.relu else 1 - kept * kept)
         return [0]
@@ -268,10 +281,10 @@ class Rnn(Recurrent):
     def infer(self, gates: Spec, weight: Spec, hidden: Spec, active: Spec | None = None) -> Spec:
         return self._output(gates, weight, active, hidden)
 
-    def forward(self, ctx: Context, given: Array, weight: Array, hidden: Array, active: Array = None) -> Array:
+    def forward(self, ctx: Context, given: Array, weight: Array, hidden: Array, active: Array | None = None) -> Array:
         return self._scan(ctx, given, Recurrence(self, weight, None, active), States(hidden)).hidden[1:]
 
-    def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, g: Array) -> tuple[Array | None, ...]:
         gradients = self._scan_backward(ctx, g)
         return gradients.own, None, gradients.hidden
 

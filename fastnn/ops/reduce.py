@@ -10,7 +10,7 @@ import numpy as np
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Formula, Reduction, positions
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, memory_order
+from fastnn.core.backend import Array, Shape, Shaped, memory_order
 from fastnn.core.cases import Case, image
 from fastnn.core.op import Op, Spec, register
 
@@ -33,7 +33,7 @@ class Reduce(Op):
     def _count(self, shape: Shape) -> int:
         return math.prod(shape[axis] for axis in self.axes)
 
-    def _spec(self, x: Spec, dtype: dtypes.DType) -> Spec:
+    def _spec(self, x: Shaped, dtype: dtypes.DType) -> Spec:
         self.require(len(set(self.axes)) == len(self.axes), f"a dimension is named twice in {self.axes}")
         return Spec(self._shape(x.shape, self.keepdim), dtype)
 
@@ -56,7 +56,7 @@ class Reduce(Op):
 class Sum(Reduce):
     name = "sum"
 
-    def infer(self, x: Spec) -> Spec:
+    def infer(self, x: Shaped) -> Spec:
         return self._spec(x, x.dtype if dtypes.is_float(x.dtype) else dtypes.int64)
 
     def forward(self, ctx: Context, x: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnn.core.arrays import Destination
-from fastnn.core.backend import Array, Kernel
+from fastnn.core.backend import Kernel
 
 NOT_FINITE = -1  # in place of a token
 
@@ -45,7 +45,9 @@ def penalized(scores: np.ndarray, seen: np.ndarray, penalty: float) -> np.ndarra
 
 
 @Kernel
-def choose_tokens(logits: Array, sampling: Sampling, draw: Array, seen: Destination) -> Array:
+def choose_tokens(
+    logits: np.ndarray, sampling: Sampling, draw: np.ndarray, seen: Destination[np.ndarray]
+) -> np.ndarray:
     """For each row, the token at which the running sum of the probabilities passes `draw`, a number from 0 to 1.
 
     `seen` has a boolean for each row and each token that may be chosen. The choice is marked in it.

@@ -18,7 +18,7 @@ def summed_dtype(dtype: DType) -> DType:
 
 
 @Kernel
-def cumsum(x: Array, axis: int) -> Array:
+def cumsum(x: np.ndarray, axis: int) -> np.ndarray:
     running = dtypes.float64 if dtypes.is_float(x.dtype) else dtypes.int64  # a float32 running sum would drift
     return np.cumsum(x, axis, running).astype(summed_dtype(x.dtype), copy=False)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, inverse, memory_order
+from fastnn.core.backend import Array, Shape, Shaped, inverse, memory_order
 from fastnn.core.cases import Case, image
 from fastnn.core.methods import axis_of, numpy_keywords
 from fastnn.core.op import Op, Spec, register
@@ -132,7 +132,7 @@ class Cat(Op):
     name = "cat"
     axis: int
 
-    def infer(self, *parts: Spec) -> Spec:
+    def infer(self, *parts: Shaped) -> Spec:
         others = {part.shape[: self.axis] + part.shape[self.axis + 1 :] for part in parts}
         fits = len(others) == 1 and all(part.ndim == parts[0].ndim > self.axis for part in parts)
         self.require(fits, f"{[part.shape for part in parts]} differ off dimension {self.axis}")
@@ -140,7 +140,7 @@ class Cat(Op):
         shape[self.axis] = sum(part.shape[self.axis] for part in parts)
         return Spec(tuple(shape), dtypes.promote(*(part.dtype for part in parts)))
 
-    def _pieces(self, whole: Array, parts: Sequence[Spec]) -> Iterator[Array]:
+    def _slices(self, whole: Array, parts: Sequence[Shaped]) -> Iterator[Array]:
         start = 0
         for part in parts:
             yield whole[(slice(None),) * self.axis + (slice(start, start + part.shape[self.axis]),)]
@@ -150,12 +150,12 @@ class Cat(Op):
         spec = self.infer(*parts)
         order = memory_order(max(parts, key=lambda part: part.size))
         whole = arrays.empty_in_order(parts[0], spec.shape, order, spec.dtype)
-        for piece, part in zip(self._pieces(whole, parts), parts, strict=True):
-            arrays.assign(piece, part)
+        for place, part in zip(self._slices(whole, parts), parts, strict=True):
+            arrays.assign(place, part)
         return whole
 
     def backward(self, ctx: Context, g: Array) -> tuple[Array, ...]:
-        return tuple(self._pieces(g, ctx.inputs))
+        return tuple(self._slices(g, ctx.inputs))
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

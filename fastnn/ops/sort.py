@@ -13,7 +13,7 @@ from fastnn.core.op import Op, Spec, register
 
 
 @Kernel
-def argsort_rows(keys: Array, descending: bool = False) -> Array:
+def argsort_rows(keys: np.ndarray, descending: bool = False) -> np.ndarray:
     """For each row of a matrix, the column numbers that put it in order."""
     if not descending:
         return np.argsort(keys, kind="stable")

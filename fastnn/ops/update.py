@@ -64,7 +64,7 @@ class GradScaling:
 
 
 @writing("control")
-def supervise_update(gradients: Array, totals: Array, control: Array, grad_scaling: GradScaling) -> None:
+def supervise_update(gradients: np.ndarray, totals: np.ndarray, control: np.ndarray, grad_scaling: GradScaling) -> None:
     """From the gradients and `totals` (summed loss, summed weight), decide whether and how far to move."""
     chunks = np.array_split(gradients, max(1, len(gradients) // BLOCK))
     unscale = grad_scaling.nominal_weight / (totals[1] * control[Control.LOSS_SCALE])
@@ -82,13 +82,13 @@ def supervise_update(gradients: Array, totals: Array, control: Array, grad_scali
 
 @writing("values", "half_values", "states")
 def apply_update(
-    values: Array,
-    half_values: Array,
-    gradients: Array,
-    states: Array,
+    values: np.ndarray,
+    half_values: np.ndarray | None,
+    gradients: np.ndarray,
+    states: np.ndarray,
     segments: Segments,
-    settings: Array,
-    control: Array,
+    settings: np.ndarray,
+    control: np.ndarray,
     rule: Rule,
 ) -> None:
     """`states` has a row for each of the rule's, and `settings` one for each group: its rate comes first."""

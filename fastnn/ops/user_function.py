@@ -83,8 +83,8 @@ class _Call(Op):
         self.results: list[Any] = []  # with a Spec for each tensor
         vars(self).update(name=function.__name__, float32_inputs=range(len(args)), differentiable_outputs=None)
 
-    def run(self, inputs: Sequence[Array], needs: Sequence[bool]) -> tuple[FunctionCtx, list[Tensor]]:
-        given, needed = (dict(zip(self.places, each, strict=True)) for each in (inputs, needs))
+    def run(self, inputs: Sequence[Array | Spec], needs: Sequence[bool]) -> tuple[FunctionCtx, list[Tensor]]:
+        given, needed = dict(zip(self.places, inputs, strict=True)), dict(zip(self.places, needs, strict=True))
         args = [Tensor(given[place]) if place in given else each for place, each in enumerate(self.args)]
         own = FunctionCtx([needed.get(place, False) for place in range(len(args))])
         result = _forward(self.function, own, args)
@@ -103,7 +103,7 @@ class _Call(Op):
         ctx.save(own, [each.array for each in own.saved_tensors if each is not None])  # so that a write is noticed
         return tuple(each.array for each in outputs)
 
-    def backward(self, ctx: Context, *gradients: Array) -> tuple[Array, ...]:
+    def backward(self, ctx: Context, *gradients: Array | None) -> tuple[Array | None, ...]:
         own, arriving = ctx.saved[0], iter(gradients)
 
         def given(result: object) -> Tensor | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnn.core import arrays
-from fastnn.core.backend import Array, backend_of, inverse, memory_order
+from fastnn.core.backend import A, Array, backend_of, inverse, memory_order
 from fastnn.core.dtypes import DType
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import ALIGNMENT, SKIPPED, Segment, Segments
@@ -27,7 +27,7 @@ class FlatBuffers:
         self.offsets = [0, *itertools.accumulate(sizes)]
         like, size = self.parameters[0].array, self.offsets[-1]
         self.values = arrays.zeros(like, (size,))
-        self.half_values: Array = None
+        self.half_values: Array | None = None
         self._layouts = [(parameter.shape, memory_order(parameter.array)) for parameter in self.parameters]
         self._homes = [self.view(self.values, index) for index in range(len(self.parameters))]
         self.gradients = arrays.zeros(self.values, (size,))
@@ -38,7 +38,7 @@ class FlatBuffers:
         self._segments: dict[tuple[bool, ...], Segments] = {}
         self._written = (False,) * len(self.parameters)
 
-    def view(self, buffer: Array, index: int) -> Array:
+    def view(self, buffer: A, index: int) -> A:
         """Parameter `index`'s part of `buffer`, in that parameter's shape and layout."""
         (shape, order), start = self._layouts[index], self.offsets[index]
         part = buffer[start : start + math.prod(shape)]
@@ -70,6 +70,7 @@ class FlatBuffers:
         for index, (parameter, written) in enumerate(zip(self.parameters, self._written, strict=True)):
             if parameter.array is not self._homes[index]:
                 self._borrow(index)
+            assert parameter.grad_buffer is not None
             if parameter.grad is None:
                 if written:
                     arrays.assign(parameter.grad_buffer, 0)

@@ -19,6 +19,7 @@ def settle_gradients(tensors: Iterable[Tensor], give_room: bool = False) -> dict
         if leaf.grad_buffer is None and (give_room or leaf.grad is not None):
             leaf.grad_buffer = arrays.empty_like(leaf.array)
         if leaf.grad is not None:
+            assert leaf.grad_buffer is not None
             if leaf.grad.array is not leaf.grad_buffer:
                 arrays.assign(leaf.grad_buffer, leaf.grad.array)
             leaf.grad = None  # a gradient that the user holds moves out here, and not in the middle of a step

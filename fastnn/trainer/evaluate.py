@@ -52,7 +52,7 @@ class Evaluator:
         self.batches = dataset.eval_batches(split, backend, self.size, self.world.shard)
         self.key = backend.upload(np.zeros(2, np.int64))
         self._widths: dict[str, int] = {}  # of the columns; known once the model has been called
-        self._table: Array = None
+        self._table: Array | None = None
         self._scores = Compiled(self._score, compute.fusion)
         self._scores.recordable = recordable
         try:
@@ -159,6 +159,7 @@ class Evaluator:
                         earlier()
         if not samples:
             return np.empty(0, np.int64), {}
+        assert self._table is not None
         real = np.arange(self.size) < np.array([len(ids) for ids in samples])[:, None]
         columns = np.split(self.backend.download(self._table)[real], np.cumsum([*self._widths.values()])[:-1], axis=1)
         return np.concatenate(samples), dict(zip(self._widths, columns, strict=True))

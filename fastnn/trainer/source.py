@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fastnn import cuda, nn
 from fastnn.config import own_code, validate
 from fastnn.core import arrays
 from fastnn.core.backend import Backend, get_backend
+from fastnn.core.op import Spec
 from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.text import tokenizers
@@ -70,7 +71,7 @@ class Trained:
         if not self.config.get("task"):
             return task
         own = self.own_task or build_own_task(validate(TaskSettings, self.config["task"], ("task",)), self.info)
-        return with_own_loss(task, own, self.model, {"input": symbolic_input(self.info).array})
+        return with_own_loss(task, own, self.model, {"input": cast(Spec, symbolic_input(self.info).array)})
 
     def moved(self, backend: Backend, compute: Compute) -> "Trained":
         self.model.to(backend.device)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Array
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control
@@ -70,7 +69,7 @@ class LiveState:
         def read() -> Files:
             buffers = [values(), *states()]
 
-            def on_host(tensor: Tensor) -> Array:
+            def on_host(tensor: Tensor) -> np.ndarray:
                 if tensor in loose:
                     return loose[tensor]()
                 buffer, index = self._places[tensor]

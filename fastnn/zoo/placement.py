@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from fastnn import nn
+from fastnn.compiler.memory import owner_of
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Array, Backend, get_backend, memory_order
 from fastnn.core.tensor import Tensor
@@ -52,23 +54,20 @@ def place(
 
     Weights go one at a time, so the host never holds a float32 copy of the model.
     """
-    replaced = {id(_owner(tensor.array)) for tensor in given}
+    replaced = {id(owner_of(tensor.array)) for tensor in given}
     for array, initialise in initialisers:
-        if id(_owner(array)) not in replaced:
+        if id(owner_of(array)) not in replaced:
             initialise()
     for tensor in [*model.parameters(), *model.buffers()]:
         if tensor.is_cuda:  # the user's own constructor put it there
             tensor.array = tensor.numpy()
-        values, dtype = given.get(tensor, tensor.array), placement.dtype_of(tensor)
+        blank = cast(np.ndarray, tensor.array)
+        values, dtype = given.get(tensor, blank), placement.dtype_of(tensor)
         rounded = dtype not in (tensor.dtype, values.dtype)
         if rounded and placement.trains and isinstance(tensor, nn.Parameter) and not tensor.in_base:
             tensor.original = np.array(values)
-        tensor.array = _placed(values, tensor.array, placement.backend, dtype)
+        tensor.array = _placed(values, blank, placement.backend, dtype)
         tensor.grad = tensor.half_copy = tensor.grad_buffer = None
-
-
-def _owner(array: np.ndarray) -> object:
-    return array if array.base is None else array.base
 
 
 def _placed(values: np.ndarray, blank: np.ndarray, backend: Backend, dtype: dtypes.DType) -> Array:

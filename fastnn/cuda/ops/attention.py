@@ -32,18 +32,26 @@ def _layout(array: DeviceArray) -> Layout:
     return Layout(array.shape, tuple(strides), array.dtype)
 
 
-def _in_cudnn(backward: bool, scoring: Scoring, *operands: DeviceArray) -> None:
+def _in_cudnn(backward: bool, scoring: Scoring[DeviceArray], *operands: DeviceArray) -> None:
     layouts = tuple(map(_layout, operands))
     problem = AttentionProblem(layouts, modes.deterministic and backward, backward, scoring.causal, scoring.scale)
     operands[0].backend.execute(problem, [each.pointer for each in operands], operands)
 
 
-def _cudnn_forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
+def _cudnn_forward(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray], out: Attended[DeviceArray]
+) -> None:
     _in_cudnn(False, scoring, q, k, v, out.result, out.logsumexp[0, ..., None])
 
 
 def _cudnn_backward(
-    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
+    g: DeviceArray,
+    q: DeviceArray,
+    k: DeviceArray,
+    v: DeviceArray,
+    scoring: Scoring[DeviceArray],
+    kept: Attended[DeviceArray],
+    out: Gradients[DeviceArray],
 ) -> None:
     if _layout(g) != _layout(kept.result):
         g = arrays.assign(heads_inside(g, g.shape), g)
@@ -55,7 +63,7 @@ _FLASH = _Form(flash_attention.forward, flash_attention.backward)
 _CUDNN = _Form(_cudnn_forward, _cudnn_backward)
 
 
-def _fused_form(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Form | None:
+def _fused_form(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray]) -> _Form | None:
     capability = q.backend.runtime.generation.capability
     fusable = (
         q.dtype in dtypes.HALVES
@@ -83,7 +91,9 @@ def _fused_form(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring
 
 
 @attention.attend.cuda
-def attend(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
+def attend(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray], out: Attended[DeviceArray]
+) -> None:
     if form := _fused_form(q, k, v, scoring):
         form.forward(*map(with_vector_rows, (q, k, v)), scoring, out)
     else:
@@ -92,7 +102,13 @@ def attend(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out
 
 @attention.attend_backward.cuda
 def attend_backward(
-    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
+    g: DeviceArray,
+    q: DeviceArray,
+    k: DeviceArray,
+    v: DeviceArray,
+    scoring: Scoring[DeviceArray],
+    kept: Attended[DeviceArray],
+    out: Gradients[DeviceArray],
 ) -> None:
     if not (form := _fused_form(q, k, v, scoring)):
         explicit_attention.backward(g, q, k, v, scoring, out, _MOST_SCORES)

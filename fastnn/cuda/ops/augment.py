@@ -2,8 +2,8 @@ import ctypes
 import math
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.backend import Array
 from fastnn.core.random import Noise
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.ops import augment
 
@@ -29,15 +29,15 @@ class Rendering(ctypes.Structure):
 
 @augment.render_batch.cuda
 def render_batch(
-    images: Array,
-    targets: Array,
-    ids: Array,
+    images: DeviceArray,
+    targets: DeviceArray | None,
+    ids: DeviceArray,
     noise: Noise,
     first_sample: int,
-    affine: Array,
-    quantiles: Array,
+    affine: DeviceArray,
+    quantiles: DeviceArray | None,
     how: augment.Rendering,
-) -> tuple[Array, Array]:
+) -> tuple[DeviceArray, DeviceArray | None]:
     count, channels = ids.shape[1] - how.mixes, images.shape[3]
     out = arrays.empty(images, (count, *how.size, channels), dtypes.float32)
     labels, rows, masks = (targets if targets is not None and targets.ndim == axes else None for axes in (1, 2, 3))

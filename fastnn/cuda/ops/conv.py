@@ -1,9 +1,9 @@
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
-from fastnn.core.backend import Shape
+from fastnn.core.backend import A, Array, Shape
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionProblem, Layout
@@ -20,7 +20,7 @@ _NARROW = 64  # channels
 
 
 @conv.im2col.cuda
-def im2col(images: Any, window: Window, groups: int = 1, width: int | None = None) -> Any:
+def im2col(images: DeviceArray, window: Window, groups: int = 1, width: int | None = None) -> DeviceArray:
     sizes, channels = sizes_for(window, images.shape), images.shape[3] // groups
     pixels, width = len(images) * sizes.out_height * sizes.out_width, width or window.taps * channels
     if window == _ONE_PIXEL and width == images.shape[3]:
@@ -35,7 +35,7 @@ def im2col(images: Any, window: Window, groups: int = 1, width: int | None = Non
 
 
 @conv.col2im.cuda
-def col2im(patches: Any, window: Window, shape: Shape) -> Any:
+def col2im(patches: DeviceArray, window: Window, shape: Shape) -> DeviceArray:
     groups, out_pixels, width = patches.shape
     if window == _ONE_PIXEL and groups == 1 and width == shape[3]:
         return patches.reshape(shape)
@@ -48,7 +48,9 @@ def col2im(patches: Any, window: Window, shape: Shape) -> Any:
     return images
 
 
-def _in_cudnn(direction: Literal["forward", "images", "filters"], a: Any, b: Any, window: Window, shape: Shape) -> Any:
+def _in_cudnn(
+    direction: Literal["forward", "images", "filters"], a: DeviceArray, b: DeviceArray, window: Window, shape: Shape
+) -> DeviceArray:
     operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
     tf32 = modes.tf32 and a.dtype == dtypes.float32
     problem = ConvolutionProblem(tuple(map(_layout, operands)), modes.deterministic, direction, window, tf32)
@@ -57,7 +59,7 @@ def _in_cudnn(direction: Literal["forward", "images", "filters"], a: Any, b: Any
 
 
 @conv.convolve.cuda
-def convolve(images: Any, filters: Any, form: ExplicitForm) -> Any:
+def convolve(images: DeviceArray, filters: DeviceArray, form: ExplicitForm) -> DeviceArray:
     if narrow_conv.takes(images, filters.shape, form.window):
         return narrow_conv.convolve(images, filters, form.window)
     shape = (len(images), *form.window.output_size(images.shape[1:3]), len(filters))
@@ -65,12 +67,12 @@ def convolve(images: Any, filters: Any, form: ExplicitForm) -> Any:
 
 
 @conv.convolve_to_images.cuda
-def convolve_to_images(g: Any, filters: Any, form: ExplicitForm, shape: Shape) -> Any:
+def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
     return _in_cudnn("images", g, filters, form.window, shape)
 
 
 @conv.convolve_to_filters.cuda
-def convolve_to_filters(g: Any, images: Any, form: ExplicitForm, shape: Shape) -> Any:
+def convolve_to_filters(g: DeviceArray, images: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
     if narrow_conv.takes(images, shape, form.window):
         return narrow_conv.filter_gradient(g, images, form.window, shape)
     return _in_cudnn("filters", images, g, form.window, shape)[None]
@@ -99,7 +101,7 @@ class StemForm(ExplicitForm):
     def _blocks(self, padding: tuple[int, int] = (0, 0)) -> Window:
         return Window(self.window.stride, self.window.stride, padding)
 
-    def _deepened(self, images: Any, blocks: Window) -> Any:
+    def _deepened(self, images: Array, blocks: Window) -> Array:
         depth = arrays.round_up(blocks.taps * images.shape[3], 8)
         return conv.im2col(images, blocks, 1, depth).reshape(
             (len(images), *blocks.output_size(images.shape[1:3]), depth)
@@ -108,7 +110,7 @@ class StemForm(ExplicitForm):
     def _whole_blocks(self, filters: Shape) -> Shape:
         return (filters[0], *map(arrays.round_up, self.window.size, self.window.stride), filters[3])
 
-    def forward(self, images: Any, filters: Any) -> tuple[Any, Any]:
+    def forward(self, images: Array, filters: Array) -> tuple[Array, Array]:
         padding = self.window.padding
         whole = tuple(map(arrays.round_up, images.shape[1:3], self.window.stride))
         blocks = self._blocks(padding)
@@ -118,10 +120,10 @@ class StemForm(ExplicitForm):
         grown = arrays.padded(filters, self._whole_blocks(filters.shape))
         return self._inner.forward(self._deepened(images, blocks), self._deepened(grown, self._blocks()))
 
-    def image_gradient(self, g: Any, filters: Any, shape: Shape) -> Any:
+    def image_gradient(self, g: A, filters: A, shape: Shape) -> A:
         return ImplicitForm(self.window, 1, 0).image_gradient(g, filters, shape)
 
-    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
+    def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
         shape = out.array.shape
         if kept.shape[3] == shape[3]:  # forward found that the blocks do not fit these images
             return ImplicitForm(self.window, 1, 0).filter_gradient(g, kept, out)
@@ -136,13 +138,13 @@ class StemForm(ExplicitForm):
 class OnePixelForm(ExplicitForm):
     """A 1×1 convolution is a plain GEMM, on the pixels that its stride picks."""
 
-    def filter_gradient(self, g: Any, kept: Any, out: Destination) -> None:
+    def filter_gradient(self, g: Array, kept: Array, out: Destination) -> None:
         pixels = conv.im2col(kept, self.window)[0]
         arrays.gemm(arrays.as_matrix(g).T, pixels, out=out.viewed(lambda filters: filters[:, 0, 0]))
 
 
 @conv.fastest_form.cuda
-def fastest_form(filters: Any, window: Window, groups: int) -> ExplicitForm:
+def fastest_form(filters: DeviceArray, window: Window, groups: int) -> ExplicitForm:
     channels, half = filters.shape[3], filters.dtype in dtypes.HALVES
     stem = groups == 1 and channels % 8 != 0
     if (

@@ -1,7 +1,10 @@
+from typing import cast
+
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Array, Backend
+from fastnn.core.backend import Backend
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.ops import crops as op
 
@@ -10,7 +13,7 @@ _BATCHES_IN_A_BLOCK = 8
 
 
 @op.resize_crops.cuda
-def resize_crops(packed: Array, crops: Array, interpolation: str, out: Array) -> None:
+def resize_crops(packed: DeviceArray, crops: DeviceArray, interpolation: str, out: DeviceArray) -> None:
     count, height, width, _ = out.shape
     grid = blocks_for(height * width), count
     launch("crops.resize_crops", [interpolation == "bicubic"], grid, THREADS, packed, crops, out, height, width)
@@ -22,7 +25,7 @@ class _Store:
     def __init__(self, backend: Backend, is_open: bool) -> None:
         self._backend, self._is_open = backend, is_open
         self.addresses: dict[tuple[int, ...], int] = {}
-        self._blocks: list[Array] = []
+        self._blocks: list[DeviceArray] = []
         self._next = self._end = 0
 
     def reserve(self, size: int) -> int | None:
@@ -42,7 +45,7 @@ class _Store:
 class CropFeed:
     """Images land in two arrays by turns: the main stream resizes from one while the uplink fills the other."""
 
-    def __init__(self, out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> None:
+    def __init__(self, out: DeviceArray, interpolation: str, decode_jpegs: bool, keep: bool) -> None:
         self._out, self._interpolation, self._backend = out, interpolation, out.backend
         self._uplink = self._backend.runtime.uplink(decode_jpegs)
         self.decodes_jpegs = self._uplink.decoder is not None
@@ -81,7 +84,7 @@ class CropFeed:
         self._landings = [self._landings[1], (landing, runtime.mark(runtime.main))]
         return []
 
-    def _free_landing(self, size: int) -> Array:
+    def _free_landing(self, size: int) -> DeviceArray:
         landing, last_use = self._landings[0]
         self._backend.runtime.activate()
         self._uplink.wait_for(last_use)  # on the host: the JPEG engines do not wait for their stream
@@ -105,9 +108,9 @@ class CropFeed:
         self._store = _Store(self._backend, False)
 
 
-def _unused(backend: Backend, size: int) -> Array:
+def _unused(backend: Backend, size: int) -> DeviceArray:
     backend.synchronize()  # the pool hands out memory that the main stream may still be using
-    return backend.empty((size,), dtypes.uint8)
+    return cast(DeviceArray, backend.empty((size,), dtypes.uint8))
 
 
 def _aligned(size: np.ndarray) -> np.ndarray:
@@ -115,5 +118,5 @@ def _aligned(size: np.ndarray) -> np.ndarray:
 
 
 @op.open_crop_feed.cuda
-def open_crop_feed(out: Array, interpolation: str, decode_jpegs: bool, keep: bool) -> op.CropFeed | None:
+def open_crop_feed(out: DeviceArray, interpolation: str, decode_jpegs: bool, keep: bool) -> op.CropFeed | None:
     return CropFeed(out, interpolation, decode_jpegs, keep)

@@ -1,6 +1,5 @@
-from typing import Any
-
 from fastnn.core import arrays, dtypes
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch, vector_width
 from fastnn.cuda.render import c_function
 from fastnn.cuda.tiling import tile_rows
@@ -9,7 +8,9 @@ from fastnn.ops.cross_entropy import CrossEntropy
 
 
 @cross_entropy.score_rows.cuda
-def score_rows(logits: Any, targets: Any, classes: int, op: CrossEntropy, slopes: Any) -> Any:
+def score_rows(
+    logits: DeviceArray, targets: DeviceArray, classes: int, op: CrossEntropy, slopes: DeviceArray | None
+) -> DeviceArray:
     rows, width = logits.shape
     tiles = tile_rows(width, vector_width(width, logits, slopes))
     scores = arrays.empty(logits, (3, rows), dtypes.accumulator(logits.dtype))

@@ -15,7 +15,7 @@ def _with_dense_rows(array: DeviceArray) -> DeviceArray:
 
 @decoding.attend_to_cache.cuda
 def attend_to_cache(
-    q: DeviceArray, k: DeviceArray, v: DeviceArray, positions: DeviceArray, window: int, cache: Destination
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, positions: DeviceArray, window: int, cache: Destination[DeviceArray]
 ) -> DeviceArray:
     _, rows, key_heads, length, width = cache.array.shape
     vector = vector_width(width, cache.array)

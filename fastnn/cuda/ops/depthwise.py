@@ -1,7 +1,6 @@
-from typing import Any
-
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Shape
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch, launch_flat, vector_width
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import depthwise
@@ -13,7 +12,7 @@ _STRIP, _SUMMING_STRIP = 7, 2  # pixels, at most
 _SUMMING_BLOCKS = 3  # a multiprocessor, as in the launch bounds of `correlate_channels`
 
 
-def _vector(channels: int, *operands: Any) -> int:
+def _vector(channels: int, *operands: DeviceArray | None) -> int:
     return min(vector_width(channels, *operands), _MOST_CHANNELS)
 
 
@@ -31,7 +30,7 @@ def _geometry(window: Window, images: Shape) -> list[str]:
 
 
 @depthwise.filter_channels.cuda
-def filter_channels(images: Any, filters: Any, bias: Any, window: Window) -> Any:
+def filter_channels(images: DeviceArray, filters: DeviceArray, bias: DeviceArray | None, window: Window) -> DeviceArray:
     sizes, channels = sizes_for(window, images.shape), images.shape[3]
     result = arrays.empty(images, (len(images), sizes.out_height, sizes.out_width, channels))
     bias = None if bias is None else arrays.contiguous(bias)
@@ -43,7 +42,7 @@ def filter_channels(images: Any, filters: Any, bias: Any, window: Window) -> Any
 
 
 @depthwise.unfilter_channels.cuda
-def unfilter_channels(g: Any, filters: Any, window: Window, shape: Shape) -> Any:
+def unfilter_channels(g: DeviceArray, filters: DeviceArray, window: Window, shape: Shape) -> DeviceArray:
     (count, height, width, channels), stride = shape, window.stride[0]
     vector, strip = _vector(channels, g, filters), _strip(blocks_for(height, stride), _STRIP)
     result, strips = arrays.empty(g, shape), blocks_for(height, strip * stride) * stride
@@ -54,7 +53,7 @@ def unfilter_channels(g: Any, filters: Any, window: Window, shape: Shape) -> Any
 
 
 @depthwise.correlate_channels.cuda
-def correlate_channels(g: Any, images: Any, window: Window) -> Any:
+def correlate_channels(g: DeviceArray, images: DeviceArray, window: Window) -> DeviceArray:
     count, height, width, channels = g.shape
     vector, strip = _vector(channels, g, images), _strip(height, _SUMMING_STRIP)
     columns = window.size[1] if window.taps <= _MOST_TAPS else 1

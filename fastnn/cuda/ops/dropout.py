@@ -2,6 +2,7 @@
 
 import ctypes
 
+from fastnn.cuda.array import DeviceArray
 from fastnn.ops import dropout
 
 
@@ -15,7 +16,7 @@ class Mask(ctypes.Structure):
     )
 
 
-def in_kernel(mask: dropout.Mask | None) -> Mask:
+def in_kernel(mask: dropout.Mask[DeviceArray] | None) -> Mask:
     if mask is None:
         return Mask()
     return Mask(mask.noise.key.pointer, mask.noise.site, mask.noise.first, mask.scale, round(mask.p * 2**24))

@@ -2,8 +2,8 @@ import math
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, Formula, Reduction, positions
-from fastnn.core.backend import Array
 from fastnn.core.dtypes import DType
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import Strided, blocks_for, launch, launch_flat, vector_width
 from fastnn.cuda.ops.sort import sort_rows
 from fastnn.cuda.tiling import Rows
@@ -15,7 +15,7 @@ _ONE_HOT = Formula(lambda id, row, skipped: (id == row) & (id != skipped))
 
 
 @embedding.take_rows.cuda
-def take_rows(table: Array, ids: Array, dtype: DType | None = None) -> Array:
+def take_rows(table: DeviceArray, ids: DeviceArray, dtype: DType | None = None) -> DeviceArray:
     out = arrays.empty(table, (*ids.shape, *table.shape[1:]), dtype)
     width = math.prod(table.shape[1:])
     if not out.size:
@@ -31,7 +31,7 @@ def take_rows(table: Array, ids: Array, dtype: DType | None = None) -> Array:
 
 
 @embedding.add_rows.cuda
-def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> None:
+def add_rows(rows: DeviceArray, ids: DeviceArray, out: Destination[DeviceArray], skipped: int = -1) -> None:
     if not arrays.is_contiguous(out.array):
         dense = Destination(arrays.empty(out.array, out.array.shape))
         add_rows(rows, ids, dense, skipped)
@@ -56,7 +56,7 @@ def add_rows(rows: Array, ids: Array, out: Destination, skipped: int = -1) -> No
 
 
 @embedding.combine_rows.cuda
-def combine_rows(table: Array, rows: Array, ids: Array, how: Reduction) -> Array:
+def combine_rows(table: DeviceArray, rows: DeviceArray, ids: DeviceArray, how: Reduction) -> DeviceArray:
     out, count = arrays.empty(table, table.shape), len(ids)
     if how == "sum" and dtypes.is_float(table.dtype) and count <= embedding.MOST_IDS_TO_SEARCH:
         add_rows(rows, ids, Destination(arrays.assign(out, table), add=True))

@@ -67,7 +67,7 @@ def _tile_bytes(array: DeviceArray) -> int:
     return _SIDE * arrays.round_up(array.shape[3], 64) * 2
 
 
-def _occupancy(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> tuple[int, int]:
+def _occupancy(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray]) -> tuple[int, int]:
     """Warpgroups in a block, and blocks on a multiprocessor.
 
     Blocks hide each other's waits better than a deeper pipeline does, so as many run as can without spilling registers.
@@ -81,7 +81,7 @@ def _occupancy(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> t
     return 1, 4 if kind == "queries" and hopper else 3
 
 
-def _block(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Block | None:
+def _block(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray]) -> _Block | None:
     """None if the heads are too wide for the card's shared memory."""
     pair, (warpgroups, resident) = _tile_bytes(q) + _tile_bytes(v), _occupancy(kind, q, v, scoring)
     for groups, stages in [(warpgroups, 2), (1, 2), (1, 1)]:
@@ -92,7 +92,7 @@ def _block(kind: str, q: DeviceArray, v: DeviceArray, scoring: Scoring) -> _Bloc
     return None
 
 
-def fits(q: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
+def fits(q: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray]) -> bool:
     return max(q.shape[3], v.shape[3]) <= 256 and _block("keys", q, v, scoring) is not None
 
 
@@ -105,7 +105,7 @@ def _swath(own: DeviceArray, theirs: DeviceArray) -> int:
 class _Pass:
     """What the kernels share that own queries, or else keys."""
 
-    def __init__(self, operands: list[DeviceArray], scoring: Scoring, keys: bool = False) -> None:
+    def __init__(self, operands: list[DeviceArray], scoring: Scoring[DeviceArray], keys: bool = False) -> None:
         q, k, v = operands[:3]
         self.q, self.v, self.scoring, self.touched = q, v, scoring, list(operands)
         lengths, band = (q.shape[2], k.shape[2]), scoring.band
@@ -177,14 +177,22 @@ class _Pass:
         )
 
 
-def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
+def forward(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray], out: Attended[DeviceArray]
+) -> None:
     queries = _Pass([q, k, v, out.result], scoring)
     block = queries.block("forward")
     queries.launch("flash_forward", [], block, (queries.grid(block, q), 1), out.logsumexp, gemms=2)
 
 
 def backward(
-    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
+    g: DeviceArray,
+    q: DeviceArray,
+    k: DeviceArray,
+    v: DeviceArray,
+    scoring: Scoring[DeviceArray],
+    kept: Attended[DeviceArray],
+    out: Gradients[DeviceArray],
 ) -> None:
     notes = arrays.empty(g, (*q.shape[:2], _tiles(q.shape[2]), _NOTES_BYTES), dtypes.uint8)
 

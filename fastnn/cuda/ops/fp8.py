@@ -61,7 +61,9 @@ def _kernel(
 
 
 @quantization.quantize_loop.cuda
-def quantize_loop(guess: DeviceArray, loop: Loop, arguments: LoopArguments, out: fp8.Quantized) -> None:
+def quantize_loop(
+    guess: DeviceArray, loop: Loop, arguments: LoopArguments[DeviceArray], out: fp8.Quantized[DeviceArray]
+) -> None:
     backend, rows = guess.backend, len(out.plain)
     width = loop.space.size // rows
     bands = tuple(arguments.offsets[band.access.array] // width for band in quantization.bands_of(loop))
@@ -81,7 +83,7 @@ def quantize_loop(guess: DeviceArray, loop: Loop, arguments: LoopArguments, out:
 
 
 @fp8.quantize.cuda
-def quantize(x: DeviceArray, out: fp8.Quantized) -> None:
+def quantize(x: DeviceArray, out: fp8.Quantized[DeviceArray]) -> None:
     """Outside a compiled step there is no last run to guess from."""
     x = aligned(x)
     loop = quantization.copying_loop(x.shape, x.element_strides, x.dtype, x.pointer)
@@ -101,7 +103,7 @@ def scaled_gemm(
     b: DeviceArray,
     b_scale: DeviceArray,
     bias: DeviceArray | None,
-    out: Destination,
+    out: Destination[DeviceArray],
 ) -> None:
     if not (arrays.is_contiguous(out.array) and is_aligned(out.array)):
         scaled_gemm(a, a_scale, b, b_scale, bias, dense := Destination(arrays.empty(out.array, out.array.shape)))

@@ -49,7 +49,7 @@ def finishers_of(loop: Loop, main: Geometry, always: bool = False) -> list[Finis
 class LoopRun:
     """The arguments of a loop's kernels, in the order of `codegen.parameters_of`, with room for the blocks' shares."""
 
-    def __init__(self, loop: Loop, arguments: LoopArguments, finishers: Sequence[Finisher]) -> None:
+    def __init__(self, loop: Loop, arguments: LoopArguments[DeviceArray], finishers: Sequence[Finisher]) -> None:
         self.loop, self.finishers, self.backend = loop, finishers, arguments.arrays[0].backend
         counts = {each.level: each.geometry.rows * each.results for each in finishers}
         reductions = [loop.instructions[number] for number in loop.reductions(Level.COLUMN, Level.TOTAL)]
@@ -90,7 +90,7 @@ class LoopRun:
 
 
 @steps.run_loop.cuda
-def run_loop(anchor: DeviceArray, loop: Loop, arguments: LoopArguments) -> None:
+def run_loop(anchor: DeviceArray, loop: Loop, arguments: LoopArguments[DeviceArray]) -> None:
     problem, geometry = _kernel(loop, anchor.backend.runtime.multiprocessors)
     run = LoopRun(loop, arguments, finishers_of(loop, geometry))
     run.start(problem, geometry, run.touched)

@@ -90,7 +90,12 @@ def _kernel(
 
 @epilogues.gemm_into_loop.cuda
 def gemm_into_loop(
-    a: DeviceArray, b: DeviceArray, bias: DeviceArray | None, loop: Loop, arguments: LoopArguments, place: int
+    a: DeviceArray,
+    b: DeviceArray,
+    bias: DeviceArray | None,
+    loop: Loop,
+    arguments: LoopArguments[DeviceArray],
+    place: int,
 ) -> None:
     backend, b_by_rows = a.backend, b.element_strides[1] == 1
     cluster = 2 if backend.runtime.launches_cooperatively else 1

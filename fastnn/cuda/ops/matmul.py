@@ -1,5 +1,4 @@
 import math
-from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
@@ -28,7 +27,9 @@ def _as_matrices(array: DeviceArray) -> Matrix | None:
     return None
 
 
-def _multiply(a: DeviceArray, b: DeviceArray, out: Destination, scale: float, bias: DeviceArray | None = None) -> None:
+def _multiply(
+    a: DeviceArray, b: DeviceArray, out: Destination[DeviceArray], scale: float, bias: DeviceArray | None = None
+) -> None:
     """`out` must be row-major."""
     a, b = (each if _as_matrices(each) else arrays.contiguous(each) for each in (a, b))
     left, right, result = map(_as_matrices, (a, b, out.array))
@@ -40,7 +41,13 @@ def _multiply(a: DeviceArray, b: DeviceArray, out: Destination, scale: float, bi
 
 
 @arrays.gemm.cuda
-def gemm(a: Any, b: Any, bias: Any = None, scale: float = 1.0, out: Destination | None = None) -> Any:
+def gemm(
+    a: DeviceArray,
+    b: DeviceArray,
+    bias: DeviceArray | None = None,
+    scale: float = 1.0,
+    out: Destination[DeviceArray] | None = None,
+) -> DeviceArray:
     if a.dtype != b.dtype or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"gemm cannot multiply {a} by {b}")
     shape = (*a.shape[:-1], b.shape[-1])

@@ -2,10 +2,10 @@
 
 import ctypes
 import math
-from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Shape
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import aligned, blocks_for, launch
 from fastnn.cuda.ops.window import sliding
 from fastnn.cuda.tensor_map import SPARE_BYTES, is_hopper, tensor_map
@@ -25,7 +25,7 @@ class Tiles(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int32) for name in ("images", "down", "across"))
 
 
-def _result_shape(images: Any, window: Window) -> Shape:
+def _result_shape(images: DeviceArray, window: Window) -> Shape:
     return (len(images), *window.output_size(images.shape[1:3]), _CHANNELS)
 
 
@@ -33,7 +33,7 @@ def _tile_counts(result: Shape) -> list[int]:
     return list(map(blocks_for, result[:3], _TILE))
 
 
-def takes(images: Any, filters: Shape, window: Window) -> bool:
+def takes(images: DeviceArray, filters: Shape, window: Window) -> bool:
     channels, result = images.shape[3], _result_shape(images, window)
     return (
         is_hopper(images)
@@ -44,11 +44,11 @@ def takes(images: Any, filters: Shape, window: Window) -> bool:
     )
 
 
-def _blocks(tiled: Any, resident: int) -> int:
+def _blocks(tiled: DeviceArray, resident: int) -> int:
     return min(math.prod(_tile_counts(tiled.shape)), resident * tiled.backend.runtime.multiprocessors)
 
 
-def _launch(images: Any, tiled: Any, other: Any, window: Window, grad_filters: bool) -> None:
+def _launch(images: DeviceArray, tiled: DeviceArray, other: DeviceArray, window: Window, grad_filters: bool) -> None:
     images, window = aligned(images), _WINDOWS[window, images.shape[3]]
     rows = images.with_layout((*images.shape[:2], *tiled.shape[2:]), images.strides)
     framed = (1, _TILE[1] + window.size[0] - 1, _TILE[2] + window.size[1] - 1, _CHANNELS)
@@ -65,13 +65,13 @@ def _launch(images: Any, tiled: Any, other: Any, window: Window, grad_filters: b
     )
 
 
-def convolve(images: Any, filters: Any, window: Window) -> Any:
+def convolve(images: DeviceArray, filters: DeviceArray, window: Window) -> DeviceArray:
     result = arrays.empty(images, _result_shape(images, window))
     _launch(images, result, aligned(filters), window, grad_filters=False)
     return result
 
 
-def filter_gradient(g: Any, images: Any, window: Window, shape: Shape) -> Any:
+def filter_gradient(g: DeviceArray, images: DeviceArray, window: Window, shape: Shape) -> DeviceArray:
     parts = arrays.empty(g, (_blocks(g, resident=1), *shape), dtypes.float32)
     _launch(images, aligned(g), parts, window, grad_filters=True)
     return parts

@@ -1,7 +1,6 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,12 +8,14 @@ from fastnn.core import arrays
 from fastnn.core.arrays import Formula
 from fastnn.core.backend import Shape, memory_order
 from fastnn.core.dtypes import DType
+from fastnn.core.expression import Scalar
 from fastnn.core.random import Noise
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import C_TYPES, is_aligned, launch_flat
 from fastnn.cuda.render import c_function
 
 _MAX_RANK, _MAX_OPERANDS = 8, 10
+_Input = DeviceArray | Scalar | Noise[DeviceArray]
 
 
 class Operand(ctypes.Structure):
@@ -31,7 +32,9 @@ class Operands(ctypes.Structure):
 
 
 @arrays.map_elements.cuda
-def map_elements(anchor: Any, formula: Formula, operands: tuple[Any, ...], dtype: DType, out: Any) -> Any:
+def map_elements(
+    anchor: DeviceArray, formula: Formula, operands: tuple[_Input, ...], dtype: DType, out: DeviceArray | None
+) -> DeviceArray:
     operands = tuple(operand.item() if isinstance(operand, np.generic) else operand for operand in operands)
     inputs = [operand for operand in operands if isinstance(operand, DeviceArray)]
     if out is None:
@@ -61,7 +64,7 @@ def map_elements(anchor: Any, formula: Formula, operands: tuple[Any, ...], dtype
     return out
 
 
-def _safe_to_read(operand: Any, out: DeviceArray) -> Any:
+def _safe_to_read(operand: _Input, out: DeviceArray) -> _Input:
     """A copy of an operand that overlaps `out` other than element for element, as in `x[1:] = x[:-1]`."""
     if not isinstance(operand, DeviceArray) or operand.owner is not out.owner or not out.size:
         return operand
@@ -76,7 +79,7 @@ def _extent(array: DeviceArray) -> tuple[int, int]:
     return array.pointer + low, array.pointer + high + array.dtype.itemsize
 
 
-def _strides(operand: Any, shape: Shape) -> Shape:
+def _strides(operand: _Input, shape: Shape) -> Shape:
     """In elements, once broadcast to `shape`."""
     if arrays.is_scalar(operand):
         return (0,) * len(shape)
@@ -110,7 +113,7 @@ def _is_adjacent(array: DeviceArray, strides: Shape) -> bool:
     return strides[0] == 1 and is_aligned(array) and all(stride % 8 == 0 for stride in strides[1:])
 
 
-def _describe(slot: Operand, place: int, operand: Any, strides: Shape) -> str:
+def _describe(slot: Operand, place: int, operand: _Input, strides: Shape) -> str:
     """Fill `slot` in, and return the operand's kind."""
     slot.strides = strides
     if isinstance(operand, DeviceArray):

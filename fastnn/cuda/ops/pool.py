@@ -1,7 +1,6 @@
-from typing import Any
-
 from fastnn.core import arrays
 from fastnn.core.backend import Shape
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch_flat, vector_width
 from fastnn.cuda.ops.window import count_cells, count_pixels, sizes_for, sliding
 from fastnn.ops import pool
@@ -9,7 +8,7 @@ from fastnn.ops.window import Pair, Window
 
 
 @pool.max_pool.cuda
-def max_pool(images: Any, window: Window) -> tuple[Any, Any]:
+def max_pool(images: DeviceArray, window: Window) -> tuple[DeviceArray, DeviceArray]:
     sizes = sizes_for(window, images.shape)
     out = arrays.empty(images, (len(images), sizes.out_height, sizes.out_width, images.shape[3]))
     winners = arrays.empty(out, out.shape, pool.winner_dtype(window))
@@ -21,7 +20,7 @@ def max_pool(images: Any, window: Window) -> tuple[Any, Any]:
 
 
 @pool.max_unpool.cuda
-def max_unpool(g: Any, winners: Any, window: Window, shape: Shape) -> Any:
+def max_unpool(g: DeviceArray, winners: DeviceArray, window: Window, shape: Shape) -> DeviceArray:
     out = arrays.empty(g, shape)
     cells, vector = count_cells(window, shape), vector_width(shape[3], g)
     template = [g.dtype, vector, sliding(window), winners.dtype]
@@ -30,7 +29,7 @@ def max_unpool(g: Any, winners: Any, window: Window, shape: Shape) -> Any:
     return out
 
 
-def _average(kernel: str, source: Any, out: Any, spans: pool.Spans, size: Pair) -> Any:
+def _average(kernel: str, source: DeviceArray, out: DeviceArray, spans: pool.Spans, size: Shape) -> DeviceArray:
     window, vector = spans.window, vector_width(out.shape[3], source)
     windows = list(zip(window.size, window.stride, window.padding, strict=True)) if window else [(0, 0, 0)] * 2
     axes = [(size[axis], spans.output[axis], *windows[axis], int(spans.count_padding)) for axis in (0, 1)]
@@ -40,11 +39,11 @@ def _average(kernel: str, source: Any, out: Any, spans: pool.Spans, size: Pair) 
 
 
 @pool.average_pool.cuda
-def average_pool(images: Any, spans: pool.Spans) -> Any:
+def average_pool(images: DeviceArray, spans: pool.Spans) -> DeviceArray:
     out = arrays.empty(images, (len(images), *spans.output, images.shape[3]))
     return _average("average_pool", images, out, spans, images.shape[1:3])
 
 
 @pool.average_unpool.cuda
-def average_unpool(g: Any, spans: pool.Spans, size: Pair) -> Any:
+def average_unpool(g: DeviceArray, spans: pool.Spans, size: Pair) -> DeviceArray:
     return _average("average_unpool", g, arrays.empty(g, (len(g), *size, g.shape[3])), spans, size)

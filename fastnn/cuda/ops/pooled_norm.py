@@ -11,7 +11,7 @@ from fastnn.ops.window import Window
 
 @pooled_norm.normalize_and_pool.cuda
 def normalize_and_pool(
-    x: DeviceArray, own: Coefficients, bias: DeviceArray, op: pooled_norm.PooledNorm
+    x: DeviceArray, own: Coefficients[DeviceArray], bias: DeviceArray, op: pooled_norm.PooledNorm
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
     sizes, channels, vector = sizes_for(op.window, x.shape), x.shape[3], vector_width(x.shape[3])
     out = arrays.empty(x, (len(x), sizes.out_height, sizes.out_width, channels))
@@ -29,7 +29,7 @@ def pooled_input_gradient(
     x: DeviceArray,
     g: DeviceArray,
     winners: DeviceArray,
-    own: Coefficients,
+    own: Coefficients[DeviceArray],
     slope: DeviceArray,
     offset: DeviceArray,
     window: Window,

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, gemm
@@ -93,7 +93,7 @@ def _splits(outputs: int, inputs: int, batch: int, width: int, most_blocks: int,
     return sorted(fitting, key=lambda each: (each.cycles, each.slices))
 
 
-def _persistent_split(trace: Trace, gates: int, backward: bool) -> _Split | None:
+def _persistent_split(trace: Trace[DeviceArray], gates: int, backward: bool) -> _Split | None:
     runtime, (_, batch, width) = trace.hidden.backend.runtime, trace.hidden.shape
     if trace.hidden.dtype not in dtypes.HALVES or runtime.generation.capability < 80:
         return None
@@ -107,7 +107,9 @@ def _persistent_split(trace: Trace, gates: int, backward: bool) -> _Split | None
 
 
 class _Pass:
-    def __init__(self, recurrence: Recurrence, trace: Trace, **others: DeviceArray | None) -> None:
+    def __init__(
+        self, recurrence: Recurrence[DeviceArray], trace: Trace[DeviceArray], **others: DeviceArray | None
+    ) -> None:
         given = {"bias": recurrence.bias, "active": recurrence.active, **trace._asdict(), **others}
         dense = {name: arrays.contiguous(array) for name, array in given.items() if array is not None}
         self.op, self.weight, self.touched = recurrence.op, recurrence.weight, list(dense.values())
@@ -150,10 +152,12 @@ def _cell_type(op: Recurrent, dtype: dtypes.DType) -> str:
 
 
 @recurrent.scan.cuda
-def scan(given: DeviceArray, recurrence: Recurrence, start: States, out: Trace) -> None:
+def scan(
+    given: DeviceArray, recurrence: Recurrence[DeviceArray], start: States[DeviceArray], out: Trace[DeviceArray]
+) -> None:
     for states, first in zip(out, start, strict=False):
         if first is not None:
-            arrays.assign(states[0], first)
+            arrays.assign(cast(DeviceArray, states)[0], first)
     forward = _Pass(recurrence, out, given=given)
     if split := _persistent_split(out, recurrence.op.gates, backward=False):
         forward.persist(split, backward=False)
@@ -166,7 +170,11 @@ def scan(given: DeviceArray, recurrence: Recurrence, start: States, out: Trace) 
 
 @recurrent.scan_backward.cuda
 def scan_backward(
-    g: DeviceArray, g_cell: DeviceArray | None, recurrence: Recurrence, trace: Trace, out: Gradients
+    g: DeviceArray,
+    g_cell: DeviceArray | None,
+    recurrence: Recurrence[DeviceArray],
+    trace: Trace[DeviceArray],
+    out: Gradients[DeviceArray],
 ) -> None:
     arrays.assign(out.hidden, 0)
     if out.cell is not None:

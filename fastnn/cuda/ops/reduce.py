@@ -1,5 +1,4 @@
 import math
-from typing import Any
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination, Reduction
@@ -12,14 +11,14 @@ _SMALL = 1 << 20  # elements, up to which latency counts for more than bandwidth
 
 
 @arrays.positions.cuda
-def positions(like: Any, count: int) -> Any:
+def positions(like: DeviceArray, count: int) -> DeviceArray:
     out = arrays.empty(like, (count,), dtypes.int64)
     launch_flat("reduce.positions", [], count, out, count)
     return out
 
 
 @arrays.reduce.cuda
-def reduce(x: Any, how: Reduction, axes: Shape, out: Destination | None = None) -> Any:
+def reduce(x: DeviceArray, how: Reduction, axes: Shape, out: Destination[DeviceArray] | None = None) -> DeviceArray:
     # Bring the axes that go together in memory, with a copy if they are apart: (outer, length, inner).
     order = [axis for axis in memory_order(x) if x.shape[axis] != 1]
     going = [axis for axis in order if axis in axes]
@@ -40,7 +39,7 @@ def reduce(x: Any, how: Reduction, axes: Shape, out: Destination | None = None) 
     return result if out is None else arrays.store(out, arrays.reshape(result, out.array.shape))
 
 
-def _reduce_middle(x: DeviceArray, how: Reduction, out: Destination) -> None:
+def _reduce_middle(x: DeviceArray, how: Reduction, out: Destination[DeviceArray]) -> None:
     outer, length, inner = x.shape
     if not outer * inner:
         return

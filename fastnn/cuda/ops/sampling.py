@@ -9,7 +9,9 @@ _TINY, _HUGE = 1e-30, 1e30  # the kernel works in float32
 
 
 @choose_tokens.cuda
-def _choose_tokens(logits: DeviceArray, sampling: Sampling, draw: DeviceArray, seen: Destination) -> DeviceArray:
+def _choose_tokens(
+    logits: DeviceArray, sampling: Sampling, draw: DeviceArray, seen: Destination[DeviceArray]
+) -> DeviceArray:
     logits, (rows, vocabulary) = arrays.contiguous(logits), seen.array.shape
     padded, tokens = arrays.round_up(vocabulary, _RUN), arrays.empty(logits, (rows,), dtypes.int64)
     scores = arrays.empty(logits, (rows, padded), dtypes.float32) if sampling.temperature else None

@@ -1,7 +1,7 @@
 import math
 
 from fastnn.core import arrays, dtypes
-from fastnn.core.backend import Array
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import blocks_for, launch_flat
 from fastnn.ops import scan
 
@@ -9,7 +9,7 @@ _CHUNK = 32  # elements that one thread adds up
 
 
 @scan.cumsum.cuda
-def cumsum(x: Array, axis: int) -> Array:
+def cumsum(x: DeviceArray, axis: int) -> DeviceArray:
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     x, chunks, before = arrays.contiguous(x), blocks_for(length, _CHUNK), None
     threads = outer * chunks * inner

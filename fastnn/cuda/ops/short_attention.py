@@ -23,11 +23,11 @@ class BackwardArrays(ctypes.Structure):
     _fields_ = (("each", Heads * 8),)
 
 
-def _mask_rows(q: DeviceArray, scoring: Scoring) -> int:
+def _mask_rows(q: DeviceArray, scoring: Scoring[DeviceArray]) -> int:
     return 0 if scoring.mask is None else q.shape[2] if unexpanded(scoring.mask).shape[2] > 1 else 1
 
 
-def _shared_bytes(q: DeviceArray, scoring: Scoring, backward: bool) -> int:
+def _shared_bytes(q: DeviceArray, scoring: Scoring[DeviceArray], backward: bool) -> int:
     """The size of `Shared` in the kernels."""
     length, down, rows = q.shape[2], blocks_for(q.shape[2], 16), _mask_rows(q, scoring)
     matrix, columns = 16 * down * (q.shape[3] + 8) * 2, 16 * down if rows else 0
@@ -36,7 +36,7 @@ def _shared_bytes(q: DeviceArray, scoring: Scoring, backward: bool) -> int:
     return bias + (4 * matrix + 512 * tiles + 128 * down + 4 * columns + 16 if backward else 3 * matrix)
 
 
-def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bool:
+def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray]) -> bool:
     return (
         q.shape == k.shape == v.shape
         and q.shape[3] in (16, 32, 48, 64)
@@ -49,7 +49,12 @@ def fits(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring) -> bo
 
 
 def _launch(
-    name: str, flags: list[object], blocks: int, operands: list[DeviceArray], scoring: Scoring, *arguments: object
+    name: str,
+    flags: list[object],
+    blocks: int,
+    operands: list[DeviceArray],
+    scoring: Scoring[DeviceArray],
+    *arguments: object,
 ) -> None:
     q, mask = operands[0], scoring.mask
     length, width = q.shape[2:]
@@ -66,7 +71,7 @@ def _launch(
     )
 
 
-def _with_dense_bias(scoring: Scoring, q: DeviceArray) -> Scoring:
+def _with_dense_bias(scoring: Scoring[DeviceArray], q: DeviceArray) -> Scoring[DeviceArray]:
     if scoring.mask is None:
         return scoring
     mask = unexpanded(scoring.mask)
@@ -75,11 +80,13 @@ def _with_dense_bias(scoring: Scoring, q: DeviceArray) -> Scoring:
     return scoring._replace(mask=aligned(bias))
 
 
-def _view(scoring: Scoring) -> MaskView:
+def _view(scoring: Scoring[DeviceArray]) -> MaskView:
     return MaskView() if scoring.mask is None else as_mask_view(scoring.mask)
 
 
-def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, out: Attended) -> None:
+def forward(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring[DeviceArray], out: Attended[DeviceArray]
+) -> None:
     operands, (samples, heads) = [q, k, v, out.result], q.shape[:2]
     scoring = _with_dense_bias(scoring, q)
     settings = (_view(scoring), out.logsumexp, in_kernel(scoring.dropout), heads, scoring.scale)
@@ -87,7 +94,13 @@ def forward(q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, ou
 
 
 def backward(
-    g: DeviceArray, q: DeviceArray, k: DeviceArray, v: DeviceArray, scoring: Scoring, kept: Attended, out: Gradients
+    g: DeviceArray,
+    q: DeviceArray,
+    k: DeviceArray,
+    v: DeviceArray,
+    scoring: Scoring[DeviceArray],
+    kept: Attended[DeviceArray],
+    out: Gradients[DeviceArray],
 ) -> None:
     runtime, (samples, heads, length, width) = g.backend.runtime, q.shape
     scoring = _with_dense_bias(scoring, q)
@@ -108,4 +121,5 @@ def backward(
     flags = [parts is not None, (q if parts is None else parts).dtype]
     _launch("attend_backward", flags, rows * heads, operands, scoring, *arguments, *settings)
     if parts is not out.mask:
+        assert parts is not None and out.mask is not None
         arrays.sum_to_shape(parts, out.mask.shape, Destination(out.mask))

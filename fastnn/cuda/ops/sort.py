@@ -1,16 +1,16 @@
 from fastnn.core import arrays, dtypes
-from fastnn.core.backend import Array
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch_flat
 from fastnn.ops import sort
 
 _FIRST_RUN = 128  # keys that are ranked by counting; longer rows are merged from such runs
 
 
-def sort_rows(keys: Array, descending: bool = False) -> tuple[Array, Array]:
+def sort_rows(keys: DeviceArray, descending: bool = False) -> tuple[DeviceArray, DeviceArray]:
     """Each row's keys in order, and the columns that they came from."""
     (_, length), template = keys.shape, [keys.dtype, descending]
 
-    def sorted_by(kernel: str, run: int, *inputs: Array) -> tuple[Array, Array]:
+    def sorted_by(kernel: str, run: int, *inputs: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
         outputs = arrays.empty(keys, keys.shape), arrays.empty(keys, keys.shape, dtypes.int64)
         launch_flat(f"sort.{kernel}", template, keys.size, *inputs, *outputs, keys.size, length, run)
         return outputs
@@ -24,5 +24,5 @@ def sort_rows(keys: Array, descending: bool = False) -> tuple[Array, Array]:
 
 
 @sort.argsort_rows.cuda
-def argsort_rows(keys: Array, descending: bool = False) -> Array:
+def argsort_rows(keys: DeviceArray, descending: bool = False) -> DeviceArray:
     return sort_rows(keys, descending)[1]

@@ -1,6 +1,5 @@
-from typing import Any
-
 from fastnn.core import arrays
+from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import C_TYPES, THREADS, blocks_for, launch, launch_flat
 from fastnn.ops import update
 from fastnn.ops.update import GradScaling, Rule, Segments
@@ -9,7 +8,9 @@ _VECTOR = 4
 
 
 @update.supervise_update.cuda
-def supervise_update(gradients: Any, totals: Any, control: Any, grad_scaling: GradScaling) -> None:
+def supervise_update(
+    gradients: DeviceArray, totals: DeviceArray, control: DeviceArray, grad_scaling: GradScaling
+) -> None:
     blocks = min(blocks_for(gradients.size, 4 * THREADS * _VECTOR), 8 * control.backend.runtime.multiprocessors)
     parts = arrays.empty(gradients, (blocks,))
     launch("update.sum_squares", [gradients.dtype], blocks, THREADS, gradients, parts, gradients.size)
@@ -19,13 +20,13 @@ def supervise_update(gradients: Any, totals: Any, control: Any, grad_scaling: Gr
 
 @update.apply_update.cuda
 def apply_update(
-    values: Any,
-    half_values: Any,
-    gradients: Any,
-    states: Any,
+    values: DeviceArray,
+    half_values: DeviceArray | None,
+    gradients: DeviceArray,
+    states: DeviceArray,
     segments: Segments,
-    settings: Any,
-    control: Any,
+    settings: DeviceArray,
+    control: DeviceArray,
     rule: Rule,
 ) -> None:
     half = values if half_values is None else half_values

@@ -50,14 +50,16 @@ class Renderer:
     def __call__(self, pixels: Array, targets: Array, ids: Array, key: Array) -> dict[str, Tensor]:
         noise, first = Noise(key, SITE, 0, (self.order.whole, len(Draw))), self.order.first_sample
         if self._policies:
-            pixels, targets = render_batch(pixels, targets, ids, noise, first, self._unscaled, None, self._moves)
-            masks = targets if targets.ndim == 3 else None
+            pixels, moved = render_batch(pixels, targets, ids, noise, first, self._unscaled, None, self._moves)
+            assert moved is not None
+            masks = moved if moved.ndim == 3 else None
             for site, policy in enumerate(self._policies, SITE + 1):
                 draws = Noise(key, site, 0, (self.order.whole,))
                 pixels, masks = augment_policy.apply_policy(pixels, masks, policy, draws, first, self._how.grey)
-            targets, ids = targets if masks is None else masks, self._in_turn
-        pixels, targets = render_batch(pixels, targets, ids, noise, first, self._affine, self._quantiles, self._how)
-        return {"input": Tensor(arrays.channels_first(pixels)), "target": Tensor(targets)}
+            targets, ids = moved if masks is None else masks, self._in_turn
+        pixels, moved = render_batch(pixels, targets, ids, noise, first, self._affine, self._quantiles, self._how)
+        assert moved is not None
+        return {"input": Tensor(arrays.channels_first(pixels)), "target": Tensor(moved)}
 
 
 def _policies(augment: AugmentSettings, size: tuple[int, int]) -> list[np.ndarray]:

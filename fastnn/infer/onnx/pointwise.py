@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from fastnn.core import arrays, dtypes
+from fastnn.core.op import Spec
 from fastnn.infer.onnx.graph import Graph, Operand, Value
 from fastnn.infer.onnx.sizes import Varying
 from fastnn.ops.pointwise import Pointwise
@@ -56,7 +57,8 @@ def translator(formula: Formula) -> Callable[..., str]:
     def translate(graph: Graph, op: Pointwise, result: Value, *operands: Operand) -> str:
         dtype = result.dtype
         if op.result == "bool" and not op.name.startswith("logical"):
-            dtype = arrays.result_dtype(*(0 if isinstance(each, Varying) else each for each in operands))
+            known = (0 if isinstance(each, Varying) else each for each in operands)
+            dtype = arrays.result_dtype(*(Spec((), each.dtype) if isinstance(each, Value) else each for each in known))
         types = [dtypes.boolean if op.name == "where" else dtype] + [dtype] * (len(operands) - 1)
         arguments = [graph.cast(each, wanted) for each, wanted in zip(operands, types, strict=True)]
 
