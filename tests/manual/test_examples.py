@@ -96,6 +96,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/compiler.md"])
+def test_source_files_that_are_named_exist(page):
+    files = [path.as_posix() for folder in ("fastnn", "tests") for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"[` ]([a-z_/]+\.(?:py|cuh?))`", (ROOT / page).read_text("utf-8"))
+    assert named and not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
+
+
 def runnable(page):
     """A page that saves a config with a published model is slow as a whole. Elsewhere, only such examples are."""
     marked = [block for block in blocks(page) if block.mark]
