@@ -135,6 +135,6 @@ def __dir__() -> list[str]:
 
 def train(*arguments: _typing.Any, **options: _typing.Any) -> _typing.Any:
     """Train from a YAML file, a recipe's name or a mapping. `fastnn.trainer.train` lists the options."""
-    from fastnn import trainer  # it loads the whole product, which a plain loop does not need
+    from fastnn import trainer  # it loads nearly all of fastnn, which a plain loop does not need
 
     return trainer.train(*arguments, **options)

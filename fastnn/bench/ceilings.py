@@ -1,4 +1,4 @@
-"""The most that a device does: a large matrix product and a large copy, through our own kernels."""
+"""The most that a device does: a large GEMM and a large copy, through our own kernels."""
 
 import functools
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from fastnn.core.cases import Floats
 from fastnn.core.dtypes import DType
 
 _COPIED_BYTES = 1 << 28  # several times any cache
-_PRODUCT_SIZES = (1024, 4096, 8192)
-_LONG_PRODUCT_SECONDS = 2e-3  # after one this long, a larger one would be slow and no more efficient
+_GEMM_SIZES = (1024, 4096, 8192)
+_LONG_GEMM_SECONDS = 2e-3  # after one this long, a larger one would be slow and no more efficient
 
 
 class Ceilings(NamedTuple):
@@ -36,12 +36,12 @@ def measure_ceilings(backend: Backend, dtype: DType, seconds: float = 0.1) -> Ce
         arrays.assign(out, source)
 
     rates = []
-    for size in _PRODUCT_SIZES:
+    for size in _GEMM_SIZES:
         a, b = (random_array(backend, Floats((size, size)), dtype) for _ in range(2))
         out = arrays.Destination(arrays.empty_like(a))
         taken = fastest(functools.partial(multiply, a, b.T, out))
         rates.append(2 * size**3 / taken)
-        if taken > _LONG_PRODUCT_SECONDS:
+        if taken > _LONG_GEMM_SECONDS:
             break
     source = random_array(backend, Floats((_COPIED_BYTES // dtype.itemsize,)), dtype)
     taken = fastest(functools.partial(copy, arrays.empty_like(source), source))

@@ -1,6 +1,6 @@
 """The arithmetic that a recorded step needs, counted from shapes: the same figure for every engine.
 
-Only matrix products, convolutions and attention count. Padding and recomputation do not, nor does the half of
+Only GEMMs, convolutions and attention count. Padding and recomputation do not, nor does the half of
 causal attention that is masked.
 """
 
@@ -29,16 +29,16 @@ def _node_flops(node: Node) -> int:
     if isinstance(op, Attention):
         return (2 if op.causal else 4) * result.numel() * factors[1].shape[2] * (3 if result.requires_grad else 1)
     if isinstance(op, Linear):
-        products = factors[0].numel() * factors[1].shape[0]
+        multiply_adds = factors[0].numel() * factors[1].shape[0]
     elif isinstance(op, Conv2d):
-        products = result.numel() * math.prod(factors[1].shape[1:])
+        multiply_adds = result.numel() * math.prod(factors[1].shape[1:])
     elif isinstance(op, ConvTranspose2d):
-        products = factors[0].numel() * math.prod(factors[1].shape[1:])
+        multiply_adds = factors[0].numel() * math.prod(factors[1].shape[1:])
     elif isinstance(op, Recurrent):
-        products = factors[0].numel() * factors[1].shape[1]
+        multiply_adds = factors[0].numel() * factors[1].shape[1]
     elif isinstance(op, Matmul | AddMatmul):
         factors = node.inputs[-2:]
-        products = result.numel() * factors[0].shape[-1]
+        multiply_adds = result.numel() * factors[0].shape[-1]
     else:
         return 0
-    return 2 * products * (1 + sum(node.grad_enabled and factor.requires_grad for factor in factors))
+    return 2 * multiply_adds * (1 + sum(node.grad_enabled and factor.requires_grad for factor in factors))

@@ -41,8 +41,8 @@ def _llama(batch_size: int, context: int, **options: Any) -> Workload:
     return _text({"name": "llama", **options}, 50257, batch_size, context)
 
 
-def _own(file: str, name: str) -> dict[str, Any]:
-    return {"file": str(Path(__file__).parent / "own" / f"{file}.py"), "class": name}
+def _user_model(file: str, name: str) -> dict[str, Any]:
+    return {"file": str(Path(__file__).parent / "user_models" / f"{file}.py"), "class": name}
 
 
 _ADAMW = {"type": "adamw", "lr": 3e-4, "weight_decay": 0.1}
@@ -62,16 +62,16 @@ WORKLOADS = {
     "vit-base-224": _workload({"name": "vit-base"}, _images(3, 224, 1000), 128, _ADAMW, clip_norm=1.0),
     "mobilenet-224": _workload({"name": "mobilenet-v2"}, _images(3, 224, 1000), 256, _SGD),
     "lstm-512": _text({"name": "lstm", "depth": 2, "width": 512}, 65, 64, 256),
-    "own-speedrun": _text(_own("text", "Speedrun"), 50304, 16, 1024),
-    "own-masked": _text(_own("text", "MaskedEncoder"), 50304, 32, 512),
-    "own-convnext": _workload(_own("images", "ConvNeXt"), _images(3, 224, 1000), 128, _SGD),
-    "own-efficientnet": _workload(_own("images", "EfficientNet"), _images(3, 224, 1000), 128, _SGD),
-    "own-unet": _workload(_own("images", "UNet"), _images(3, 32, 10), 256, _SGD),
-    "own-textbook": _text(_own("text", "Textbook"), 50304, 32, 512),
-    "own-gated": _text(_own("text", "Gated"), 32000, 16, 1024),
-    "own-swin": _workload(_own("images", "Swin"), _images(3, 224, 1000), 128, _ADAMW, clip_norm=1.0),
-    "own-mixer": _workload(_own("images", "Mixer"), _images(3, 224, 1000), 256, _ADAMW, clip_norm=1.0),
-    "own-densenet": _workload(_own("images", "DenseNet"), _images(3, 32, 10), 256, _SGD),
+    "own-speedrun": _text(_user_model("text", "Speedrun"), 50304, 16, 1024),
+    "own-masked": _text(_user_model("text", "MaskedEncoder"), 50304, 32, 512),
+    "own-convnext": _workload(_user_model("images", "ConvNeXt"), _images(3, 224, 1000), 128, _SGD),
+    "own-efficientnet": _workload(_user_model("images", "EfficientNet"), _images(3, 224, 1000), 128, _SGD),
+    "own-unet": _workload(_user_model("images", "UNet"), _images(3, 32, 10), 256, _SGD),
+    "own-textbook": _text(_user_model("text", "Textbook"), 50304, 32, 512),
+    "own-gated": _text(_user_model("text", "Gated"), 32000, 16, 1024),
+    "own-swin": _workload(_user_model("images", "Swin"), _images(3, 224, 1000), 128, _ADAMW, clip_norm=1.0),
+    "own-mixer": _workload(_user_model("images", "Mixer"), _images(3, 224, 1000), 256, _ADAMW, clip_norm=1.0),
+    "own-densenet": _workload(_user_model("images", "DenseNet"), _images(3, 32, 10), 256, _SGD),
 }
 
 DEFAULTS = {

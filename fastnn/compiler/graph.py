@@ -148,7 +148,7 @@ class Span(NamedTuple):
 Guard = tuple[Index, int, int]  # the index is at least the first number, and under the second
 
 
-class Piece(NamedTuple):
+class Region(NamedTuple):
     """A box of a `Concat`, outermost axis first. The position of `source` runs through the box."""
 
     box: tuple[Span, ...]
@@ -174,7 +174,7 @@ class Piece(NamedTuple):
             parts.append((stride, indices.within(along, span.start, span.extent)))
         return guards, indices.combination(parts)
 
-    def avoids(self, other: Piece) -> bool:
+    def avoids(self, other: Region) -> bool:
         """False if they may overlap."""
         (first, last), (other_first, other_last) = self.target.bounds, other.target.bounds
         pairs = [(a, b) for a in self.box for b in other.box if a[:2] == b[:2]]
@@ -184,22 +184,22 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Concat(Buffer):
-    """Pieces that do not overlap, over a background: a cat, a pad, a roll, the gradient of a slice."""
+    """Regions that do not overlap, over a background: a cat, a pad, a roll, the gradient of a slice."""
 
-    pieces: tuple[Piece, ...]
+    regions: tuple[Region, ...]
     background: Read | None
 
     @property
     def is_tiled(self) -> bool:
-        return sum(piece.size for piece in self.pieces) == self.size
+        return sum(region.size for region in self.regions) == self.size
 
     def sources(self) -> list[Read]:
         position = indices.identity(self.size)
-        inside = [piece.source.through(piece.locate(position)[1]) for piece in self.pieces]
+        inside = [region.source.through(region.locate(position)[1]) for region in self.regions]
         return inside if self.background is None else [*inside, self.background]
 
     def substitute(self, replace: Callable[[Buffer], Buffer]) -> None:
-        self.pieces = tuple(Piece(piece.box, _replaced(piece.source, replace)) for piece in self.pieces)
+        self.regions = tuple(Region(region.box, _replaced(region.source, replace)) for region in self.regions)
         self.background = self.background and _replaced(self.background, replace)
 
 

@@ -49,7 +49,7 @@ class Accesses(Generic[T]):
         for access in reads:
             yield from self._overlapping(access, True)
         for access in writes:
-            if isinstance(access.buffer, Memory):  # the pieces of a value never overlap
+            if isinstance(access.buffer, Memory):  # the regions of a value never overlap
                 yield from self._overlapping(access, True)
                 yield from self._overlapping(access, False)
 

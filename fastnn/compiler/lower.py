@@ -145,13 +145,13 @@ class _Builder:
 
     def _select(self, node: Concat, position: Index, guards: Guards) -> int:
         dtype, choices = _wide(node.dtype), []
-        for piece in node.pieces:
-            tests, inside = piece.locate(position)
+        for region in node.regions:
+            tests, inside = region.locate(position)
             if any(index.bounds[1] < low or index.bounds[0] >= high for index, low, high in tests):
                 continue
             open_tests = [test for test in tests if not test[1] <= test[0].bounds[0] <= test[0].bounds[1] < test[2]]
             own = tuple((canonical(index), low, high) for index, low, high in open_tests)
-            choices.append((own, self._read(piece.source.through(inside), (*guards, *own))))
+            choices.append((own, self._read(region.source.through(inside), (*guards, *own))))
             if not own:
                 return choices[-1][1]
         if node.background is not None:

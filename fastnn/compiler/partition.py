@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from fastnn.compiler.graph import Buffer, Call, Concat, Graph, Map, Memory, Node, Pause, Read, Reduce, targets_of
 from fastnn.compiler.hazards import overlap
 
-_MOST_NODES, _MOST_READS, _MOST_PIECES = 48, 12, 4  # of one value that is computed in place
+_MOST_NODES, _MOST_READS, _MOST_REGIONS = 48, 12, 4  # of one value that is computed in place
 _SLACK = 1.1  # for the vectors and statistics that are read beside a large array
 _REPEATS = 4  # from which a value that is broadcast is worth computing once
 
@@ -95,8 +95,8 @@ def partition(graph: Graph) -> Partition:
 
 def _is_too_large(node: Map | Concat, parts: frozenset[Node], reads: Reads) -> bool:
     large = sum(_REPEATS * read.at.distinct > node.size for read in reads)
-    pieces = len(node.pieces) if isinstance(node, Concat) else 0
-    return len(parts) > _MOST_NODES or large > _MOST_READS or len(reads) > 3 * _MOST_READS or pieces > _MOST_PIECES
+    regions = len(node.regions) if isinstance(node, Concat) else 0
+    return len(parts) > _MOST_NODES or large > _MOST_READS or len(reads) > 3 * _MOST_READS or regions > _MOST_REGIONS
 
 
 def _is_cheaper_stored(node: Buffer, parts: frozenset[Node], reads: Reads, uses: list[tuple[Node, Read]]) -> bool:

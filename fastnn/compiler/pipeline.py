@@ -9,12 +9,12 @@ from typing import Any, ParamSpec, TypeVar
 
 from fastnn.compiler import memory
 from fastnn.compiler.accumulate import accumulate_gemms
+from fastnn.compiler.concat import store_regions
 from fastnn.compiler.epilogues import fuse_epilogues
 from fastnn.compiler.fuse import fuse
 from fastnn.compiler.graph import Buffer, Graph, Memory, Node, View
 from fastnn.compiler.lend import lend
 from fastnn.compiler.partition import partition
-from fastnn.compiler.pieces import store_pieces
 from fastnn.compiler.plan import plan
 from fastnn.compiler.quantization import fuse_quantization
 from fastnn.compiler.recompute import recompute as with_recomputation
@@ -34,7 +34,7 @@ def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) ->
     """With `lends`, nothing else looks at memory that the graph overwrites while it runs."""
     graph = accumulate_gemms(simplify(graph))
     choices = partition(graph)
-    graph = store_pieces(graph, choices)
+    graph = store_regions(graph, choices)
     groups = fuse(graph, choices)
     if rematerialize(groups, choices):
         groups = fuse(graph, choices)

@@ -28,8 +28,8 @@ from fastnn.compiler.graph import (
     Operand,
     Origin,
     Pause,
-    Piece,
     Read,
+    Region,
     Span,
     Store,
     View,
@@ -165,7 +165,7 @@ class KernelRecorder:
                 self._contents[slot] = value
                 return
             if not isinstance(old, Memory) and (box := _box_of(at, slot.size)):
-                self._contents[slot] = self.add(_overlaid(old, Piece(box, whole(value)), slot))
+                self._contents[slot] = self.add(_overlaid(old, Region(box, whole(value)), slot))
                 return
             self._give_memory(slot)
         self.add(Store(value.size, Read(self.view(out).buffer, at), whole(value)))
@@ -315,11 +315,11 @@ def _box_of(at: Index, size: int) -> tuple[Span, ...] | None:
     return tuple(reversed(box))
 
 
-def _overlaid(old: Buffer | None, piece: Piece, slot: Slot) -> Concat:
-    if isinstance(old, Concat) and all(map(piece.avoids, old.pieces)):
-        concat = Concat(slot.size, slot.dtype, (*old.pieces, piece), old.background)
+def _overlaid(old: Buffer | None, region: Region, slot: Slot) -> Concat:
+    if isinstance(old, Concat) and all(map(region.avoids, old.regions)):
+        concat = Concat(slot.size, slot.dtype, (*old.regions, region), old.background)
     else:
-        concat = Concat(slot.size, slot.dtype, (piece,), None if old is None else whole(old))
+        concat = Concat(slot.size, slot.dtype, (region,), None if old is None else whole(old))
     if concat.is_tiled:
         concat.background = None
     return concat

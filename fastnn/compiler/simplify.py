@@ -80,13 +80,13 @@ def _copied(node: Map) -> Buffer | None:
 
 
 def _joined_slices(node: Map) -> Concat | None:
-    """Each slice's gradient is zeros around one piece. Their sum is the pieces side by side."""
+    """Each slice's gradient is zeros around one region. Their sum is the regions side by side."""
     parts = [each for each in _whole_operands(node) if isinstance(each, Concat) and _is_zero(each.background)]
     if node.formula is not SUM or len(parts) != 2:
         return None
-    if not all(piece.avoids(other) for piece in parts[0].pieces for other in parts[1].pieces):
+    if not all(region.avoids(other) for region in parts[0].regions for other in parts[1].regions):
         return None
-    joined = Concat(node.size, node.dtype, parts[0].pieces + parts[1].pieces, parts[0].background, origin=node.origin)
+    joined = Concat(node.size, node.dtype, parts[0].regions + parts[1].regions, parts[0].background, origin=node.origin)
     if joined.is_tiled:
         joined.background = None
     return joined

@@ -141,19 +141,21 @@ class CudaBackend(Backend):
     def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         return kernel.form("cuda")(*args, **kwargs)
 
-    def execute(self, problem: Launchable, arguments: Any, touched: Sequence[DeviceArray]) -> None:
+    def execute(self, launchable: Launchable, arguments: Any, touched: Sequence[DeviceArray]) -> None:
         """Queue one kernel or library call. In a rehearsal, only start to build it."""
-        assert not modes.kernel_recorder, f"{problem.label} is launched outside a `Kernel`, where a recording misses it"
-        if problem not in self._plans:
-            self._plans[problem] = self._builders.submit(self.runtime.build, problem)
-            self._building.append(self._plans[problem])
+        assert not modes.kernel_recorder, (
+            f"{launchable.label} is launched outside a `Kernel`, where a recording misses it"
+        )
+        if launchable not in self._plans:
+            self._plans[launchable] = self._builders.submit(self.runtime.build, launchable)
+            self._building.append(self._plans[launchable])
         if self.rehearsing:
             return
         self._finish_building()
-        plan = self._plans[problem].result()
+        plan = self._plans[launchable].result()
         workspace = self.empty((plan.workspace_bytes,), dtypes.uint8) if plan.workspace_bytes else None
         self.runtime.activate()
-        with self._timed(problem, touched):
+        with self._timed(launchable, touched):
             plan.run(arguments, 0 if workspace is None else workspace.pointer, self.stream)
 
     def _finish_building(self) -> None:
@@ -269,7 +271,7 @@ class CudaBackend(Backend):
         launch("clock.wait_cycles", [], 1, 1, cycles, touched=[self.empty((0,), dtypes.uint8)])
 
     @contextmanager
-    def _timed(self, problem: Launchable, touched: Sequence[DeviceArray]) -> Iterator[None]:
+    def _timed(self, launchable: Launchable, touched: Sequence[DeviceArray]) -> Iterator[None]:
         timings, self._timings = self._timings, None
         if timings is None:
             yield
@@ -279,7 +281,7 @@ class CudaBackend(Backend):
         start = self.runtime.mark(self.stream, timed=True)
         yield
         timing = Timing(
-            modes.running_op, problem.label, 0, sum(map(_stored_bytes, touched)), problem.flops, modes.source_line
+            modes.running_op, launchable.label, 0, sum(map(_stored_bytes, touched)), launchable.flops, modes.source_line
         )
         timings.append((timing, start, self.runtime.mark(self.stream, timed=True)))
 

@@ -59,7 +59,7 @@ class GemmArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GemmProblem(Launchable):
+class GemmDescriptor(Launchable):
     """`out = scale × a @ b + bias`, or with `add` that plus `out`, which is row-major."""
 
     a: Matrix

@@ -71,7 +71,7 @@ def _data_type(dtype: DType) -> Any:
 
 
 @dataclass(frozen=True)
-class _GraphProblem(Launchable):
+class _GraphDescriptor(Launchable):
     """Its arguments are a pointer for each of `layouts`: the inputs, then the outputs."""
 
     layouts: tuple[Layout, ...]
@@ -131,7 +131,7 @@ class _GraphProblem(Launchable):
 
 
 @dataclass(frozen=True)
-class ConvolutionProblem(_GraphProblem):
+class ConvolutionDescriptor(_GraphDescriptor):
     """Shapes read (N, C, H, W). By `direction`, the layouts are those of:
 
     forward: images, filters, result. images: gradient, filters, images. filters: images, gradient, filters.
@@ -170,7 +170,7 @@ class ConvolutionProblem(_GraphProblem):
 
 
 @dataclass(frozen=True)
-class AttentionProblem(_GraphProblem):
+class AttentionDescriptor(_GraphDescriptor):
     """The inputs are q, k, v, then for `backward` the result, its gradient and the softmax statistics.
     The outputs are the result and statistics, or the three gradients."""
 
@@ -184,8 +184,8 @@ class AttentionProblem(_GraphProblem):
 
     @property
     def flops(self) -> int:
-        product = 2 * math.prod(self.layouts[0].shape) * self.layouts[1].shape[2]
-        return (5 if self.backward else 2) * product // (2 if self.causal else 1)
+        gemm = 2 * math.prod(self.layouts[0].shape) * self.layouts[1].shape[2]
+        return (5 if self.backward else 2) * gemm // (2 if self.causal else 1)
 
     @property
     def output_count(self) -> int:

@@ -46,7 +46,7 @@ class Strided(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KernelProblem(Launchable):
+class KernelInstance(Launchable):
     file: str
     name: str
     template: tuple[str, ...]
@@ -80,14 +80,14 @@ class KernelProblem(Launchable):
 
 
 @functools.cache
-def _parameters(problem: KernelProblem) -> list[tuple[str, str, bool]]:
+def _parameters(launchable: KernelInstance) -> list[tuple[str, str, bool]]:
     """Each parameter's name, its type with the template filled in, and whether it is a pointer."""
-    pattern = r"(?:template <([^>]*)>\s*)?__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?" + problem.name
-    match = re.search(pattern + r"\(([^)]*)\)", compiler.source_of(problem.file))
+    pattern = r"(?:template <([^>]*)>\s*)?__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?" + launchable.name
+    match = re.search(pattern + r"\(([^)]*)\)", compiler.source_of(launchable.file))
     if match is None:
-        raise LookupError(f"{problem.file} has no kernel {problem.name}")
+        raise LookupError(f"{launchable.file} has no kernel {launchable.name}")
     names = [each.split()[-1] for each in match[1].split(",")] if match[1] else []
-    template = dict(zip(names, problem.template, strict=False))
+    template = dict(zip(names, launchable.template, strict=False))
     parameters = []
     for declaration in match[2].split(","):
         kind, name = re.sub(r"\bconst\b|__restrict__|__grid_constant__|\*", " ", declaration).split()
@@ -146,19 +146,19 @@ def launch(
     lists the arrays that only a structure points at.
     """
     file, name = kernel.split(".")
-    problem = KernelProblem(
+    launchable = KernelInstance(
         f"{file}.cu", name, tuple(map(c_name, template)), functions, shared_bytes, flops, cooperative
     )
     values = []
-    for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(problem), strict=True):
+    for value, (parameter, kind, is_pointer) in zip(arguments, _parameters(launchable), strict=True):
         try:
             values.append(_as_c(value, kind, is_pointer))
         except TypeError as error:
-            raise TypeError(f"{problem.instance}, parameter {parameter}: {error}") from None
+            raise TypeError(f"{launchable.instance}, parameter {parameter}: {error}") from None
     unwrapped = [value.array if isinstance(value, Strided) else value for value in arguments]
     used = [*touched, *(value for value in unwrapped if isinstance(value, DeviceArray))]
     if all(_three(grid)):
-        used[0].backend.execute(problem, (_three(grid), _three(block), parameter_block(values)), used)
+        used[0].backend.execute(launchable, (_three(grid), _three(block), parameter_block(values)), used)
 
 
 def parameter_block(values: Sequence[Any]) -> Any:

@@ -75,9 +75,9 @@ class Runtime:
             "cudnn": dnn.version(),
         }
 
-    def build(self, problem: Launchable) -> Plan:
+    def build(self, launchable: Launchable) -> Plan:
         self.activate()
-        return problem.build(self)
+        return launchable.build(self)
 
     def allocate(self, size: int) -> Any:
         """An object with `ptr`. Its memory goes back to the pool with it."""

@@ -4,7 +4,7 @@ import fastnn.nn.functional as F
 from fastnn.core import dtypes
 from fastnn.core.backend import Array, Backend
 from fastnn.core.tensor import Tensor, apply
-from fastnn.ops.decoding import CachedAttention
+from fastnn.ops.cached_attention import CachedAttention
 from fastnn.zoo.architectures.causal import KVShape
 
 

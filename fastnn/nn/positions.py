@@ -60,7 +60,7 @@ class LearnedPositions(Module):
 
 
 class RotaryPositions(Module):
-    """Turns queries or keys so that their products depend on how far apart they are."""
+    """Rotates queries or keys so that their dot products depend on how far apart they are."""
 
     def __init__(self, base: float = 10000.0) -> None:
         self.base = base

@@ -3,12 +3,12 @@
 from fastnn.ops import (  # noqa: F401
     attention,
     batch_norm,
+    cached_attention,
     conv,
     conv_transpose,
     convert,
     create,
     cross_entropy,
-    decoding,
     depthwise,
     dropout,
     embedding,

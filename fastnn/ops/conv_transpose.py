@@ -1,4 +1,4 @@
-"""Transposed convolution: a convolution's three products, with forward and backward changing places."""
+"""Transposed convolution: a convolution's three GEMMs, with forward and backward changing places."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Depthwise convolution: one filter for each channel. It has no product worth a GEMM, so it has its own kernels.
+"""Depthwise convolution: one filter for each channel. It has no sum long enough for a GEMM, so it has its own kernels.
 
 Images are (N, H, W, C), and filters (taps, C).
 """

@@ -64,7 +64,7 @@ class GradScaling:
 
 
 @writing("control")
-def supervise_update(gradients: np.ndarray, totals: np.ndarray, control: np.ndarray, grad_scaling: GradScaling) -> None:
+def unscale_and_clip(gradients: np.ndarray, totals: np.ndarray, control: np.ndarray, grad_scaling: GradScaling) -> None:
     """From the gradients and `totals` (summed loss, summed weight), decide whether and how far to move."""
     chunks = np.array_split(gradients, max(1, len(gradients) // BLOCK))
     unscale = grad_scaling.nominal_weight / (totals[1] * control[Control.LOSS_SCALE])

@@ -11,7 +11,7 @@ from fastnn.core.arrays import Formula
 from fastnn.core.backend import Array
 from fastnn.core.modes import enable_grad, modes
 from fastnn.core.tensor import Tensor
-from fastnn.ops.update import Control, GradScaling, Rule, Segments, apply_update, supervise_update
+from fastnn.ops.update import Control, GradScaling, Rule, Segments, apply_update, unscale_and_clip
 from fastnn.optim.flat import FlatBuffers
 from fastnn.optim.optimizer import Closure, Group, Optimizer, Parameters, refuse_unsupported, require_within
 
@@ -23,7 +23,7 @@ _CLIPPED = Formula(
 class FusedOptimizer(Optimizer):
     rule: Rule
     clip_value: float | None = None  # the limit on each element of the gradient, in `scaled_step`
-    supervised = False  # whether the step under way is the trainer's
+    in_trainer = False  # whether the step under way is the trainer's
     replayable = True  # the update does the same on the device every time, and nothing on the host
     _has_stepped = False
 
@@ -95,7 +95,7 @@ class FusedOptimizer(Optimizer):
             modes.kernel_recorder.before_each_run.append(self._send_settings)
         else:
             self._send_settings()
-        segments, self.supervised = self.flat.gather_gradients(), False
+        segments, self.in_trainer = self.flat.gather_gradients(), False
         overlap.before_write(self.flat.values)
         arrays.store(arrays.Destination(self.slot(Control.UPDATES), add=True), 1)
         arrays.assign(self.control[Control.MULTIPLIER : Control.APPLIED + 1], 1)
@@ -111,8 +111,8 @@ class FusedOptimizer(Optimizer):
 
     def scaled_step(self, totals: Array, grad_scaling: GradScaling) -> None:
         """The trainer's step: it unscales, clips and skips what is not finite, all on the device."""
-        segments, gradients, self.supervised = self.flat.gather_gradients(), self.flat.gradients, True
-        supervise_update(gradients, totals, self.control, grad_scaling)
+        segments, gradients, self.in_trainer = self.flat.gather_gradients(), self.flat.gradients, True
+        unscale_and_clip(gradients, totals, self.control, grad_scaling)
         if self.clip_value is not None:  # after the look for infinities, which clipping would hide
             controls = self.slot(Control.MULTIPLIER), self.slot(Control.APPLIED)
             arrays.pointwise(_CLIPPED, gradients, self.clip_value, *controls, out=gradients)

@@ -42,7 +42,7 @@ class Lookahead(FusedOptimizer):
 
     def _apply(self, segments: Segments) -> None:
         values, updates = self.flat.values, self.slot(Control.UPDATES)
-        if not self.supervised:  # a plain loop may have loaded weights since this optimizer was made
+        if not self.in_trainer:  # a plain loop may have loaded weights since this optimizer was made
             pointwise(_REPLACED, pointwise(_IS_FIRST, updates), self.slow, values, out=self.slow)
         self.optimizer._apply(segments)
         due = pointwise(_IS_DUE, updates, self.k, self.slot(Control.APPLIED))

@@ -94,7 +94,7 @@ class Muon(FusedOptimizer):
 
     def _apply(self, segments: Segments) -> None:
         super()._apply(segments)
-        alike = defaultdict(list)  # matrices of one shape share their products
+        alike = defaultdict(list)  # matrices of one shape share one batched GEMM
         for index, (parameter, group) in enumerate(zip(self.flat.parameters, self.flat.groups, strict=True)):
             if self.param_groups[group]["use_muon"] and parameter.grad is not None:
                 alike[group, parameter.shape].append(index)

@@ -19,11 +19,11 @@ from fastnn.optim.fused import FusedOptimizer
 from fastnn.optim.lookahead import Lookahead
 from fastnn.optim.muon import Muon, is_matrix
 from fastnn.optim.optimizer import Group, Optimizer
-from fastnn.optim.own import OwnOptimizer
 from fastnn.optim.patterns import matching
 from fastnn.optim.schedules import ConstantSchedule, ScheduleSettings, rate_function
 from fastnn.optim.sgd import SGD
 from fastnn.optim.structure import Recording, Structure, declared_structure, layers_above, recorded_structure
+from fastnn.optim.user_optimizer import UserOptimizer
 
 __all__ = [
     "AdamWSettings",
@@ -238,7 +238,7 @@ class OwnSettings(_Optimizer):
     """A subclass of `fastnn.optim.Optimizer`. Any other key is an argument of it."""
 
     model_config = ConfigDict(extra="allow")
-    makes = OwnOptimizer
+    makes = UserOptimizer
     implied_by: ClassVar[str] = "file"
 
     type: Literal["python"] = "python"
@@ -270,7 +270,7 @@ class OwnSettings(_Optimizer):
             offered = {next(iter(parameters_of(own))): groups, "lr": self.lr, "weight_decay": self.weight_decay}
             return own_code.construct(self.file, own, options, ("optimizer",), offered)
 
-        return OwnOptimizer(groups, construct, self.file)
+        return UserOptimizer(groups, construct, self.file)
 
 
 OptimizerSettings = Annotated[

@@ -35,7 +35,7 @@ NAMES = [
 INTERNAL = {
     *["backend", "gradient_destination", "read_as_copy", "viewed", "role"],
     *["dimensions", "gates", "state_count", "crosses"],
-    *["rule", "settings_of", "slot", "state_tensors", "clip_value", "supervised", "supervised_step"],
+    *["rule", "settings_of", "slot", "state_tensors", "clip_value", "supervised", "in_trainer", "supervised_step"],
 }
 _LITERALS = (bool, int, float, str, tuple, type(None))
 

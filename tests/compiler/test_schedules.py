@@ -6,7 +6,7 @@ import pytest
 import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
-from fastnn.bench.own import images, text
+from fastnn.bench.user_models import images, text
 from fastnn.compiler.plan import peak_bytes
 from fastnn.compiler.steps import LoopStep
 from fastnn.step.compile import Compiled, CompiledProgram

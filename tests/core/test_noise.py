@@ -68,10 +68,10 @@ def test_the_rows_of_a_mask_vary_as_a_binomial_does():
 
 
 @pytest.mark.parametrize("first", [0, 2**32 - 50_000])
-def test_a_number_depends_on_its_position_and_not_on_the_piece_that_it_is_in(first):
+def test_a_number_depends_on_its_position_and_not_on_the_micro_batch_that_it_is_in(first):
     whole = draw(first=first, count=100_000)
-    pieces = [draw(first=first + start, count=10_000) for start in range(0, 100_000, 10_000)]
-    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    micro_batches = [draw(first=first + start, count=10_000) for start in range(0, 100_000, 10_000)]
+    np.testing.assert_array_equal(np.concatenate(micro_batches), whole)
 
 
 def test_the_numbers_never_change(device):

@@ -51,7 +51,7 @@ def test_broadcast_arithmetic(data, shapes):
 
 @seeded
 @given(st.data(), mutually_broadcastable_shapes(signature="(m?,k),(k,n?)->(m?,n?)", max_dims=2, max_side=4))
-def test_matrix_products(data, shapes):
+def test_matmuls(data, shapes):
     compare(data, lambda F, a, b: a @ b, *shapes.input_shapes)
 
 

@@ -21,13 +21,15 @@ class LoggingRuntime(EmulatedRuntime):
         super().__init__()
         self.log = []
 
-    def build(self, problem):
-        if problem.name == "broken":
+    def build(self, launchable):
+        if launchable.name == "broken":
             raise RunError("it does not compile")
-        if problem.name == "slow":
+        if launchable.name == "slow":
             time.sleep(0.1)
-        self.log.append(f"built {problem.name}")
-        return Plan(lambda arguments, workspace, stream: stream.submit(lambda: self.log.append(f"ran {problem.name}")))
+        self.log.append(f"built {launchable.name}")
+        return Plan(
+            lambda arguments, workspace, stream: stream.submit(lambda: self.log.append(f"ran {launchable.name}"))
+        )
 
 
 def work_on(backend, name):

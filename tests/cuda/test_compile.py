@@ -10,8 +10,8 @@ from fastnn.core import backend as backends
 from fastnn.core.op import OPS
 from fastnn.cuda import compiler, generations
 from fastnn.cuda.backend import CudaBackend
-from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
-from fastnn.cuda.launch import KernelProblem
+from fastnn.cuda.dnn import AttentionDescriptor, ConvolutionDescriptor
+from fastnn.cuda.launch import KernelInstance
 from tests.compiler import test_epilogues
 from tests.cuda import steps, test_attention, test_recurrent
 from tests.cuda.test_parity import LARGER, evaluate
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("compile")
 
 
 @pytest.fixture(scope="module")
-def problems():
+def launchables():
     runtime = IdleRuntime()
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setitem(backends._backends, "cuda:0", CudaBackend(runtime))
@@ -34,20 +34,22 @@ def problems():
         patch.setattr(generations, "_chosen", "ampere")
         for name in ("wide", "padding"):
             evaluate(test_attention.CASES[name], "cuda", fastnn.bfloat16, fastnn.bfloat16)
-    return runtime.problems
+    return runtime.launchables
 
 
-def compile_together(problems, capability):
+def compile_together(launchables, capability):
     """One program for each file: starting NVRTC costs more than an instance does."""
-    for source in {problem.source for problem in problems}:
-        instances = [problem.instance for problem in problems if problem.source == source]
+    for source in {launchable.source for launchable in launchables}:
+        instances = [launchable.instance for launchable in launchables if launchable.source == source]
         binary, _ = compiler.compile_kernels(source, instances, capability)
         assert binary.startswith(b"\x7fELF")
 
 
-def test_every_kernel_and_formula_compiles(problems):
+def test_every_kernel_and_formula_compiles(launchables):
     kernels = {
-        (each.file, each.name, each.functions, each.title): each for each in problems if isinstance(each, KernelProblem)
+        (each.file, each.name, each.functions, each.title): each
+        for each in launchables
+        if isinstance(each, KernelInstance)
     }
     declared = {
         (path.name, name)
@@ -57,22 +59,22 @@ def test_every_kernel_and_formula_compiles(problems):
         )
     }
     assert {key[:2] for key in kernels} == declared
-    rules = {each.template: each for each in problems if getattr(each, "name", "") == "apply_update"}
+    rules = {each.template: each for each in launchables if getattr(each, "name", "") == "apply_update"}
     compile_together({*kernels.values(), *rules.values()}, 90)
 
 
-def test_a_kernel_compiles_for_a_card_without_bf16(problems):
-    compile_together([each for each in problems if getattr(each, "name", "") == "fused"][:1], 75)
+def test_a_kernel_compiles_for_a_card_without_bf16(launchables):
+    compile_together([each for each in launchables if getattr(each, "name", "") == "fused"][:1], 75)
 
 
-def test_flash_attention_compiles_for_ampere(problems):
-    kernels = [each for each in problems if "<Ampere" in getattr(each, "instance", "")]
+def test_flash_attention_compiles_for_ampere(launchables):
+    kernels = [each for each in launchables if "<Ampere" in getattr(each, "instance", "")]
     assert kernels
     compile_together(kernels[:1], 80)
 
 
-def test_cudnn_accepts_every_graph(problems):
-    graphs = [each for each in problems if isinstance(each, ConvolutionProblem | AttentionProblem)]
+def test_cudnn_accepts_every_graph(launchables):
+    graphs = [each for each in launchables if isinstance(each, ConvolutionDescriptor | AttentionDescriptor)]
     assert len({each.label for each in graphs}) == 5
-    for problem in graphs:
-        problem.describe(sm_version=80 if isinstance(problem, AttentionProblem) else 90)
+    for launchable in graphs:
+        launchable.describe(sm_version=80 if isinstance(launchable, AttentionDescriptor) else 90)

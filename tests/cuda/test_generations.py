@@ -28,12 +28,12 @@ def test_attention_asks_only_for_what_a_generation_has(generation, choose, monke
     choose(generation)
     for case in CASES.values():
         evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
-    kernels = [each for each in runtime.problems if hasattr(each, "instance")]
+    kernels = [each for each in runtime.launchables if hasattr(each, "instance")]
     assert any("Ampere" in each.instance for each in kernels)
     assert not [each for each in kernels if "Hopper" in each.instance or "hopper.cuh" in each.source]
     assert max(each.shared_bytes for each in kernels) <= generations.GENERATIONS[generation].shared_bytes
     if generation.startswith("blackwell"):
-        assert "attention backward" not in [each.label for each in runtime.problems]
+        assert "attention backward" not in [each.label for each in runtime.launchables]
 
 
 @pytest.mark.parametrize(("card", "wanted"), [("ada", "hopper"), ("blackwell", "hopper"), ("turing", "ampere")])

@@ -16,10 +16,10 @@ from PIL import Image
 import fastnn.cuda
 from fastnn.core import backend
 from fastnn.cuda.backend import CudaBackend
-from fastnn.cuda.blas import GemmProblem
-from fastnn.cuda.dnn import AttentionProblem, ConvolutionProblem
+from fastnn.cuda.blas import GemmDescriptor
+from fastnn.cuda.dnn import AttentionDescriptor, ConvolutionDescriptor
 from fastnn.cuda.generations import Generation, chosen_on
-from fastnn.cuda.launch import KernelProblem
+from fastnn.cuda.launch import KernelInstance
 from fastnn.cuda.plan import Plan
 from fastnn.errors import OutOfMemoryError
 from tests.emulator.kernels import host_kernel
@@ -95,7 +95,7 @@ class EmulatedRuntime:
         self.main, self.side = Stream(self, lazy=False), Stream(self, lazy=True)
         self.graph = None
         self.spare = {}
-        self.problems = []
+        self.launchables = []
 
     @property
     def generation(self):
@@ -110,19 +110,19 @@ class EmulatedRuntime:
     def versions(self):
         return dict.fromkeys(["driver", "nvrtc", "cupy", "cublas", "cudnn"], "99.0")
 
-    def build(self, problem):
-        self.problems.append(problem)
-        if isinstance(problem, KernelProblem):
-            start = host_kernel(problem)
+    def build(self, launchable):
+        self.launchables.append(launchable)
+        if isinstance(launchable, KernelInstance):
+            start = host_kernel(launchable)
             return Plan(lambda arguments, workspace, stream: stream.submit(lambda: start(*arguments)))
         from tests.emulator import libraries
 
         compute = {
-            GemmProblem: libraries.gemm,
-            ConvolutionProblem: libraries.convolution,
-            AttentionProblem: libraries.attention,
-        }[type(problem)]
-        return Plan(lambda arguments, workspace, stream: stream.submit(lambda: compute(problem, arguments)))
+            GemmDescriptor: libraries.gemm,
+            ConvolutionDescriptor: libraries.convolution,
+            AttentionDescriptor: libraries.attention,
+        }[type(launchable)]
+        return Plan(lambda arguments, workspace, stream: stream.submit(lambda: compute(launchable, arguments)))
 
     def tensor_map(self, pointer, shape, strides, box):
         assert all(each % 16 == 0 for each in (pointer, *strides))
@@ -184,8 +184,8 @@ class EmulatedRuntime:
 class IdleRuntime(EmulatedRuntime):
     """Lists the work that it is given, and does none."""
 
-    def build(self, problem):
-        self.problems.append(problem)
+    def build(self, launchable):
+        self.launchables.append(launchable)
         return Plan(lambda arguments, workspace, stream: None)
 
 

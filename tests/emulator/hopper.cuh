@@ -1,5 +1,5 @@
-// Stand-ins for the instructions in the product's hopper.cuh.
-// Copies happen at once and products as late as they may, so a stage that is refilled too soon shows in the results.
+// Stand-ins for the instructions in fastnn's hopper.cuh.
+// Copies happen at once and WGMMAs as late as they may, so a stage that is refilled too soon shows in the results.
 #pragma once
 #include_next "hopper.cuh"
 
@@ -100,7 +100,7 @@ template <typename T> float operand_value(u64 operand, bool by_rows, int outer, 
     return widen(T{swizzled_value(field(0) + column / 64 * field(16) + row / 8 * field(32) + row % 8 * 128 + column % 64 * 2)});
 }
 
-struct Product {
+struct Wgmma {
     float (*value)(u64, bool, int, int);
     float* sums;
     int count;
@@ -111,7 +111,7 @@ struct Product {
 };
 
 struct Queue {
-    Product products[64];
+    Wgmma wgmmas[64];
     int length, groups;
 };
 
@@ -120,31 +120,31 @@ inline Queue& own_queue() {
     return queues[threadIdx.x];
 }
 
-inline Product& queued(Product product) {
-    product.group = own_queue().groups;
-    return own_queue().products[own_queue().length++] = product;
+inline Wgmma& queued(Wgmma wgmma) {
+    wgmma.group = own_queue().groups;
+    return own_queue().wgmmas[own_queue().length++] = wgmma;
 }
 
-inline void begin_products() {}
-inline void commit_products() { own_queue().groups++; }
+inline void wgmma_fence() {}
+inline void wgmma_commit() { own_queue().groups++; }
 template <int COUNT> void pin(Vec<float, COUNT>&) {}
 
-template <int PENDING> void wait_for_products() {
+template <int PENDING> void wgmma_wait() {
     Queue& queue = own_queue();
     int kept = 0;
     for (int nth = 0; nth < queue.length; nth++) {
-        const Product& product = queue.products[nth];
-        if (product.group >= queue.groups - PENDING) {
-            queue.products[kept++] = product;
+        const Wgmma& wgmma = queue.wgmmas[nth];
+        if (wgmma.group >= queue.groups - PENDING) {
+            queue.wgmmas[kept++] = wgmma;
             continue;
         }
-        for (int i = 0; i < product.count; i++) {
-            float total = product.add ? product.sums[i] : 0;
+        for (int i = 0; i < wgmma.count; i++) {
+            float total = wgmma.add ? wgmma.sums[i] : 0;
             for (int k = 0; k < 16; k++) {
                 int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-                total += product.a[i / 2 % 2][k] * product.value(product.b, product.b_by_rows, column, k);
+                total += wgmma.a[i / 2 % 2][k] * wgmma.value(wgmma.b, wgmma.b_by_rows, column, k);
             }
-            product.sums[i] = total;
+            wgmma.sums[i] = total;
         }
     }
     queue.length = kept;
@@ -152,19 +152,19 @@ template <int PENDING> void wait_for_products() {
 }
 
 template <typename T, bool B_BY_ROWS, int COUNT> void multiply(Vec<float, COUNT>& sums, Vec<u32, 4> a, u64 b, bool add) {
-    Product& product = queued({operand_value<T>, sums.at, COUNT, {}, b, B_BY_ROWS, add});
+    Wgmma& wgmma = queued({operand_value<T>, sums.at, COUNT, {}, b, B_BY_ROWS, add});
     auto lanes = (const T* const*)share_with_warp(same_bits<u64>(+a.at));
     for (int i = 0; i < 32; i++) {
         int half = i / 16, k = i % 16;
-        product.a[half][k] = widen(lanes[lane_in_warp() / 4 * 4 + k % 8 / 2][k / 8 * 4 + half * 2 + k % 2]);
+        wgmma.a[half][k] = widen(lanes[lane_in_warp() / 4 * 4 + k % 8 / 2][k / 8 * 4 + half * 2 + k % 2]);
     }
     __syncwarp();
 }
 
 template <typename T, bool A_BY_ROWS, bool B_BY_ROWS, int COUNT> void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
-    Product& product = queued({operand_value<T>, sums.at, COUNT, {}, b, B_BY_ROWS, add});
+    Wgmma& wgmma = queued({operand_value<T>, sums.at, COUNT, {}, b, B_BY_ROWS, add});
     int row = threadIdx.x % 128 / 32 * 16 + lane_in_warp() / 4;
-    for (int i = 0; i < 32; i++) product.a[i / 16][i % 16] = operand_value<T>(a, A_BY_ROWS, row + i / 16 * 8, i % 16);
+    for (int i = 0; i < 32; i++) wgmma.a[i / 16][i % 16] = operand_value<T>(a, A_BY_ROWS, row + i / 16 * 8, i % 16);
 }
 
 // Blocks run one at a time, so a cluster is one block.

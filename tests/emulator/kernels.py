@@ -38,16 +38,16 @@ def _load_scheduler():
     return ctypes.CDLL(_shared_library((HERE / "threads.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
 
 
-def host_kernel(problem):
+def host_kernel(launchable):
     """Returns `start(grid, block, parameters)`."""
     with _loading:
         _load_scheduler()
     entry = f"""
         extern "C" void start(void** parameters, const unsigned* extents) {{
-            run_grid([](void** values) {{ call({problem.instance}, values); }}, parameters, extents);
+            run_grid([](void** values) {{ call({launchable.instance}, values); }}, parameters, extents);
         }}"""
-    source = (HERE / "device.h").read_text() + problem.source + entry
-    heavy = "hopper.cuh" in problem.source or "flash_forward" in problem.source
+    source = (HERE / "device.h").read_text() + launchable.source + entry
+    heavy = "hopper.cuh" in launchable.source or "flash_forward" in launchable.source
     level = "-O2" if heavy else "-O0"  # the others take longer to optimise than to run
     library = ctypes.PyDLL(_shared_library(source, level, "-Wl,-Bsymbolic"))  # PyDLL holds the GIL: one grid at a time
 

@@ -17,43 +17,45 @@ def wide(array):
     return torch.from_numpy(array.astype(np.float64))
 
 
-def gemm(problem, given):
+def gemm(launchable, given):
     def matrices(pointer, matrix):
         assert pointer % matrix.alignment == 0
         assert matrix.stride >= (matrix.rows if matrix.column_major else matrix.columns)
         strides = (1, matrix.stride) if matrix.column_major else (matrix.stride, 1)
         return view(
-            pointer, (problem.batch, matrix.rows, matrix.columns), (matrix.batch_stride, *strides), matrix.dtype
+            pointer, (launchable.batch, matrix.rows, matrix.columns), (matrix.batch_stride, *strides), matrix.dtype
         )
 
-    out = matrices(given.out, problem.out)
-    result = given.scale * wide(matrices(given.a, problem.a)) @ wide(matrices(given.b, problem.b))
-    if problem.a.dtype.itemsize == 1:
-        assert problem.b.column_major and not problem.a.column_major, "FP8 has only this layout"
-        assert problem.a.stride % 16 == problem.b.stride % 16 == problem.out.stride % 8 == 0
-        assert min(each.alignment for each in (problem.a, problem.b, problem.out)) >= 16
+    out = matrices(given.out, launchable.out)
+    result = given.scale * wide(matrices(given.a, launchable.a)) @ wide(matrices(given.b, launchable.b))
+    if launchable.a.dtype.itemsize == 1:
+        assert launchable.b.column_major and not launchable.a.column_major, "FP8 has only this layout"
+        assert launchable.a.stride % 16 == launchable.b.stride % 16 == launchable.out.stride % 8 == 0
+        assert min(each.alignment for each in (launchable.a, launchable.b, launchable.out)) >= 16
         for scale in (given.a_scale, given.b_scale):
             result *= wide(view(scale, (1,), (1,), np.dtype(np.float32)))
-    if problem.add:
+    if launchable.add:
         result += wide(out)
-    if problem.has_bias:
-        result += wide(view(given.bias, (problem.out.columns,), (1,), problem.out.dtype))
+    if launchable.has_bias:
+        result += wide(view(given.bias, (launchable.out.columns,), (1,), launchable.out.dtype))
     out[...] = result.numpy()
 
 
-def _operands(problem, pointers):
+def _operands(launchable, pointers):
     assert all(pointer % 16 == 0 for pointer in pointers)
-    return [view(pointer, *layout) for pointer, layout in zip(pointers, problem.layouts, strict=True)]
+    return [view(pointer, *layout) for pointer, layout in zip(pointers, launchable.layouts, strict=True)]
 
 
-def convolution(problem, pointers):
-    first, second, out = _operands(problem, pointers)
-    images, filters = {"forward": (first, second), "images": (out, second), "filters": (first, out)}[problem.direction]
-    window = problem.window
+def convolution(launchable, pointers):
+    first, second, out = _operands(launchable, pointers)
+    images, filters = {"forward": (first, second), "images": (out, second), "filters": (first, out)}[
+        launchable.direction
+    ]
+    window = launchable.window
     geometry = (window.stride, window.padding, window.dilation, images.shape[1] // filters.shape[1])
-    if problem.direction == "forward":
+    if launchable.direction == "forward":
         result = F.conv2d(wide(first), wide(second), None, *geometry)
-    elif problem.direction == "images":
+    elif launchable.direction == "images":
         result = torch.nn.grad.conv2d_input(out.shape, wide(second), wide(first), *geometry)
     else:
         result = torch.nn.grad.conv2d_weight(wide(first), out.shape, wide(second), *geometry)
@@ -61,17 +63,17 @@ def convolution(problem, pointers):
     out[...] = result.numpy()
 
 
-def attention(problem, pointers):
-    operands = _operands(problem, pointers)
-    inputs, outputs = operands[: -problem.output_count], operands[-problem.output_count :]
+def attention(launchable, pointers):
+    operands = _operands(launchable, pointers)
+    inputs, outputs = operands[: -launchable.output_count], operands[-launchable.output_count :]
     q, k, v = (wide(each).requires_grad_() for each in inputs[:3])
     with torch.enable_grad():
-        settings = {"is_causal": problem.causal, "scale": problem.scale}
+        settings = {"is_causal": launchable.causal, "scale": launchable.scale}
         result = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
-    if not problem.backward:
-        scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * problem.scale
-        hidden = torch.ones(scores.shape[2:], dtype=bool).triu(1) & problem.causal
+    if not launchable.backward:
+        scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * launchable.scale
+        hidden = torch.ones(scores.shape[2:], dtype=bool).triu(1) & launchable.causal
         outputs[1][...] = scores.masked_fill(hidden, -torch.inf).logsumexp(3, keepdim=True).detach().numpy()
-    results = torch.autograd.grad(result, (q, k, v), wide(inputs[4])) if problem.backward else [result]
+    results = torch.autograd.grad(result, (q, k, v), wide(inputs[4])) if launchable.backward else [result]
     for out, values in zip(outputs, results, strict=False):
         out[...] = values.detach().numpy()

@@ -39,7 +39,7 @@ template <int STRIP> inline Pixel top_of_strip(u32 number, int height, int width
     return top;
 }
 
-template <typename T, int V> inline void add_product(Vec<Real<T>, V>& total, Packed<T, V> x, Packed<T, V> y) {
+template <typename T, int V> inline void multiply_add(Vec<Real<T>, V>& total, Packed<T, V> x, Packed<T, V> y) {
     UNROLL for (int i = 0; i < V; i++) total[i] += x[i] * y[i];
 }
 
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(256, 2) filter_channels(
         Under<T, V, Sliding, STRIP> under(images + channel, top, column, sizes, channels);
         UNROLL for (int row = 0; row < Sliding::Down::SIZE; row++) {
             Packed<T, V> weights = fetch<V>(filters + (row * ACROSS + column) * channels + channel);
-            UNROLL for (int down = 0; down < STRIP; down++) add_product<T, V>(totals[down], under.tap(down, row), weights);
+            UNROLL for (int down = 0; down < STRIP; down++) multiply_add<T, V>(totals[down], under.tap(down, row), weights);
         }
     }
     result += ((i64(top.image) * sizes.out_height + top.y) * sizes.out_width + top.x) * channels + channel;
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(256, 2) unfilter_channels(
             if (row < 0) continue;
             Packed<T, V> weights = fetch<V>(filters + (row * Across::SIZE + column) * channels + channel);
             UNROLL for (int down = 0; down < STRIP; down++) {
-                add_product<T, V>(totals[down], slopes.at[down + Down::OVERLAP - 1 - nth], weights);
+                multiply_add<T, V>(totals[down], slopes.at[down + Down::OVERLAP - 1 - nth], weights);
             }
         }
     }
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(256, 3) correlate_channels(
         UNROLL for (int column = 0; column < COLUMNS; column++) {
             Under<T, V, Sliding, STRIP> under(images + channel, top, first_tap + column, sizes, channels);
             UNROLL for (int i = 0; i < ROWS * STRIP; i++) {
-                add_product<T, V>(sums[i % ROWS][column], slopes.at[i / ROWS], under.tap(i / ROWS, i % ROWS));
+                multiply_add<T, V>(sums[i % ROWS][column], slopes.at[i / ROWS], under.tap(i / ROWS, i % ROWS));
             }
         }
     });

@@ -111,30 +111,30 @@ template <int THREADS> struct Hopper {
 
     // Starts sums = own × theirsᵀ. `own` cannot stay in registers: see `multiply`.
     template <typename T, int WIDTH> static void start_dots(Square& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
-        begin_products();
+        wgmma_fence();
         UNROLL for (int slice = 0; slice < own.SLICES; slice++) {
             int offset = slice / 4 * BOX_BYTES + slice % 4 * 32;
             multiply<T, false, false>(sums, advanced(operand_at(own.start), offset),
                                       advanced(operand_at(theirs.start), offset), slice);
         }
-        commit_products();
+        wgmma_commit();
     }
 
     // Starts sums += weights × theirs.
     template <typename T, int WIDTH>
     static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
-        begin_products();
+        wgmma_fence();
         UNROLL for (int slice = 0; slice < 4; slice++) {
             UNROLL for (int box = 0; box < theirs.BOXES; box++) {
                 u64 operand = advanced(operand_at(theirs.start), box * BOX_BYTES + slice * 16 * 128);
                 multiply<T, true>(sums.squares[box], weights[slice], operand, true);
             }
         }
-        commit_products();
+        wgmma_commit();
     }
 
     // Until all but the last PENDING of those are done.
-    template <int PENDING> static void wait() { wait_for_products<PENDING>(); }
+    template <int PENDING> static void wait() { wgmma_wait<PENDING>(); }
 };
 
 // cp.async and mma.sync.

@@ -61,19 +61,19 @@ template <typename T, int COLUMNS, int INNER, bool B_BY_ROWS, int CLUSTER> struc
             int count = turn * STEPS + step, at = count % STAGES;
             filled(at).wait(count / STAGES % 2);
             pin(sums[0]), pin(sums[1]);
-            begin_products();
+            wgmma_fence();
             UNROLL for (int slice = 0; slice < DEPTH / 16; slice++) {
                 u32 left = stage(at) + 32 * slice, right = stage(at) + BOX_BYTES;
                 u64 b_slice = B_BY_ROWS ? operand_at(right + 16 * 128 * slice, BOX_BYTES / 2) : operand_at(right + 32 * slice);
                 multiply<T, false, B_BY_ROWS>(sums[0], operand_at(left), b_slice, step || slice);
                 multiply<T, false, B_BY_ROWS>(sums[1], operand_at(left + BOX_BYTES / 2), b_slice, step || slice);
             }
-            commit_products();
-            wait_for_products<1>();
+            wgmma_commit();
+            wgmma_wait<1>();
             if (step) release(count - 1);
         }
         if (has(turn + 1)) arrive_named(TURN + 1 - group, 256);
-        wait_for_products<0>();
+        wgmma_wait<0>();
         pin(sums[0]), pin(sums[1]);
         release(turn * STEPS + STEPS - 1);
 

@@ -116,13 +116,13 @@ template <bool TRANSPOSED> inline void store_quarters_at(u32 row, Vec<u32, 4> qu
 #undef STORE
 }
 
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> inline void wait_for_products() {
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> inline void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// The compiler does not know that a product writes its registers later. This keeps their uses in place.
+// The compiler does not know that a WGMMA writes its registers later. This keeps their uses in place.
 template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
     UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }

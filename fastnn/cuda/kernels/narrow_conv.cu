@@ -58,14 +58,14 @@ __global__ void __launch_bounds__(128, 2) narrow_convolution(
         filled(turn).wait(turn / STAGES % 2);
         u64 pixels = operand_at(framed(turn), 16, PITCH);
         pin(sums);
-        begin_products();
+        wgmma_fence();
         UNROLL for (int slice = 0; slice < PATCH / 16; slice++) {
             int tap = slice / 4, offset = tap / Frame::COLUMNS * PITCH + tap % Frame::COLUMNS * PIXEL_BYTES + slice % 4 * 32;
             multiply<T, false>(sums, slices[slice], advanced(pixels, offset), slice);
         }
-        commit_products();
+        wgmma_commit();
         if (threadIdx.x == 0) wait_until_stores_have_read();
-        wait_for_products<0>();
+        wgmma_wait<0>();
         pin(sums);
         __syncthreads();
 
@@ -112,16 +112,16 @@ __global__ void __launch_bounds__(128 * Sliding::Down::SIZE, 1) narrow_filter_gr
         filled(turn).wait(turn / STAGES % 2);
         u64 slopes = operand_at(framed(turn) + Frame::ROOM);
         u64 pixels = operand_at(framed(turn) + tap_row * PITCH, PIXEL_BYTES, PITCH);
-        begin_products();
+        wgmma_fence();
         UNROLL for (int row = 0; row < TALL; row += 2) {
             multiply<T, true, true>(sums, advanced(slopes, row * WIDE * PIXEL_BYTES), advanced(pixels, row * PITCH), true);
         }
-        commit_products();
-        wait_for_products<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         __syncthreads();  // all have finished with the tile before this one
         if (threadIdx.x == 0 && turn) order(turn - 1 + STAGES);
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(sums);
     int filter = self / 32 * 16 + self % 32 / 4;
     parts += (blockIdx.x * CHANNELS + filter) * PATCH + tap_row * Frame::COLUMNS * CHANNELS + self % 4 * 2;

@@ -20,7 +20,7 @@ template <typename R> __global__ void sum_squares(const R* __restrict__ gradient
 
 // One block: from the squares and `totals` (summed loss, summed weight), decide whether and how far to move.
 template <typename R>
-__global__ void supervise_update(
+__global__ void unscale_and_clip(
     const R* parts, const R* totals, R* control, int part_count, double nominal_weight, double clip_norm,
     int growth_interval) {
     R squares = 0;

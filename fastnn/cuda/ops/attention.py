@@ -7,7 +7,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.backend import memory_order
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.dnn import AttentionProblem, Layout
+from fastnn.cuda.dnn import AttentionDescriptor, Layout
 from fastnn.cuda.heads import has_vector_rows, with_vector_rows
 from fastnn.cuda.ops import flash_attention, short_attention
 from fastnn.ops import attention, explicit_attention
@@ -34,8 +34,8 @@ def _layout(array: DeviceArray) -> Layout:
 
 def _in_cudnn(backward: bool, scoring: Scoring[DeviceArray], *operands: DeviceArray) -> None:
     layouts = tuple(map(_layout, operands))
-    problem = AttentionProblem(layouts, modes.deterministic and backward, backward, scoring.causal, scoring.scale)
-    operands[0].backend.execute(problem, [each.pointer for each in operands], operands)
+    launchable = AttentionDescriptor(layouts, modes.deterministic and backward, backward, scoring.causal, scoring.scale)
+    operands[0].backend.execute(launchable, [each.pointer for each in operands], operands)
 
 
 def _cudnn_forward(

@@ -6,7 +6,7 @@ from fastnn.core.arrays import Destination
 from fastnn.core.backend import A, Array, Shape
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.dnn import ConvolutionProblem, Layout
+from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
 from fastnn.cuda.ops import narrow_conv
 from fastnn.cuda.ops.window import sizes_for, sliding
@@ -53,8 +53,8 @@ def _in_cudnn(
 ) -> DeviceArray:
     operands = [aligned(a), aligned(b), arrays.empty(a, shape)]
     tf32 = modes.tf32 and a.dtype == dtypes.float32
-    problem = ConvolutionProblem(tuple(map(_layout, operands)), modes.deterministic, direction, window, tf32)
-    a.backend.execute(problem, [each.pointer for each in operands], operands)
+    launchable = ConvolutionDescriptor(tuple(map(_layout, operands)), modes.deterministic, direction, window, tf32)
+    a.backend.execute(launchable, [each.pointer for each in operands], operands)
     return operands[2]
 
 

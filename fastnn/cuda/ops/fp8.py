@@ -14,9 +14,9 @@ from fastnn.core.arrays import Destination
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
+from fastnn.cuda.blas import GemmArguments, GemmDescriptor, Matrix
 from fastnn.cuda.geometry import Geometry, is_streamed
-from fastnn.cuda.launch import KernelProblem, aligned, blocks_for, is_aligned, parameter_block
+from fastnn.cuda.launch import KernelInstance, aligned, blocks_for, is_aligned, parameter_block
 from fastnn.cuda.ops.fused import LoopRun, finishers_of
 
 _SIDE, _GROUPS = 128, 16  # as in `kernels/quantize.cuh`
@@ -43,7 +43,7 @@ class _QuantizingWriter(codegen.KernelWriter):
 @functools.lru_cache(1024)
 def _kernel(
     loop: Loop, rows: int, bands: tuple[int, ...], kind: fp8.Format, multiprocessors: int
-) -> tuple[KernelProblem, Geometry]:
+) -> tuple[KernelInstance, Geometry]:
     """The grid is one wave, so that a second launch with nothing to do is short."""
     width, tiles = loop.space.size // rows, blocks_for(rows, _SIDE)
     held = sum(2 * each.dtype.itemsize for each in loop.loads if is_streamed(each, loop))  # registers for a row
@@ -57,7 +57,7 @@ def _kernel(
     writer.write_shares(Level.COLUMN, is_whole=False)
     settings = ml_dtypes.finfo(kind.dtype).nexp, kind.stride, fp8.LEAST_EXPONENT, len(bands), width
     source = writer.source("quantize.cu", depth=depth, format=", ".join(map(str, settings)))
-    return KernelProblem("quantize.cu", "quantize", (), text=source), geometry
+    return KernelInstance("quantize.cu", "quantize", (), text=source), geometry
 
 
 @quantization.quantize_loop.cuda
@@ -67,7 +67,7 @@ def quantize_loop(
     backend, rows = guess.backend, len(out.plain)
     width = loop.space.size // rows
     bands = tuple(arguments.offsets[band.access.array] // width for band in quantization.bands_of(loop))
-    problem, geometry = _kernel(loop, rows, bands, fp8.FORMATS[out.plain.dtype], backend.runtime.multiprocessors)
+    launchable, geometry = _kernel(loop, rows, bands, fp8.FORMATS[out.plain.dtype], backend.runtime.multiprocessors)
     run = LoopRun(loop, arguments, finishers_of(loop, geometry, always=True))
     shares = backend.empty((geometry.blocks + 1,), dtypes.int32)
     values = [
@@ -78,7 +78,7 @@ def quantize_loop(
     touched = run.touched if out.transposed is None else [*run.touched, out.transposed]
     for is_check in (False, True):
         launch = (geometry.blocks, 1, 1), (_GROUPS, _GROUPS, 1), parameter_block([*values, ctypes.c_bool(is_check)])
-        backend.execute(problem, launch, [shares] if is_check else touched)
+        backend.execute(launchable, launch, [shares] if is_check else touched)
     run.finish()
 
 
@@ -111,9 +111,9 @@ def scaled_gemm(
         return
     bias = None if bias is None else aligned(bias)
     fast = a.shape[1] <= _LONGEST_FAST_SUM
-    problem = GemmProblem(
+    launchable = GemmDescriptor(
         _matrix(a), _matrix(b, transposed=True), _matrix(out.array), 1, out.add, bias is not None, fast_sums=fast
     )
     pointers = a.pointer, b.pointer, out.array.pointer
     arguments = GemmArguments(*pointers, 1.0, 0 if bias is None else bias.pointer, a_scale.pointer, b_scale.pointer)
-    a.backend.execute(problem, arguments, [a, b, out.array])
+    a.backend.execute(launchable, arguments, [a, b, out.array])

@@ -14,11 +14,11 @@ from fastnn.core import dtypes
 from fastnn.cuda import codegen
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.geometry import Geometry, finishing, geometry_of
-from fastnn.cuda.launch import KernelProblem, parameter_block
+from fastnn.cuda.launch import KernelInstance, parameter_block
 
 
 class Finisher(NamedTuple):
-    problem: KernelProblem
+    launchable: KernelInstance
     geometry: Geometry
     level: Level
 
@@ -27,12 +27,12 @@ class Finisher(NamedTuple):
         return self.geometry.addressing.outer * self.geometry.addressing.columns
 
 
-def _generated(source: str, label: str) -> KernelProblem:
-    return KernelProblem("fused.cu", "fused", (), text=source, title=label)
+def _generated(source: str, label: str) -> KernelInstance:
+    return KernelInstance("fused.cu", "fused", (), text=source, title=label)
 
 
 @functools.lru_cache(4096)
-def _kernel(loop: Loop, multiprocessors: int) -> tuple[KernelProblem, Geometry]:
+def _kernel(loop: Loop, multiprocessors: int) -> tuple[KernelInstance, Geometry]:
     geometry = geometry_of(loop, multiprocessors)
     label = "_".join(["fused", *(level.name.lower() + "s" for level in Level if level in loop.space.reduces)])
     return _generated(codegen.main_source(loop, geometry), label), geometry
@@ -78,20 +78,20 @@ class LoopRun:
     def values_for(self, geometry: Geometry) -> list[object]:
         return [*self._values, ctypes.c_int64(geometry.rows), ctypes.c_uint32(geometry.parts)]
 
-    def start(self, problem: KernelProblem, geometry: Geometry, touched: Sequence[DeviceArray]) -> None:
+    def start(self, launchable: KernelInstance, geometry: Geometry, touched: Sequence[DeviceArray]) -> None:
         extents = (geometry.blocks, 1, 1), (geometry.lanes, geometry.down, 1)
-        self.backend.execute(problem, (*extents, parameter_block(self.values_for(geometry))), touched)
+        self.backend.execute(launchable, (*extents, parameter_block(self.values_for(geometry))), touched)
 
     def finish(self) -> None:
         for each in self.finishers:
             small = [array for array in self.touched if array.size <= each.results]
             with self.backend.side_stream(*self.shares, *small) if self.loop.finishes_on_side else nullcontext():
-                self.start(each.problem, each.geometry, self.shares)
+                self.start(each.launchable, each.geometry, self.shares)
 
 
 @steps.run_loop.cuda
 def run_loop(anchor: DeviceArray, loop: Loop, arguments: LoopArguments[DeviceArray]) -> None:
-    problem, geometry = _kernel(loop, anchor.backend.runtime.multiprocessors)
+    launchable, geometry = _kernel(loop, anchor.backend.runtime.multiprocessors)
     run = LoopRun(loop, arguments, finishers_of(loop, geometry))
-    run.start(problem, geometry, run.touched)
+    run.start(launchable, geometry, run.touched)
     run.finish()

@@ -13,7 +13,7 @@ from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.geometry import Geometry, is_streamed
-from fastnn.cuda.launch import C_TYPES, KernelProblem, aligned, blocks_for, parameter_block
+from fastnn.cuda.launch import C_TYPES, KernelInstance, aligned, blocks_for, parameter_block
 from fastnn.cuda.ops import fused
 from fastnn.cuda.tensor_map import SPARE_BYTES, tensor_map
 
@@ -67,7 +67,7 @@ class _EpilogueWriter(codegen.KernelWriter):
 @functools.lru_cache(1024)
 def _kernel(
     loop: Loop, place: int, dtype: DType, columns: int, inner: int, b_by_rows: bool, cluster: int
-) -> tuple[KernelProblem, Geometry]:
+) -> tuple[KernelInstance, Geometry]:
     rows = loop.space.size // columns
     geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, _SIDE))
     writer = _EpilogueWriter(loop, geometry, place)
@@ -85,7 +85,7 @@ def _kernel(
         prefetches=writer.prefetches(),
     )
     work = 2 * loop.space.size * inner
-    return KernelProblem("gemm.cu", "gemm", (), "", _SHARED_BYTES, work, text=source, title="gemm_fused"), geometry
+    return KernelInstance("gemm.cu", "gemm", (), "", _SHARED_BYTES, work, text=source, title="gemm_fused"), geometry
 
 
 @epilogues.gemm_into_loop.cuda
@@ -99,7 +99,7 @@ def gemm_into_loop(
 ) -> None:
     backend, b_by_rows = a.backend, b.element_strides[1] == 1
     cluster = 2 if backend.runtime.launches_cooperatively else 1
-    problem, geometry = _kernel(loop, place, a.dtype, b.shape[1], a.shape[1], b_by_rows, cluster)
+    launchable, geometry = _kernel(loop, place, a.dtype, b.shape[1], a.shape[1], b_by_rows, cluster)
     bias = None if bias is None else aligned(bias)
     run = fused.LoopRun(loop, arguments, fused.finishers_of(loop, geometry, always=True))
     maps = tensor_map(a, (_SIDE, 64)), tensor_map(b if b_by_rows else b.T, (64, 64))
@@ -107,5 +107,5 @@ def gemm_into_loop(
     jobs = blocks_for(len(a), cluster * _SIDE) * blocks_for(b.shape[1], _SIDE)
     blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
     touched = [a, b, *run.touched[:place], *run.touched[place + 1 :]]
-    backend.execute(problem, ((blocks, 1, 1), (384, 1, 1), parameter_block(values)), touched)
+    backend.execute(launchable, ((blocks, 1, 1), (384, 1, 1), parameter_block(values)), touched)
     run.finish()

@@ -4,7 +4,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.arrays import Destination
 from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.blas import GemmArguments, GemmProblem, Matrix
+from fastnn.cuda.blas import GemmArguments, GemmDescriptor, Matrix
 from fastnn.cuda.launch import aligned
 from fastnn.cuda.ops import skinny_gemm
 
@@ -35,9 +35,9 @@ def _multiply(
     left, right, result = map(_as_matrices, (a, b, out.array))
     assert left and right and result and not result.column_major
     tf32 = modes.tf32 and a.dtype == dtypes.float32
-    problem = GemmProblem(left, right, result, math.prod(a.shape[:-2]), out.add, bias is not None, tf32)
+    launchable = GemmDescriptor(left, right, result, math.prod(a.shape[:-2]), out.add, bias is not None, tf32)
     arguments = GemmArguments(a.pointer, b.pointer, out.array.pointer, scale, 0 if bias is None else bias.pointer)
-    a.backend.execute(problem, arguments, [a, b, out.array])
+    a.backend.execute(launchable, arguments, [a, b, out.array])
 
 
 @arrays.gemm.cuda

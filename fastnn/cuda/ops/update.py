@@ -7,15 +7,15 @@ from fastnn.ops.update import GradScaling, Rule, Segments
 _VECTOR = 4
 
 
-@update.supervise_update.cuda
-def supervise_update(
+@update.unscale_and_clip.cuda
+def unscale_and_clip(
     gradients: DeviceArray, totals: DeviceArray, control: DeviceArray, grad_scaling: GradScaling
 ) -> None:
     blocks = min(blocks_for(gradients.size, 4 * THREADS * _VECTOR), 8 * control.backend.runtime.multiprocessors)
     parts = arrays.empty(gradients, (blocks,))
     launch("update.sum_squares", [gradients.dtype], blocks, THREADS, gradients, parts, gradients.size)
     settings = (grad_scaling.nominal_weight, grad_scaling.clip_norm, grad_scaling.growth_interval)
-    launch("update.supervise_update", [gradients.dtype], 1, THREADS, parts, totals, control, blocks, *settings)
+    launch("update.unscale_and_clip", [gradients.dtype], 1, THREADS, parts, totals, control, blocks, *settings)
 
 
 @update.apply_update.cuda

@@ -2,9 +2,9 @@ from fastnn.core import arrays
 from fastnn.core.arrays import Destination
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import Strided, aligned, blocks_for, is_aligned, launch, vector_width
-from fastnn.ops import decoding
+from fastnn.ops import cached_attention
 
-_THREADS = 512  # as in `kernels/decoding.cu`
+_THREADS = 512  # as in `kernels/cached_attention.cu`
 
 
 def _with_dense_rows(array: DeviceArray) -> DeviceArray:
@@ -13,7 +13,7 @@ def _with_dense_rows(array: DeviceArray) -> DeviceArray:
     return array if fits else aligned(array)
 
 
-@decoding.attend_to_cache.cuda
+@cached_attention.attend_to_cache.cuda
 def attend_to_cache(
     q: DeviceArray, k: DeviceArray, v: DeviceArray, positions: DeviceArray, window: int, cache: Destination[DeviceArray]
 ) -> DeviceArray:
@@ -22,7 +22,7 @@ def attend_to_cache(
     lanes = min(32, 1 << (width // vector - 1).bit_length())
     new, out = [_with_dense_rows(each) for each in (q, k, v)], arrays.empty(q, q.shape)
     launch(
-        "decoding.attend_to_cache",
+        "cached_attention.attend_to_cache",
         [q.dtype, vector, lanes, blocks_for(width // vector, lanes)],
         (q.shape[1], rows),
         _THREADS,

@@ -1,6 +1,6 @@
-"""A stored `Concat` becomes a `Store` for each piece, so that each can ride on the kernel that computes it.
+"""A stored `Concat` becomes a `Store` for each region, so that each can ride on the kernel that computes it.
 
-Where a piece is a plain copy of what a `Call` wrote, as attention's three gradients are, the call writes it in place.
+Where a region is a plain copy of what a `Call` wrote, as attention's three gradients are, the call writes it in place.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from fastnn.core import trees
 from fastnn.core.arrays import IDENTITY
 
 
-def store_pieces(graph: Graph, partition: Partition) -> Graph:
+def store_regions(graph: Graph, partition: Partition) -> Graph:
     uses = Counter(source.buffer for node in graph.nodes for source in node.sources())
     writers = {target.buffer: node for node in graph.nodes for target in targets_of(node)}
     nodes: list[Node] = []
@@ -21,10 +21,10 @@ def store_pieces(graph: Graph, partition: Partition) -> Graph:
             nodes.append(node)
             continue
         partition.pinned.add(node)  # nothing can be recomputed from it
-        for piece in node.pieces:
-            target = Read(node, piece.target)
-            if not _redirected(piece.source, target, uses, writers, partition):
-                nodes.append(Store(piece.size, target, piece.source, origin=node.origin, side=node.side))
+        for region in node.regions:
+            target = Read(node, region.target)
+            if not _redirected(region.source, target, uses, writers, partition):
+                nodes.append(Store(region.size, target, region.source, origin=node.origin, side=node.side))
     partition.forget_reads()
     return Graph(graph.backend, nodes)
 
@@ -35,7 +35,7 @@ def _splits(node: Concat, partition: Partition) -> bool:
         return False
     behind = [read.buffer for read in partition.reads(node)]
     behind += [read.buffer for each in behind if isinstance(each, Map) for read in partition.reads(each)]
-    return len(node.pieces) > 4 or not any(isinstance(each, Reduce) and work_of(each) == node.size for each in behind)
+    return len(node.regions) > 4 or not any(isinstance(each, Reduce) and work_of(each) == node.size for each in behind)
 
 
 def _redirected(
@@ -59,7 +59,7 @@ def _redirected(
 
 
 def _moved(view: View, target: Read) -> View | None:
-    """`view` of the piece, as a view of the whole, if its rows stay dense and aligned."""
+    """`view` of the region, as a view of the whole, if its rows stay dense and aligned."""
     axes = [
         indices.compose(target.at, indices.strided((n,), (s,))) for n, s in zip(view.shape, view.strides, strict=True)
     ]

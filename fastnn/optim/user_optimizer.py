@@ -22,7 +22,7 @@ _PREFIX, _LAYOUT = "own/", "own"  # in a checkpoint's optimizer file
 _SAVED_ELSEWHERE = ("params", "lr", "state", "param_groups", "defaults", "_state", "_shown", "_uploaded")
 
 
-class OwnOptimizer(FusedOptimizer):
+class UserOptimizer(FusedOptimizer):
     """Unscales, clips and skips as ours do, and then calls the user's `step`, which is Python and runs every time."""
 
     rule = Rule("", (), lambda *_: None)

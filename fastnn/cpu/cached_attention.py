@@ -13,7 +13,7 @@ from fastnn.core.dtypes import DType
 from fastnn.cpu import jit, launch, primitives
 from fastnn.cpu.ir import Function, Pointer, Value, Variable, kind_of
 from fastnn.cpu.launch import Empty, Job, NativeKernel
-from fastnn.ops import decoding
+from fastnn.ops import cached_attention
 
 
 @Kernel
@@ -26,10 +26,10 @@ def attend_into(
     cache: Destination[np.ndarray],
     out: np.ndarray,
 ) -> None:
-    out[...] = decoding.attend_to_cache(q, k, v, positions, window, cache)
+    out[...] = cached_attention.attend_to_cache(q, k, v, positions, window, cache)
 
 
-@decoding.attend_to_cache.composite
+@cached_attention.attend_to_cache.composite
 def attend_to_cache(q: Array, k: Array, v: Array, positions: Array, window: int, cache: Destination) -> Array:
     out = arrays.empty(q, q.shape)
     attend_into(q, k, v, positions, window, cache, out)
