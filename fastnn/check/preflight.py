@@ -6,6 +6,7 @@ from contextlib import closing, nullcontext, suppress
 
 import numpy as np
 
+from fastnn.config import Loaded
 from fastnn.config.own_code import blamed_on
 from fastnn.core.modes import using
 from fastnn.data.base import Dataset
@@ -16,6 +17,7 @@ from fastnn.tasks.fitting import dry_losses
 from fastnn.terminal import aligned
 from fastnn.trainer.assemble import TrainSetup, assemble, choose_compute, choose_device, count_steps, resolve
 from fastnn.trainer.health import check_skipped
+from fastnn.trainer.idle_keys import check_idle_keys
 from fastnn.trainer.loop import evaluator_for
 from fastnn.trainer.memory import memory_advice
 from fastnn.trainer.settings import RunConfig
@@ -27,14 +29,16 @@ _QUICK_STEP = 2e10  # parameters × positions that a CPU gets through in a few s
 _PIXELS_A_POSITION = 256
 
 
-def preflight(config: RunConfig, show: int = 0, trust_code: bool = False) -> Iterator[str]:
+def preflight(loaded: Loaded[RunConfig], show: int = 0, trust_code: bool = False) -> Iterator[str]:
     """Paragraphs, each as soon as it is known: the layers are worth seeing even if the model then proves too large."""
+    config = loaded.settings
     try:
         backend = choose_device(config)
     except DeviceUnavailableError as error:
         raise DeviceUnavailableError(f"{error}. To check the rest here, add device=cpu", error.key) from error
     precision, supplies = choose_compute(config, backend).precision, Supplies(trust_code=trust_code)
     dataset = supplies.open_data(config)
+    config = check_idle_keys(loaded, dataset)
     dataset.verify()
     yield _data(config, dataset)
     yield from dataset.show(show) if show else ()

@@ -23,6 +23,6 @@ def command(source: str, show: int, trust_code: bool, overrides: tuple[str, ...]
 
     loaded = load(source, RunConfig, overrides)
     with loaded.located():
-        for paragraph in preflight(loaded.settings, show, trust_code):
+        for paragraph in preflight(loaded, show, trust_code):
             click.echo(paragraph + "\n")
     click.echo(f"All is well. Next: {shlex.join(['fastnn', 'train', '--config', source, *overrides])}")

@@ -32,10 +32,10 @@ def command(
 
     found = evaluation(source, overrides, trust_code, split=split)
     if as_json:
-        click.echo(json.dumps({**found.metrics, "split": split, "samples": len(found.samples), **found.details}))
+        click.echo(json.dumps({**found.metrics, "split": split, "samples": found.count, **found.details}))
         return
     click.echo("\n".join(f"{name} {value:.6g}" for name, value in found.metrics.items()))
-    click.echo(f"samples {len(found.samples)}")
+    click.echo(f"samples {found.count}")
     if per_class and isinstance(scores := found.details.get("per_class") or found.details.get("per_target"), dict):
         rows = [[name, *(f"{value:.6g}" for value in row.values())] for name, row in scores.items()]
         click.echo("\n" + aligned([["", *next(iter(scores.values()))], *rows], right=range(1, len(rows[0]))))

@@ -20,6 +20,7 @@ from fastnn.config.problems import ConfigError, Problem, describe, likely
 from fastnn.errors import Key, UserError
 
 MAX_FILES = 32
+OVERRIDES = MAX_FILES + 2  # the rank of the first
 
 S = TypeVar("S", bound=BaseModel)
 Source = str | os.PathLike[str] | Mapping[str, object] | BaseModel
@@ -31,6 +32,13 @@ class Loaded(Generic[S]):
     settings: S
     path: Path | None  # of the file that was asked for
     _root: Node
+
+    def rank(self, key: Key) -> int:
+        """Of the file or the override that gives `key`: a higher one has the last word."""
+        node: Node | None = self._root
+        for part in key:
+            node = node.entries.get(str(part)) if isinstance(node, Block) else None
+        return -1 if node is None else node.place.rank
 
     @contextmanager
     def located(self) -> Iterator[None]:
@@ -169,7 +177,7 @@ class _Tree:
 
     def overrides(self, overrides: Overrides) -> Iterator[tuple[Place, str, Node | None]]:
         items = [overrides] if isinstance(overrides, str) else overrides or ()
-        for rank, item in enumerate(items, start=MAX_FILES + 2):
+        for rank, item in enumerate(items, start=OVERRIDES):
             if isinstance(overrides, Mapping):
                 place = Place("overrides", rank=rank)
                 yield place, str(item), from_python(overrides[item], place)

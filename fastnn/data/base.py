@@ -23,6 +23,23 @@ Sample: TypeAlias = "np.ndarray | Image"  # one input, in memory
 IGNORED = -100  # a class target that does not count
 
 
+class TargetForm(NamedTuple):
+    """All that readers and models, which lie below the tasks, may ask of one."""
+
+    per: Literal["sample", "token", "pixel"] | None = None  # what the model gives a row of outputs for
+    holds: Literal["class", "labels", "amounts"] | None = None
+
+
+TARGET_FORMS: Mapping[TaskName, TargetForm] = {
+    "classification": TargetForm("sample", "class"),
+    "multi_label": TargetForm("sample", "labels"),
+    "regression": TargetForm("sample", "amounts"),
+    "segmentation": TargetForm("pixel", "class"),
+    "language_model": TargetForm("token", "class"),
+    "custom": TargetForm(),
+}
+
+
 @dataclass(frozen=True)
 class DataInfo:
     """What a model must fit. Plain JSON values, since a checkpoint stores it."""
@@ -34,6 +51,10 @@ class DataInfo:
     vocabulary: int | None = None  # for tokens
     pad_id: int | None = None  # for texts of uneven length, which are padded on the right
     separator_id: int | None = None  # for pairs of texts: the tokens after the first of these are of type 1
+
+    @property
+    def target(self) -> TargetForm:
+        return TARGET_FORMS[self.task]
 
 
 @dataclass(frozen=True)
@@ -133,6 +154,7 @@ class Dataset(ABC):
     fingerprint: str  # changes when the data does
     source: Path | None = None
     sizes: dict[Split, int]  # samples, of one epoch for "train"; there may be no "test"
+    brings_validation = False  # its `path` holds a validation set, so that nothing is held out
     names: Mapping[Split, Sequence[str]] = {}  # where each sample is in the user's files, if it has such a place
 
     @property
@@ -167,6 +189,10 @@ class Dataset(ABC):
 
     def verify(self) -> None:  # noqa: B027 - most are checked whole when they are opened
         """For `check`: read whatever is otherwise checked only as it is loaded."""
+
+    def count(self, split: Split, sample_ids: np.ndarray) -> int:
+        """How many of the user's samples these are. A packed row holds several."""
+        return len(sample_ids)
 
     def summary(self) -> str | None:
         """For `check`: what the numbers of samples leave unsaid."""

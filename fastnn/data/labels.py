@@ -65,10 +65,13 @@ def tally(cells: Sequence[str], counts: Sequence[int], place: object) -> Counter
         if count:
             is_value = name.lower() in TRUTHS or (are_whole and name.lower() not in ABSENT)
             spellings[loosely(name) if is_value else name][name] += count
+    looks: dict[str, list[str]] = defaultdict(list)
+    for cell, name, count in zip(cells, names, counts, strict=True):
+        looks[name] += [ascii(cell)] if count else []
     found: Counter[str] = Counter()
     for each in spellings.values():
         found[min(each, key=lambda name: (-each[name], len(name), name))] = each.total()
-    if merged := [" = ".join(sorted(each)) for each in spellings.values() if len(each) > 1]:
+    if merged := [" = ".join(sorted(each)) for each in (*spellings.values(), *looks.values()) if len(each) > 1]:
         logger.info("In %s, these spellings count as one: %s.", place, listed(merged, 4))
     return found
 

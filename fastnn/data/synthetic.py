@@ -37,25 +37,29 @@ class SyntheticDataset(Dataset):
 def _filled(info: DataInfo, samples: int, augment: AugmentSettings) -> Dataset:
     generator, shape, held = np.random.default_rng(0), info.input_shape, max(1, samples // 10)
     vocabulary = info.vocabulary or info.outputs
-    if info.task == "language_model":
+    if info.target.per == "token":
         text = TextPreprocessor(NumberTokenizer(vocabulary), shape[0])
         tokens = generator.integers(vocabulary, size=samples * shape[0] + 1).astype(text.tokenizer.dtype)
         return ResidentTokens(info, tokens, tokens[: held * shape[0]], text, _FINGERPRINT)
 
     names, scale = None, ((0.0,) * info.outputs, (1.0,) * info.outputs)
     targets: np.ndarray = generator.standard_normal((samples, info.outputs), np.float32)
-    if info.task == "classification":
+    if info.target.holds != "amounts":
         names, scale = [str(number) for number in range(info.outputs)], ((), ())
-        targets = generator.integers(info.outputs, size=samples)
+        targets = (targets > 0).astype(np.float32)
+    if info.target.holds == "class":
+        targets = generator.integers(info.outputs, size=(samples, *(shape[1:] if info.target.per == "pixel" else ())))
     if info.input_kind == "image":
         channels, size = shape[0], (shape[1], shape[2])
         train = Samples(generator.integers(256, size=(samples, *size, channels), dtype=np.uint8), targets)
         mean, std = (0.5,) * channels, (12**-0.5,) * channels
-        images = ImagePreprocessor(size, size, size, mean, std, names, target_mean=scale[0], target_std=scale[1])
+        images = ImagePreprocessor(
+            size, size, size, mean, std, names, target_mean=scale[0], target_std=scale[1], task=info.task
+        )
         return ImageDataset({"train": train, "val": train.take(np.arange(held))}, images, augment, _FINGERPRINT)
     if info.input_kind == "tokens":
         train = Samples(generator.integers(vocabulary, size=(samples, *shape), dtype=np.int32), targets)
     else:
         train = Samples(generator.standard_normal((samples, *shape), np.float32), targets)
-    arrays = ArrayPreprocessor(shape, (0.0,), (1.0,), names, *scale)
+    arrays = ArrayPreprocessor(shape, (0.0,), (1.0,), names, *scale, task=info.task)
     return ArrayDataset(info, {"train": train, "val": train.take(np.arange(held))}, arrays, _FINGERPRINT)

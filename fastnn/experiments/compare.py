@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastnn.config import to_mapping, validate
+from fastnn.errors import UserError
 from fastnn.experiments.runs import Record, Run, is_number
 from fastnn.tasks.metrics import metric as metric_named
 from fastnn.terminal import aligned
@@ -96,6 +98,9 @@ def _is_nested(items: list[Any]) -> bool:
 
 def compare(runs: Sequence[Run]) -> list[Group]:
     """Finished groups first, from the best validation result down."""
+    if len({frozenset(run.config) for run in runs}) > 1:  # they come from several releases
+        for run in runs:
+            run.config = _with_defaults(run.config)
     differing = dict(differences([_settings(run) for run in runs]))
     groups: list[Group] = []
     for index, run in enumerate(runs):
@@ -114,6 +119,21 @@ def compare(runs: Sequence[Run]) -> list[Group]:
         return group.status != "finished", score is None, (score or 0) * (-1 if higher_is_better else 1)
 
     return sorted(groups, key=rank)
+
+
+def _with_defaults(config: Record) -> Record:
+    """A key that is newer than a run is no difference from one that has its default."""
+    from fastnn.trainer.settings import RunConfig
+    from fastnn.zoo.build import architecture_of
+
+    try:
+        settings = validate(RunConfig, config)
+    except UserError:
+        return config
+    filled = to_mapping(settings)
+    if settings.model.is_resolved:
+        filled["model"] |= architecture_of(settings.model)[1].model_dump(mode="json")
+    return filled
 
 
 def _aim(run: Run) -> tuple[str, bool]:

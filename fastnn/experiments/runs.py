@@ -33,7 +33,12 @@ class Run:
 
     @cached_property
     def summary(self) -> Record:
-        return self._record("summary.json")
+        summary = self._record("summary.json")
+        if is_number(summary.get("val_loss")) and "val_rmse" not in summary:  # version 0.1 only logged these
+            for name in ("mae", "rmse"):
+                if values := [value for _, value in self.curve("val", name)]:
+                    summary |= {f"val_{name}": values[-1], f"best_val_{name}": min(values)}
+        return summary
 
     @cached_property
     def environment(self) -> Record:

@@ -12,6 +12,7 @@ from fastnn.errors import HostReadError, UserError
 from fastnn.step.trace import is_symbolic, trace
 from fastnn.tasks import Task
 from fastnn.trainer.source import Trained
+from fastnn.zoo.architectures.bert import Bert
 
 
 def embeddings_of(trained: Trained, task: Task, fields: Fields) -> np.ndarray:
@@ -21,6 +22,9 @@ def embeddings_of(trained: Trained, task: Task, fields: Fields) -> np.ndarray:
     """
     batch = [tensor(each, device=trained.backend.device) for each in fields.values()]
     with trained.compute.active(), no_grad():
+        if trained.pooling and isinstance(trained.model, Bert):
+            states = trained.model.hidden(batch[0]).to(dtypes.float32).numpy()
+            return trained.pooling(states, fields["input"] != trained.info.pad_id)
         try:
             program = trace(
                 lambda *each: task.criterion.outputs(trained.model, dict(zip(fields, each, strict=True))), *batch

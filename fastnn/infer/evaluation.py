@@ -110,7 +110,7 @@ def _say_what_was_scored(found: Evaluation, data: DataSettings, dataset: Dataset
         is_other_data and found.split == "val" and getattr(data, "val_fraction", 1) < 1 and dataset.train_samples
     )
     advice = " For a data.path that is all test data, add data.val_fraction=1." if was_split else ""
-    logger.info("Scored %s samples of %s%s.%s", f"{len(found.samples):,}", place, part, advice)
+    logger.info("Scored %s samples of %s%s.%s", f"{found.count:,}", place, part, advice)
 
 
 def _require_fit(model: DataInfo, data: DataInfo) -> None:

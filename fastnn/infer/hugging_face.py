@@ -45,7 +45,7 @@ def export_hf(trained: Trained, out: Path | str) -> None:
         architecture, weights, info, trained.preprocessor.class_names, original.get("model_type")
     )
 
-    if info.task == "language_model":
+    if info.target.per == "token":
         ends = list(trained.end_of_text)
         config |= {"bos_token_id": None, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
     config |= {key: original[key] for key in TOKEN_IDS if original.get(key) is not None}

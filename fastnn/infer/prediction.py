@@ -56,6 +56,10 @@ def predict(
     compiled, plain = (task.predictor(trained.model, device, compute) for compute in computes)
     for names, sources, batch in _batches(preprocessor, _listed(inputs, trained.info), batch_size, skip_unreadable):
         fields = batch if isinstance(batch, Mapping) else {"input": batch}
+        if not trained.has_head:
+            for name, vector in zip(names, embeddings_of(trained, task, fields), strict=True):
+                yield {"input": name, "embedding": vector}
+            continue
         outputs = (plain if device == "cpu" and len(names) < min(batch_size, _WORTH_COMPILING) else compiled)(fields)
         if len(outputs) != len(names):
             raise RunError(f"the model gives {len(outputs)} outputs for {len(names)} inputs")
@@ -64,7 +68,7 @@ def predict(
                 f"the model's output for {names[finite.argmin()]} is not finite: check it, or use precision fp32"
             )
         vectors = embeddings_of(trained, task, fields) if embeddings else None
-        for row, answer in enumerate(task.decode(outputs, sources, top) if trained.has_head else [{}] * len(names)):
+        for row, answer in enumerate(task.decode(outputs, sources, top)):
             yield {"input": names[row], **answer, **({} if vectors is None else {"embedding": vectors[row]})}
 
 

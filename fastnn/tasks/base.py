@@ -60,6 +60,7 @@ class Evaluation(Summary):
     split: Split = "val"
     samples: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # their numbers in the split
     columns: Columns = field(default_factory=dict)
+    count: int = 0  # of the user's samples, of which a packed row holds several
 
     @property
     def losses(self) -> np.ndarray:

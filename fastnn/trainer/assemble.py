@@ -23,7 +23,6 @@ from fastnn.tasks.own import MOST_LOGGED
 from fastnn.trainer.criterion import StepLoss, data_task, fitted_task, training_criterion, training_data
 from fastnn.trainer.earlier import EarlierRun
 from fastnn.trainer.memory import refuse_if_too_large
-from fastnn.trainer.overrides import warn_of_idle_keys
 from fastnn.trainer.settings import DEFAULT_STEPS, MAX_STEPS, RunConfig
 from fastnn.trainer.supplies import Supplies
 from fastnn.trainer.world import World
@@ -128,7 +127,6 @@ def assemble(
         dataset = dataset or supplies.open_data(config)
         config = resolve(config, dataset, supplies.earlier(config) if weights is None else None)
         task, source = data_task(config, dataset), supplies.teacher(config)
-        warn_of_idle_keys(config, task.writes_text)
         if supplies.model is None:
             refuse_if_too_large(config, dataset.info, backend)
         if config.distill and source:  # a run's best checkpoint may be another one by the time that this resumes

@@ -45,7 +45,7 @@ class Evaluator:
         recordable: bool = True,
         split: Split = "val",
     ) -> None:
-        self.model, self.task, self.split = model, task, split
+        self.model, self.task, self.dataset, self.split = model, task, dataset, split
         self.backend, self.compute, self.world = backend, compute, world or World()
         dataset.require(split)
         self.size = max(1, min(batch_size, math.ceil(dataset.sizes[split] / self.world.size)))
@@ -178,7 +178,8 @@ class Evaluator:
         metrics = {"loss": loss / weight} | {
             name: value for name, value in (summary.metrics | logged).items() if math.isfinite(value)
         }
-        return Evaluation(metrics, summary.details, summary.thresholds, self.split, samples, columns)
+        count = self.dataset.count(self.split, samples)
+        return Evaluation(metrics, summary.details, summary.thresholds, self.split, samples, columns, count)
 
     def close(self) -> None:
         self.batches.close()

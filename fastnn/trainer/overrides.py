@@ -1,15 +1,14 @@
-"""Which keys can still change once a model is trained, and which would do nothing. No key is passed over in silence."""
+"""Which keys can still change once a model is trained. No key is passed over in silence."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pydantic import BaseModel
-
 from fastnn.config import ConfigError, Problem, load, to_mapping
 from fastnn.config.loader import Source
 from fastnn.config.nodes import dotted
 from fastnn.errors import Key
+from fastnn.trainer.idle_keys import is_set
 from fastnn.trainer.settings import RunConfig
 
 logger = logging.getLogger("fastnn")
@@ -22,13 +21,15 @@ def _keys(block: str, names: str) -> list[Key]:
 # The checkpoint's preprocessor holds what these decided, whatever a config says later.
 _FITTED = _keys("data", "tokenizer vocab_size standardize standardize_targets")
 _FITTED += _keys("data", "text categorical ignore label_separator classes")
+_SPLIT = _keys("data", "val_fraction split_seed folds fold group")
+_SOURCES = _keys("data", "path val_path images val_images file")
 _FIXED_ON_RESUME = [
     # The weights, the optimizer's state, the sample order and the best so far stand on these.
     *[("model",), ("seed",), ("data", "type")],
     *_keys("optimizer", "type class"),
     *_keys("train", "best_metric best_mode"),
     # A new split would evaluate the model on what it has trained on.
-    *_keys("data", "val_fraction split_seed folds fold group"),
+    *_SPLIT,
     *_FITTED,
     *_keys("data", "size crop_fraction mean std fit interpolation value_range ignore_index"),  # `eval` applies these
 ]
@@ -103,8 +104,8 @@ def check_eval(stored: Source | None, config: RunConfig) -> None:
     other_type = stored is None or any(each.key == ("data", "type") for each in changes)
     if other_type:  # so every key of `data` differs, and some must be given
         changes = [each for each in changes if each.key[0] != "data"]
-        if _is_set(config.data, "tokenizer"):
-            logger.warning("data.tokenizer has no effect: the model's own tokenizer is used.")
+    if other_type and is_set(config.data, "tokenizer"):
+        logger.warning("data.tokenizer has no effect: the model's own tokenizer is used.")
     problems = []
     for each in changes:
         if each.is_under(_fitted(config)):
@@ -113,45 +114,13 @@ def check_eval(stored: Source | None, config: RunConfig) -> None:
             problems.append(Problem(each.key, "is for training, and changes nothing in an evaluation: leave it out"))
     if problems:
         raise ConfigError(problems)
+    is_same_data = not other_type and not any(each.is_under(_SOURCES) for each in changes)
+    if is_same_data and (moved := [each.dotted for each in changes if each.is_under([("seed",), *_SPLIT])]):
+        message = "With another %s, the samples that are held out may be ones that the model trained on."
+        logger.warning(message, " and ".join(moved))
 
 
 def _fitted(config: RunConfig) -> list[Key]:
     if config.data.type == "python":  # its keys are the arguments of the user's class
         return []
     return [*_FITTED, *[("data", "context")] * hasattr(config.data, "text")]  # a table's texts are padded to one length
-
-
-def warn_of_idle_keys(config: RunConfig, writes_text: bool) -> None:
-    """They are not refused, since a recipe may hold a key that one override makes idle."""
-    for path, block, names, reason in _idle_keys(config, writes_text):
-        for name in filter(lambda name: _is_set(block, name), names.split()):
-            logger.warning("%s.%s has no effect, since %s.", path, name, reason)
-
-
-def _idle_keys(config: RunConfig, writes_text: bool) -> Iterator[tuple[str, BaseModel, str, str]]:
-    data, values = config.data, vars(config.data)
-    if not writes_text and config.train.sample.max_tokens:
-        yield "train.sample", config.train.sample, "prompt max_tokens temperature", "this is not a language model"
-    if not config.compute.fusion:
-        yield "compute", config.compute, "recompute", "compute.fusion is off"
-    if "text" in values and not values["text"]:
-        yield "data", data, "tokenizer vocab_size context", "data.text names no column"
-    elif "tokenizer" in values and values["tokenizer"] != "bpe" and data.type != "tokens":
-        yield "data", data, "vocab_size", "data.tokenizer is not bpe"
-    if values.get("text"):
-        yield "data", data, "categorical", "data.text is the model's only input"
-    if values.get("val_path") or values.get("val_images"):
-        yield "data", data, "val_fraction split_seed", "the validation set is given"
-    if augment := values.get("augment"):
-        if not augment.crop_padding:
-            yield "data.augment", augment, "padding_mode", "crop_padding is 0"
-        if not augment.erase:
-            yield "data.augment", augment, "erase_area", "erase is 0"
-        if not (augment.mixup or augment.cutmix):
-            yield "data.augment", augment, "mix_probability", "mixup and cutmix are 0"
-
-
-def _is_set(block: BaseModel, name: str) -> bool:
-    """To other than its default: a run's config.yaml spells every key out."""
-    field = type(block).model_fields.get(name)
-    return field is not None and getattr(block, name) != field.get_default(call_default_factory=True)

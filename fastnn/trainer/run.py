@@ -29,6 +29,7 @@ from fastnn.trainer.folder import (
     refuse_if_taken,
     write_summary,
 )
+from fastnn.trainer.idle_keys import check_idle_keys
 from fastnn.trainer.journal import Journal, RunJournal
 from fastnn.trainer.loggers import Logger, configured
 from fastnn.trainer.loop import Loop, evaluator_for
@@ -181,7 +182,7 @@ class _Run:
                 self.loggers += configured(config.train)
             if resumption:
                 resumption.check_code()
-            setup, state = self._assemble(config, resumption)
+            setup, state = self._assemble(loaded, resumption)
             history = self._history(setup, resumption)
             evaluator = evaluator_for(setup, self.world)
             self.stack.callback(evaluator.close)
@@ -197,7 +198,8 @@ class _Run:
                 Loop(setup, evaluator, journal, self.world, stop, history, saved, self.detect_anomaly)
             )
 
-    def _assemble(self, config: RunConfig, resumption: Resumption | None) -> tuple[TrainSetup, LiveState]:
+    def _assemble(self, loaded: Loaded[RunConfig], resumption: Resumption | None) -> tuple[TrainSetup, LiveState]:
+        config = loaded.settings
         backend = choose_device(config, self.world)
         with self.world.leader_first():
             dataset = (
@@ -205,11 +207,14 @@ class _Run:
                 if resumption
                 else self.supplies.open_data(config)
             )
+        loaded = replace(loaded, settings=check_idle_keys(loaded, dataset))
         if backend.device == "cpu":
             self.stack.enter_context(allocations_fail_early())
         checkpoint = resumption.checkpoint if resumption else None
         saved = SavedState(checkpoint) if checkpoint else None
-        config, total_steps = resumption.plan(dataset) if resumption else (config, None)
+        config, total_steps = (
+            replace(resumption, loaded=loaded).plan(dataset) if resumption else (loaded.settings, None)
+        )
         setup = assemble(
             config, dataset, self.world, saved.weights if saved else None, backend, total_steps, self.supplies
         )

@@ -31,6 +31,7 @@ from fastnn.zoo.base_model import with_its_base
 from fastnn.zoo.lora import merge_adapters
 from fastnn.zoo.placement import MisfitError, Placement
 from fastnn.zoo.published import open_published
+from fastnn.zoo.published.pooling import Pooling, read_pooling
 from fastnn.zoo.published.weights import published_weights
 from fastnn.zoo.shapes import symbolic_input
 
@@ -51,6 +52,7 @@ class Trained:
     thresholds: tuple[float, ...] = ()  # that validation chose
     own_task: Task | None = None  # the user's
     has_head: bool = True  # otherwise its head is zeros, and only its embeddings mean anything
+    pooling: Pooling | None = None  # of a text encoder with no head
 
     @property
     def backend(self) -> Backend:
@@ -93,6 +95,7 @@ class Source:
     weights: Callable[[nn.Module], Mapping[str, np.ndarray]]
     thresholds: tuple[float, ...] = ()
     has_head: bool = True
+    pooling: Pooling | None = None
 
     def load(
         self,
@@ -117,7 +120,9 @@ class Source:
         if merged:
             merge_adapters(model)
         trained = Trained(model, self.info, self.preprocessor, self.settings, self.config, self.end_of_text)
-        return replace(trained, thresholds=self.thresholds, has_head=self.has_head).moved(backend, compute)
+        return replace(trained, thresholds=self.thresholds, has_head=self.has_head, pooling=self.pooling).moved(
+            backend, compute
+        )
 
 
 def load(
@@ -137,7 +142,7 @@ def load(
     A checkpoint of a `model.file` holds Python code, which runs only with `trust_code`. `base` says where an adapter's
     base model is, if that has moved. A `frozen` model is only for use: it takes the least memory, and any adapters are
     merged into its weights. A run that was given objects needs new ones, as `model` and `task`. With
-    `for_embeddings`, a published image model needs no head.
+    `for_embeddings`, a published encoder needs no head.
     """
     backend = get_backend(("cuda" if cuda.is_available() else "cpu") if device == "auto" else device)
     compute = Compute(choose_precision(precision, backend))
@@ -194,16 +199,19 @@ def _checkpoint(source: str, trust_code: bool, base: str | None) -> Source:
 def _published(source: str, for_embeddings: bool) -> Source:
     published = open_published(source)
     settings = resolve_model(ModelSettings(pretrained=source), published.info)
-    info, preprocessor = _published_inputs(source, settings, published.info, published.class_names)
+    info, headless = published.info, for_embeddings and published.is_bare_backbone
+    pooling = read_pooling(source) if headless and not published.image else None
+    if pooling and pooling.context:
+        info = replace(info, input_shape=(min(pooling.context, info.input_shape[0]),))
+    info, preprocessor = _published_inputs(source, settings, info, published.class_names)
     config, ends = {"model": {"pretrained": source}}, published.end_of_text
-    headless = for_embeddings and published.is_bare_backbone
 
     def weights(model: nn.Module) -> Mapping[str, np.ndarray]:
         found = published_weights(model, published, new_head=headless)
         head = [(name, each) for name, each in model.named_parameters() if headless and name not in found]
         return found | {name: np.zeros(each.shape, np.float32) for name, each in head}
 
-    return Source(source, info, preprocessor, settings, config, ends, weights, has_head=not headless)
+    return Source(source, info, preprocessor, settings, config, ends, weights, has_head=not headless, pooling=pooling)
 
 
 def _adapter(source: str, base: str | None) -> Source:
@@ -224,7 +232,7 @@ def _published_inputs(
     """A classifier of texts learns from its tokenizer how they are padded and paired."""
     needs = model_needs(settings)
     folder = hub.resolve(source, tokenizers.FILES if needs.tokenizer else ["config.json"])
-    if needs.image or info.task == "language_model":
+    if needs.image or info.target.per == "token":
         return info, published_preprocessor(folder, needs, class_names)
     from fastnn.data.tables.published import PublishedTexts  # it imports Arrow
 

@@ -130,9 +130,7 @@ def _adapt(model: nn.Module, settings: ModelSettings, info: DataInfo, fresh: lis
     """What the base has no weights for trains in full, and so does any head but a language model's."""
     assert settings.lora
     head = head_layers(model, settings.from_zoo)
-    trained = [
-        each for name in head if info.task != "language_model" for each in model.get_submodule(name).parameters()
-    ]
+    trained = [each for name in head if info.target.per != "token" for each in model.get_submodule(name).parameters()]
     aliases: Aliases = lambda name: ()  # noqa: E731
     if settings.pretrained:
         aliases = partial(open_published(settings.pretrained).family.their_names, architecture_of(settings)[1])
@@ -171,7 +169,7 @@ def _bare_model(settings: ModelSettings, info: DataInfo) -> nn.Module:
         recording.watch(model)
     else:
         name, architecture = architecture_of(settings)
-        if info.input_kind not in architecture.input_kinds or info.task not in architecture.tasks:
+        if not architecture.suits(info):
             raise UserError(
                 f"{name} is for {_task(architecture.tasks[0])} on {_INPUTS[architecture.input_kinds[0]]}, and this "
                 f"data is for {_task(info.task)} on {_INPUTS[info.input_kind]}: `fastnn models` lists the others",

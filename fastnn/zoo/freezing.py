@@ -1,7 +1,5 @@
 """`model.freeze` and `model.freeze_statistics`."""
 
-import logging
-
 from fastnn import nn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
@@ -10,7 +8,6 @@ from fastnn.zoo.head import head_parameters
 from fastnn.zoo.lora import head_layers
 from fastnn.zoo.settings import ModelSettings
 
-logger = logging.getLogger("fastnn")
 _KEY = ("model", "freeze")
 
 
@@ -48,7 +45,7 @@ def _freeze_statistics(model: nn.Module, which: bool | list[str]) -> None:
         if getattr(module, "running_mean", None) is not None
     }
     if which is True and not norms:
-        logger.warning("model.freeze_statistics does nothing: the model has no BatchNorm.")
-    for pattern in ["*"] * bool(which and norms) if isinstance(which, bool) else which:
+        raise UserError("has no effect, since the model has no BatchNorm: leave it out", key)
+    for pattern in ["*"] * which if isinstance(which, bool) else which:
         for name in matching(norms, pattern, key):
             norms[name].eval()

@@ -96,7 +96,7 @@ def build_layers(layers: list[Any], info: DataInfo) -> nn.Module:
         entries[at] = head._replace(arguments={"out_features": info.outputs} | head.arguments)
     model = nn.Sequential()
     _extend(model, entries, symbolic_input(info), info)
-    if info.task == "language_model" and any(map(_looks_ahead, model.modules())):
+    if info.target.per == "token" and any(map(_looks_ahead, model.modules())):
         logger.warning(
             "A layer of this language model sees later tokens, which are its targets, so the loss will mislead. "
             "Give attention `causal: true` and conv1d `padding: causal`, and drop `bidirectional`."

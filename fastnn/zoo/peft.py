@@ -12,7 +12,7 @@ from fastnn import nn
 from fastnn.config import validate
 from fastnn.core.modes import using
 from fastnn.data import hub
-from fastnn.data.base import DataInfo
+from fastnn.data.base import TARGET_FORMS, DataInfo
 from fastnn.errors import UserError
 from fastnn.zoo import base_model
 from fastnn.zoo.architectures.base import Architecture
@@ -38,6 +38,7 @@ _OFF = (
     "trainable_token_indices",
     "target_parameters",
 )
+_TASKS = {name: name for name, form in TARGET_FORMS.items() if form.per == "sample"}
 _SAME_MODEL = ("context", "dropout", "drop_path")  # endings of keys that change no output in evaluation
 
 
@@ -107,11 +108,12 @@ def _outputs(
     if head not in stored:
         return base.info, base.class_names
     outputs, ours = len(stored[head]), config.beside(HEAD)
-    keeps = base.info.task != "language_model" and base.info.outputs == outputs
-    task = ours.get("task", base.info.task if keeps else "regression" if outputs == 1 else "classification")
+    keeps = base.info.target.per != "token" and base.info.outputs == outputs
+    task = ours.choose("task", _TASKS, base.info.task if keeps else "regression" if outputs == 1 else "classification")
     names = ours.get("class_names", base.class_names if keeps else [f"LABEL_{each}" for each in range(outputs)])
     pad_id = ours.get("pad_id", base.config.get("pad_token_id"))
-    return replace(base.info, task=task, outputs=outputs, pad_id=pad_id), None if task == "regression" else names
+    info = replace(base.info, task=task, outputs=outputs, pad_id=pad_id)
+    return info, None if info.target.holds == "amounts" else names
 
 
 def _their_name(base: Published, architecture: Architecture, name: str) -> str | None:
@@ -171,11 +173,7 @@ def to_peft(
     identity = base_model.Base.at(settings.pretrained)
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM"
-        if info.task == "language_model"
-        else "SEQ_CLS"
-        if info.input_kind == "tokens"
-        else None,
+        "task_type": "CAUSAL_LM" if info.target.per == "token" else "SEQ_CLS" if info.input_kind == "tokens" else None,
         "base_model_name_or_path": identity.source.removeprefix("hf:").partition("@")[0]
         if identity.revision
         else identity.source,
@@ -194,7 +192,7 @@ def to_peft(
 
 def head_file(info: DataInfo, class_names: Collection[str] | None) -> dict[str, bytes]:
     values = {"task": info.task, "class_names": class_names and list(class_names), "pad_id": info.pad_id}
-    return {} if info.task == "language_model" else {HEAD: json.dumps(values, indent=1).encode()}
+    return {} if info.target.per == "token" else {HEAD: json.dumps(values, indent=1).encode()}
 
 
 def _require_the_bases(architecture: Architecture, base: Published, info: DataInfo) -> None:

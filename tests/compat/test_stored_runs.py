@@ -1,11 +1,15 @@
 """What users stored with a release opens whole: it evaluates, predicts and resumes as it did then."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
+import fastnn
+from fastnn.experiments.compare import compare
+from fastnn.experiments.runs import find_runs
 from tests.compat import stored_runs
 
 
@@ -29,6 +33,15 @@ def assert_holds(today, then, place):
             assert_holds(today[index], value, f"{place}.{index}")
     else:
         assert today == (pytest.approx(then, rel=1e-4, abs=1e-6) if isinstance(then, float) else then), place
+
+
+def test_a_released_regression_compares_with_a_new_one(released, tmp_path):
+    old = shutil.copytree(released / "runs/table_values", tmp_path / "old")
+    fastnn.train(old / "config.yaml", {"data.path": released / "table.csv"}, tmp_path / "new", stop_after=3)
+    groups = compare(find_runs([old, tmp_path / "new"]))
+    assert list(groups[0].settings) == ["data.path"]
+    for metric, value in ("val_mae", 3282.47), ("best_val_rmse", 3650.17):
+        assert [group.mean(metric) for group in groups] == pytest.approx([value] * 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", stored_runs.RUNS)

@@ -81,6 +81,8 @@ def test_bad_arrays_are_refused_with_the_sample(npz, arguments, message):
     [
         (DataInfo("classification", "image", (3, 5, 6), 4), ()),
         (DataInfo("regression", "features", (7,), 2), (2,)),
+        (DataInfo("multi_label", "features", (7,), 3), (3,)),
+        (DataInfo("segmentation", "image", (3, 5, 6), 4), (5, 6)),
         (DataInfo("classification", "tokens", (9,), 4, 300, 0), ()),
         (DataInfo("language_model", "tokens", (9,), 70_000, 70_000), (9,)),
     ],
@@ -130,6 +132,11 @@ def test_a_doubtful_task_is_named_with_its_key(npz, caplog, y, task):
     caplog.set_level("INFO", "fastnn")
     assert npz().info.task == "classification" and not caplog.text
     assert npz(y=y).info.task == task and f"this is {task}. If it is not, set data.task" in caplog.text
+
+
+def test_a_few_years_as_targets_are_pointed_out(npz, caplog):
+    npz(y=2000 + Y)
+    assert "most of its classes are empty" in caplog.text
 
 
 @pytest.mark.parametrize("x", [X, IMAGES], ids=["features", "images"])

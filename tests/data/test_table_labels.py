@@ -75,6 +75,8 @@ def test_classes_are_as_typed(table, tmp_path, classes, task):
 def test_spellings_of_one_value_are_merged_with_a_line(table, caplog):
     assert table({"y": ["Yes", "Yes", "YES", "No"]}).preprocessor.class_names == ["No", "Yes"]
     assert "YES = Yes" in caplog.text
+    assert table({"y": ["a b", "a  b", "a\u200b b", "c"]}).preprocessor.class_names == ["a b", "c"]
+    assert r"'a  b' = 'a b' = 'a\u200b b'" in caplog.text
 
 
 def test_na_is_no_class_among_numbers_or_where_the_user_says_so(table, caplog):

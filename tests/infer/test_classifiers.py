@@ -112,3 +112,22 @@ def test_a_backbone_with_no_head_gives_embeddings_and_no_labels():
     assert json.loads(result.stdout) == {"input": "photo.png"}
     states = backbone(**transformers.BitImageProcessorPil.from_pretrained("bare")(photo, return_tensors="pt"))[0]
     np.testing.assert_allclose(np.load("out.npy"), torch.cat([states[:, 0], states[:, 1:].mean(1)], 1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "first_token"), [("distilbert", False), ("bert", True)])
+def test_a_text_encoder_with_no_head_pools_as_it_was_published_to(kind, first_token):
+    encoder = transformers.AutoModel.from_pretrained(with_word_pieces(kind))
+    encoder.save_pretrained(kind)
+    if first_token:
+        modules = [{"type": f"sentence_transformers.models.{each}"} for each in ("Transformer", "Pooling", "Normalize")]
+        Path(kind, "modules.json").write_text(json.dumps(modules))
+        Path(kind, "sentence_bert_config.json").write_text('{"max_seq_length": 10}')
+        Path(kind, "1_Pooling").mkdir()
+        Path(kind, "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true, "pooling_mode_max_tokens": 0}')
+    assert "predict --embeddings" in CliRunner().invoke(cli, ["predict", kind, *TEXTS]).output
+    assert CliRunner().invoke(cli, ["predict", kind, *TEXTS, "--embeddings", "out.npy"]).exit_code == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(kind)
+    for text, found in zip(TEXTS, np.load("out.npy"), strict=True):
+        ids = tokenizer(text, truncation=True, max_length=10 if first_token else 24, return_tensors="pt").input_ids
+        states = encoder(ids)[0][0].detach()
+        np.testing.assert_allclose(found, states[0] / states[0].norm() if first_token else states.mean(0), atol=1e-4)

@@ -68,9 +68,8 @@ def test_packed_and_unpacked_give_the_loss_of_transformers_on_the_answers(tuned)
             losses += each[start - 1 : len(tokenizer.apply_chat_template(turns[: turn + 1])["input_ids"]) - 2]
     data = ["data.type=chat", f"data.path={tuned / 'sums.jsonl'}", "data.val_fraction=1", "data.context=96"]
     for pack in ("true", "false"):
-        assert infer.evaluate(tuned / "base", [*data, f"data.pack={pack}"])["loss"] == pytest.approx(
-            np.mean(losses), 1e-5
-        )
+        found = infer.evaluation(tuned / "base", [*data, f"data.pack={pack}"])
+        assert found.metrics["loss"] == pytest.approx(np.mean(losses), 1e-5) and found.count == 40
     assert infer.evaluate(tuned / "run", data)["loss"] < np.mean(losses) - 0.3
 
 

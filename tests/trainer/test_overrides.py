@@ -1,4 +1,4 @@
-"""A key or an override takes effect, or is refused; one that another key makes idle is named."""
+"""A key or an override takes effect, or is refused."""
 
 import pytest
 
@@ -45,17 +45,37 @@ def test_eval_keeps_the_models_tokenizer_and_says_so(tmp_path, run, caplog):
     assert "data.tokenizer has no effect" in caplog.text
 
 
-def test_idle_keys_are_named(table, tmp_path, caplog):
-    train(tmp_path / "plain", None, table[0])
-    assert "no effect" not in caplog.text
-    train(tmp_path / "table", {"data.tokenizer": "byte", "train.sample.prompt": "a"}, table[0])
-    train(tmp_path / "text", {"data.vocab_size": 300}, text_config(tmp_path, steps=1))
-    train(tmp_path / "images", {"data.augment.erase_area": [0.1, 0.2]}, stop_after=1)
-    train(tmp_path / "unfused", {"compute.fusion": False, "compute.recompute": True}, stop_after=1)
-    assert [record.message for record in caplog.records if "no effect" in record.message] == [
-        "train.sample.prompt has no effect, since this is not a language model.",
-        "data.tokenizer has no effect, since data.text names no column.",
-        "data.vocab_size has no effect, since data.tokenizer is not bpe.",
-        "data.augment.erase_area has no effect, since erase is 0.",
-        "compute.recompute has no effect, since compute.fusion is off.",
-    ]
+def test_eval_says_when_another_split_may_hold_training_samples(table, caplog):
+    infer.evaluate(table[1], ["train.eval_batch_size=1"])
+    assert "trained on" not in caplog.text
+    infer.evaluate(table[1], ["seed=3"])
+    assert "With another seed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "value", "reason"),
+    [
+        ("table", "data.tokenizer", "byte", "data.text names no column"),
+        ("table", "train.sample.prompt", "a", "this is not a language model"),
+        ("table", "model.freeze_statistics", True, "the model has no BatchNorm"),
+        ("text", "data.vocab_size", 300, "data.tokenizer is not bpe"),
+        ("text", "data.allow_other_tokenizer", True, "the model is not pretrained"),
+    ],
+)
+def test_an_idle_override_is_refused(config, key, value, reason, table, tmp_path):
+    with pytest.raises(UserError, match=f"{key}: has no effect, since {reason}"):
+        train(tmp_path / "run", {key: value}, table[0] if config == "table" else text_config(tmp_path, steps=1))
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_idle_key_in_a_file_is_refused_unless_the_release_took_it_or_an_override_made_it_so(table, tmp_path, caplog):
+    def config(**data):
+        return table[0] | {"data": table[0]["data"] | {"val_fraction": 0.3, **data}}
+
+    path = table[0]["data"]["path"]
+    with pytest.raises(UserError, match=r"data\.val_fraction: has no effect"):
+        train(tmp_path / "new", None, config(type="table", val_path=path))
+    train(tmp_path / "old", None, config(val_path=path))
+    train(tmp_path / "overridden", {"data.val_path": path}, config(type="table"), stop_after=1)
+    assert resume(tmp_path / "overridden").status == "finished"
+    assert caplog.text.count("data.val_fraction has no effect, since the validation set is given.") == 2

@@ -74,6 +74,9 @@ class ChatDataset(SampleDataset):
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         return RowBatches(backend, self._samples(split, self.rows[split]).with_padding(), order)
 
+    def count(self, split: Split, sample_ids: np.ndarray) -> int:
+        return sum(len(self.rows[split][row]) for row in sample_ids.tolist())
+
     def summary(self) -> str:
         train = self.parts["train"]
         tokens, trained = sum(len(each.ids) for each in train), sum(int(each.trained.sum()) for each in train)

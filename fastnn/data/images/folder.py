@@ -68,7 +68,9 @@ def open_image_folder(
         train, val = (usable[ids] for ids in splits.split(settings, seed, targets[usable]))
     test = _test_samples(roots.test, class_names) if roots.test else None
     images = replace(photos.images, class_names=class_names)
-    return photos.dataset({"train": train, "val": val}, targets, test, images, settings.path)
+    dataset = photos.dataset({"train": train, "val": val}, targets, test, images, settings.path)
+    dataset.brings_validation = roots.val is not None
+    return dataset
 
 
 def _rows(files: list[str]) -> np.ndarray:

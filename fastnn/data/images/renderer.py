@@ -40,10 +40,10 @@ class Renderer:
             self._in_turn = backend.upload(np.arange(order.size + self.partners, dtype=dtypes.int64)[None])
 
         target, self.target_dtype = Spec((order.size, info.outputs), dtypes.float32), dtypes.float32
-        if info.task == "segmentation":
+        if info.target.per == "pixel":
             target = Spec((order.size, *images.size), dtypes.int64)
             self.target_dtype = np.dtype(np.int16 if info.outputs <= 2**15 else np.int32)
-        elif info.task == "classification":
+        elif info.target.holds == "class":
             target, self.target_dtype = target if self._how.mixes else Spec((order.size,), dtypes.int64), dtypes.int64
         self.specs = {"input": Spec((order.size, *info.input_shape), dtypes.float32), "target": target}
 
@@ -74,7 +74,7 @@ def check_augment(augment: AugmentSettings, images: ImagePreprocessor) -> None:
     def first_of(*names: str) -> str | None:
         return next((name for name in names if getattr(augment, name)), None)
 
-    side, channels, task = min(images.size), images.channels, images.info().task
+    side, channels, target = min(images.size), images.channels, images.info().target
     colours = first_of("hue", "color_jitter", "rand_augment", "trivial_augment")
     problems = [
         ("crop_padding", augment.crop_padding >= side, f"must be less than the image's side, {side}"),
@@ -82,8 +82,8 @@ def check_augment(augment: AugmentSettings, images: ImagePreprocessor) -> None:
         (colours, channels not in (1, 3), f"needs grey or RGB images, and these have {channels} channels"),
         (first_of("rotate"), channels > 32, f"takes up to 32 channels, and these images have {channels}"),
         (first_of("hue"), channels == 1, "needs colour images, and these are grey"),
-        (first_of("mixup", "cutmix"), task == "regression", "needs classes, and this is a regression"),
-        (first_of("mixup"), task == "segmentation", "cannot blend masks: use cutmix, which pastes them"),
+        (first_of("mixup", "cutmix"), target.holds == "amounts", "needs classes, and this is a regression"),
+        (first_of("mixup"), target.per == "pixel", "cannot blend masks: use cutmix, which pastes them"),
     ]
     for name, applies, problem in problems:
         if name and applies:

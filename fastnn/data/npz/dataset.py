@@ -45,7 +45,7 @@ def open_npz(settings: NpzSettings, needs: ModelNeeds, seed: int, fitted: Prepro
     task = known.task if known else targets.chosen_task([pair.y for pair in pairs.values()], size, settings)
     _refuse_idle_keys(settings, task, whole, is_image=pixels is not None)
 
-    if "val" in pairs:
+    if is_given := "val" in pairs:
         _refuse_split_keys(settings, f"x_{pairs['val'].name}")
     else:
         train, val = splits.split(settings, seed, targets.strata(whole.y, task), _groups(found, settings, len(whole.x)))
@@ -63,6 +63,7 @@ def open_npz(settings: NpzSettings, needs: ModelNeeds, seed: int, fitted: Prepro
         dataset = _images(samples, outputs, settings, needs, fitted)
     held = {split: pair for split, pair in pairs.items() if split != "train"}
     dataset.names = {split: [f"x_{pair.name}[{at}]" for at in pair.numbers.tolist()] for split, pair in held.items()}
+    dataset.brings_validation = is_given
     return dataset
 
 

@@ -96,6 +96,9 @@ def fitted(y: np.ndarray, task: str, settings: NpzSettings) -> Targets:
             "If these are amounts, set data.task to regression",
             _PATH,
         )
+    if not settings.classes and 2 * len(values) < classes:
+        message = "%s has %d different numbers, up to %d, so most of its classes are empty. For amounts, set data.task."
+        logger.warning(message, place, len(values), classes - 1)
     return Targets(task, (), [str(number) for number in range(classes)])
 
 

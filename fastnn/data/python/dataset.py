@@ -21,7 +21,7 @@ from fastnn.data import order, stored
 from fastnn.data.base import Batches, Dataset, Fields, ModelNeeds, Preprocessor, Split
 from fastnn.data.order import InTurn, Order
 from fastnn.data.prefetch import Job, Prefetcher
-from fastnn.data.python.preprocessor import ON_CLASSES, PythonPreprocessor
+from fastnn.data.python.preprocessor import PythonPreprocessor
 from fastnn.data.python.settings import PythonSettings
 from fastnn.data.python.source import KEY, Source, fixed_seeds, seeds_for
 from fastnn.data.python.survey import survey
@@ -162,13 +162,13 @@ class PythonDataset(SampleDataset):
     def targets(self, split: Split) -> np.ndarray | None:
         if "target" not in self.preprocessor.layout:
             return None
-        whole = self.info.task != "segmentation"  # some masks are enough to count each class's share of the pixels
+        whole = self.info.target.per != "pixel"  # some masks are enough to count each class's share of the pixels
         return np.concatenate([chunk["target"] for chunk in self._scan(split, self._load(split), whole)])
 
     def batches(self, backend: Backend, order: Order, split: Split) -> Batches:
         source, layout = self._sources[split], self.preprocessor.layout
         dtypes = {name: np.dtype(field.dtype) for name, field in layout.items()}
-        if self.info.task in ON_CLASSES:
+        if self.info.target.holds == "class":
             dtypes["target"] = np.dtype(np.int64)
         is_plain = list(dtypes) == ["input", "target"] and {each.name for each in dtypes.values()} <= {
             "float32",

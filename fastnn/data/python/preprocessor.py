@@ -15,8 +15,6 @@ from fastnn.data.base import IGNORED, DataInfo, Fields, Preprocessor, Sample
 from fastnn.data.python.source import KEY, Field, Layout, Source, named
 from fastnn.errors import UserError
 
-ON_CLASSES = ("classification", "segmentation", "language_model")
-
 
 @dataclass(frozen=True)
 class PythonPreprocessor(Preprocessor):
@@ -37,7 +35,7 @@ class PythonPreprocessor(Preprocessor):
     def checked(self, source: Source, ids: Sequence[int], seeds: Sequence[int]) -> Fields:
         """Those samples, if the task can take them."""
         fields = dict(source.load(ids, seeds, self.layout))
-        if self.info.task in ON_CLASSES:
+        if self.info.target.holds == "class":
             targets = fields["target"].astype(np.int64, copy=False)
             fields["target"] = np.where(targets == self.ignore_index, IGNORED, targets)
         for name, values in fields.items():
@@ -58,10 +56,10 @@ class PythonPreprocessor(Preprocessor):
                 f"and token ids run from 0 to {info.vocabulary - 1}: give floats for amounts, or set data.vocab_size"
             )
             yield (values < 0) | (values >= info.vocabulary), problem
-        if name == "target" and info.task in ON_CLASSES:
+        if name == "target" and info.target.holds == "class":
             problem = f"and classes run from 0 to {info.outputs - 1}: mend it, or set data.classes or data.ignore_index"
             yield ((values < 0) & (values != IGNORED)) | (values >= info.outputs), problem
-        if name == "target" and info.task == "multi_label":
+        if name == "target" and info.target.holds == "labels":
             yield (values < 0) | (values > 1), "and a label is 0 or 1: mend it, or set data.task=regression"
 
     @property

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from fastnn.data import labels
-from fastnn.data.base import IGNORED, DataInfo, Fields, ModelNeeds, Split
-from fastnn.data.python.preprocessor import ON_CLASSES, PythonPreprocessor
+from fastnn.data.base import IGNORED, TARGET_FORMS, DataInfo, Fields, ModelNeeds, Split
+from fastnn.data.python.preprocessor import PythonPreprocessor
 from fastnn.data.python.settings import PythonSettings
 from fastnn.data.python.source import Field, Layout, Source
 from fastnn.errors import UserError
@@ -48,7 +48,7 @@ def survey(
     outputs = len(names) if names else classes if isinstance(classes, int) else 0
     if task == "language_model":
         names, outputs = None, vocabulary or 0
-    elif task in ON_CLASSES and not outputs:
+    elif TARGET_FORMS[task].holds == "class" and not outputs:
         low, high = _range(scan("train", True), ["target"], settings.ignore_index)
         outputs = max(high + 1, 2)
         if needs.any_targets and settings.task == "auto" and (low < 0 or outputs > labels.MAX_CLASSES):

@@ -36,6 +36,7 @@ from fastnn.errors import UserError
 from fastnn.ops.clock import read_step_row
 
 logger = logging.getLogger("fastnn")
+_VALIDATION = {"val", "valid", "validation"}  # in a shard's name
 _PATH = ("data", "path")
 CHECKED_WHOLE = 1 << 26  # tokens; a larger corpus is probed at the start, and checked as it is read
 _PROBES, _PROBE_TOKENS = 4, 1 << 14
@@ -145,7 +146,9 @@ def open_tokens(settings: TokensSettings, needs: ModelNeeds, seed: int, fitted: 
     info = DataInfo("language_model", "tokens", (context,), vocabulary, vocabulary)
     text = TextPreprocessor(tokenizer or tokenizers.NumberTokenizer(vocabulary), context)
     fingerprint = cache.fingerprint(str(len(train)), *_checked_digests([*train, *val], vocabulary))
-    return ShardedTokens(info, train, val, text, fingerprint, settings.path)
+    dataset = ShardedTokens(info, train, val, text, fingerprint, settings.path)
+    dataset.brings_validation = any(_words(span) & _VALIDATION for span in spans)
+    return dataset
 
 
 def _tokenizer(settings: TokensSettings, needs: ModelNeeds, folder: Path) -> tokenizers.Tokenizer | None:
@@ -173,10 +176,13 @@ def _tokenizer(settings: TokensSettings, needs: ModelNeeds, folder: Path) -> tok
     return tokenizer
 
 
+def _words(span: Span) -> set[str]:
+    return set(re.split("[^a-z]+", span.path.stem.lower()))
+
+
 def _split(spans: list[Span], val_fraction: float) -> tuple[list[Span], list[Span]]:
-    words = [set(re.split("[^a-z]+", span.path.stem.lower())) for span in spans]
-    train = [span for span, own in zip(spans, words, strict=True) if not own & {"val", "valid", "validation", "test"}]
-    val = [span for span, own in zip(spans, words, strict=True) if own & {"val", "valid", "validation"}]
+    train = [span for span in spans if not _words(span) & {*_VALIDATION, "test"}]
+    val = [span for span in spans if _words(span) & _VALIDATION]
     if not train or val_fraction == 1:  # for `eval`
         return [], val or spans
     held = 0 if val else max(1, round(sum(span.length for span in train) * val_fraction))

@@ -10,7 +10,7 @@ from fastnn import nn
 from fastnn.config.base import Settings
 from fastnn.core.modes import using
 from fastnn.core.tensor import Tensor
-from fastnn.data.base import DataInfo, TaskName
+from fastnn.data.base import TARGET_FORMS, DataInfo, TaskName
 from fastnn.errors import UserError
 from fastnn.nn.module import blank
 from fastnn.zoo.architectures.family import Family
@@ -34,7 +34,7 @@ class Architecture(Settings):
     """The keys of one family of models. A card is a set of values for them."""
 
     input_kinds: ClassVar[tuple[str, ...]] = ("image",)
-    tasks: ClassVar[tuple[TaskName, ...]] = ("classification", "multi_label", "regression")
+    tasks: ClassVar[tuple[TaskName, ...]] = ("classification",)  # and any other that has outputs for the same things
     families: ClassVar[tuple[Family, ...]] = ()  # the published models that it can load
     added_keys: ClassVar[tuple[str, ...]] = ()  # older checkpoints lack them, and their defaults give those models
 
@@ -42,6 +42,9 @@ class Architecture(Settings):
     def is_complete(cls, keys: Collection[str]) -> bool:
         """Whether `keys` are all that a checkpoint stores."""
         return all(key in keys or key in cls.added_keys for key in cls.model_fields)
+
+    def suits(self, info: DataInfo) -> bool:
+        return info.input_kind in self.input_kinds and any(TARGET_FORMS[t].per == info.target.per for t in self.tasks)
 
     def filled(self, info: DataInfo) -> Self:
         """With the defaults that follow from other keys, and from the data."""

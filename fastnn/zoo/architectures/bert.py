@@ -104,7 +104,11 @@ class Bert(nn.Module):
         self.pooler, self.pooler_act = normal_linear(width, width), base.ACTIVATIONS[settings.head_activation]()
         self.head_drop, self.classifier = nn.Dropout(settings.head_dropout or 0.0), normal_linear(width, info.outputs)
 
-    def forward(self, ids: Tensor) -> Tensor:  # (B, T)
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.classifier(self.head_drop(self.pooler_act(self.pooler(self.hidden(ids)[:, 0]))))
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """(B, T) ids to the last block's (B, T, width) states."""
         places = self.position_embeddings.weight[self.first_position : self.first_position + ids.shape[1]]
         x = self.word_embeddings(ids) + places  # (B, T, width)
         if self.type_embeddings is not None:
@@ -114,7 +118,7 @@ class Bert(nn.Module):
         present = None if self.pad_id is None else (ids != self.pad_id)[:, None, None]
         for block in self.layers:
             x = block(x, present)
-        return self.classifier(self.head_drop(self.pooler_act(self.pooler(x[:, 0]))))
+        return x
 
     def token_types(self, ids: Tensor) -> Tensor:
         """0 up to the first separator, and 1 after it."""

@@ -52,7 +52,7 @@ class CausalTransformer(nn.Module):
     score: nn.Linear | None = None
 
     def add_head(self, embedding: nn.Embedding, tied: bool, info: DataInfo) -> None:
-        if info.task == "language_model":
+        if info.target.per == "token":
             self.lm_head = base.output_head(embedding, tied)
         else:
             self.pad_id = -1 if info.pad_id is None else info.pad_id

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastnn.data.base import DataInfo
+from fastnn.data.base import TARGET_FORMS, DataInfo
 from fastnn.errors import UserError
 from fastnn.zoo.architectures import ARCHITECTURES
 from fastnn.zoo.architectures.family import Family, Timm, Transformers
@@ -42,9 +42,11 @@ class Published:
 
     @property
     def is_bare_backbone(self) -> bool:
-        """An image model that was published with no classifier."""
-        is_bare = self.config.get("num_classes") == 0 or self.config.get("architectures", [""])[0].endswith("Model")
-        return bool(self.image) and is_bare
+        """An encoder of images or of texts that was published with no classifier."""
+        name = self.config.get("architectures", [""])[0]
+        return self.info.target.per == "sample" and (
+            self.config.get("num_classes") == 0 or name.endswith(_WITHOUT_HEAD)
+        )
 
     @property
     def end_of_text(self) -> tuple[int, ...]:
@@ -91,7 +93,7 @@ def _from_transformers(config: ConfigFile) -> Published:
 
     labels = _labels(config.get("id2label")) or [f"LABEL_{each}" for each in range(config.get("num_labels", 2))]
     task = config.choose("problem_type", TASKS, "regression" if len(labels) == 1 else "single_label_classification")
-    names = None if task == "regression" else labels
+    names = None if TARGET_FORMS[task].holds == "amounts" else labels
     if family.processor is None:
         pad = config.get("pad_token_id")
         info = DataInfo(task, "tokens", (values["context"],), len(labels), values["vocabulary"], pad)
@@ -102,7 +104,7 @@ def _from_transformers(config: ConfigFile) -> Published:
 
 def class_name(family: Transformers, task: str) -> str:
     classifier = "ForImageClassification" if family.processor else "ForSequenceClassification"
-    return f"{family.stem}{family.language_model if task == 'language_model' else classifier}"
+    return f"{family.stem}{family.language_model if TARGET_FORMS[task].per == 'token' else classifier}"
 
 
 def _bare_classes(family: Transformers) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fastnn.core.modes import using
-from fastnn.data.base import DataInfo
+from fastnn.data.base import TARGET_FORMS, DataInfo
 from fastnn.data.images.preprocessor import ImagePreprocessor
 from fastnn.errors import UserError
 from fastnn.zoo.architectures.base import Architecture
@@ -29,12 +29,12 @@ def to_transformers(
     """config.json and the weights. `like` is the model type to prefer, where several fit."""
     family, config, theirs = _fitting_family(settings, info, like)
     config |= {"architectures": [class_name(family, info.task)]}
-    if info.task != "language_model":
+    if info.target.per != "token":
         labels = class_names or [f"LABEL_{index}" for index in range(info.outputs)]
         config |= {
             "id2label": {str(index): name for index, name in enumerate(labels)},
             "label2id": {name: index for index, name in enumerate(labels)},
-            "problem_type": next(kind for kind, task in TASKS.items() if task == info.task),
+            "problem_type": next(kind for kind, task in TASKS.items() if TARGET_FORMS[task] == info.target),
         }
     if info.input_kind == "image":
         channels, height, width = info.input_shape
