@@ -158,6 +158,9 @@ def gemm(
     return result if out is None or direct else store(out, result)
 
 
+gemm.is_gemm = True
+
+
 @Kernel
 def positions(like: np.ndarray, count: int) -> np.ndarray:
     """0 to `count` - 1, as int64, on the device of `like`."""

@@ -186,8 +186,8 @@ class Backend(ABC):
     def can_fuse(self, formula: Formula) -> bool:
         return formula.is_traceable
 
-    def takes_epilogue(self, a: Any, b: Any, loop: Any, place: int) -> bool:
-        """Whether one kernel for `a @ b` and the fused loop that reads it, as array `place`, beats two."""
+    def takes_epilogue(self, call: Any, loop: Any, place: int) -> bool:
+        """Whether one kernel for a GEMM and the fused loop that reads its result, as array `place`, beats two."""
         return False
 
     def without_memory(self, empty: Callable[[Shape, DType], Array]) -> AbstractContextManager[None]:
@@ -210,6 +210,7 @@ class Kernel(Generic[P, R]):
 
     in_place: tuple[str, ...] = ()
     only_writes = False  # it returns nothing, so a recording need not probe it
+    is_gemm = False  # its one result is a GEMM's, so a loop that reads it may become its epilogue
     any_strides = False  # it is as fast with gaps between the rows of `out`
 
     def __init__(self, numpy_form: Callable[P, R]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastnn.compiler.graph import View
+from fastnn.compiler.graph import Call
 from fastnn.compiler.loop import Loop
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Shape, Timing, inverse, memory_order
@@ -196,9 +196,9 @@ class CudaBackend(Backend):
     def can_fuse(self, formula: Formula) -> bool:
         return True
 
-    def takes_epilogue(self, a: View, b: View, loop: Loop, place: int) -> bool:
+    def takes_epilogue(self, call: Call, loop: Loop, place: int) -> bool:
         is_hopper = self.runtime.generation.capability == self.runtime.capability == 90
-        return is_hopper and gemm_epilogue.takes(a, b, loop, place, self.runtime.multiprocessors)
+        return is_hopper and gemm_epilogue.takes(self, call, loop, place)
 
     @contextmanager
     def without_memory(self, empty: Callable[[Shape, dtypes.DType], Array]) -> Iterator[None]:

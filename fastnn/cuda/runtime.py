@@ -199,16 +199,36 @@ class Runtime:
 
     def tensor_map(self, pointer: int, shape: Shape, strides: Sequence[int], box: Shape) -> Any:
         """The 128 bytes of a `TensorMap`. `strides` are in bytes, for all axes but the last."""
+        extents = [driver.cuuint32_t(size) for size in reversed(box)]
+        return self._encode(driver.cuTensorMapEncodeTiled, pointer, shape, strides, [extents], [1] * len(shape))
+
+    def im2col_map(
+        self,
+        pointer: int,
+        shape: Shape,
+        strides: Sequence[int],
+        lower: Sequence[int],
+        upper: Sequence[int],
+        steps: Sequence[int],
+        pixels: int,
+    ) -> Any:
+        """The same, in im2col mode. `lower`, `upper` and `steps` are (down, across), and bound the walk over pixels."""
+        box = [list(reversed(lower)), list(reversed(upper)), 64, pixels]
+        return self._encode(driver.cuTensorMapEncodeIm2col, pointer, shape, strides, box, [1, *steps, 1])
+
+    def _encode(
+        self, encode: Any, pointer: int, shape: Shape, strides: Sequence[int], box: list[Any], steps: Sequence[int]
+    ) -> Any:
         self.activate()
         description = _checked(
-            *driver.cuTensorMapEncodeTiled(
+            *encode(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 len(shape),
                 pointer,
                 [driver.cuuint64_t(size) for size in reversed(shape)],
                 [driver.cuuint64_t(stride) for stride in reversed(strides)],
-                [driver.cuuint32_t(size) for size in reversed(box)],
-                [driver.cuuint32_t(1)] * len(shape),
+                *box,
+                [driver.cuuint32_t(step) for step in reversed(steps)],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -112,6 +112,9 @@ def convolve_to_images(g: np.ndarray, filters: np.ndarray, form: ExplicitForm, s
     return result
 
 
+convolve.is_gemm = convolve_to_images.is_gemm = True
+
+
 @Kernel
 def convolve_to_filters(g: np.ndarray, images: np.ndarray, form: ExplicitForm, shape: Shape) -> np.ndarray:
     """(parts, *shape): terms that add up to the filters' gradient."""

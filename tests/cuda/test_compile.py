@@ -29,7 +29,7 @@ def launchables():
         cases = [case for name, op in OPS.items() if name != "transfer" for case in op.cases()]
         for case in [*cases, *LARGER.values(), *test_attention.CASES.values(), *test_recurrent.CASES.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
-        test_epilogues.run_mlp("cuda", fastnn.bfloat16)
+        test_epilogues.run_convolutions("cuda", fastnn.bfloat16, "oblong")
         steps.touch_the_other_kernels()
         patch.setattr(generations, "_chosen", "ampere")
         for name in ("wide", "padding"):

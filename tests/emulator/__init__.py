@@ -130,6 +130,10 @@ class EmulatedRuntime:
         described = [pointer, *[1] * lead, *shape, *[0] * lead, *strides, *[1] * lead, *box, len(shape)]
         return np.array(described, np.int64).tobytes().ljust(128)
 
+    def im2col_map(self, pointer, shape, strides, lower, upper, steps, pixels):
+        assert all(each % 16 == 0 for each in (pointer, *strides))
+        return np.array([pointer, *shape, *strides, *lower, *upper, *steps, pixels], np.int64).tobytes().ljust(128)
+
     def allocate(self, size):
         if size > CAPACITY:
             raise OutOfMemoryError(f"cuda:0 is out of memory: {size / 2**20:,.0f} MiB more was asked for")

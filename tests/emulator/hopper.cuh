@@ -78,6 +78,22 @@ inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier 
 
 inline void store_box(const TensorMap& map, int row, int column, u32 from) { store_box(map, {0, 0, row, column}, from); }
 
+inline void load_taps(u32 to, const TensorMap& map, Corner at, u16 down, u16 across, Barrier arrival) {
+    // As `EmulatedRuntime.im2col_map` packs it.
+    struct Described { i64 pointer, shape[4], strides[3], lower[2], upper[2], steps[2], pixels; };
+    Described array = same_bits<Described>(map);
+    for (int pixel = 0; pixel < array.pixels; pixel++) {
+        i64 y = at.y + down, x = at.x + across;
+        bool inside = u64(at.image) < array.shape[0] && u64(y) < array.shape[1] && u64(x) < array.shape[2];
+        u16* row = (u16*)(array.pointer + at.image * array.strides[0] + y * array.strides[1] + x * array.strides[2]);
+        for (int i = at.column; i < at.column + 64; i++, to += 2) swizzled_value(to) = inside && i < array.shape[3] ? row[i] : 0;
+        if ((at.x += array.steps[1]) < array.shape[2] + array.upper[1]) continue;
+        at.x = array.lower[1];
+        if ((at.y += array.steps[0]) >= array.shape[1] + array.upper[0]) at.y = array.lower[0], at.image++;
+    }
+    arrival.receive(array.pixels * 128);
+}
+
 inline void load_bytes(u32 to, const void* from, int bytes, Barrier arrival) {
     require((to | bytes | same_bits<u64>(from)) % 16 == 0);
     __builtin_memcpy(&shared_at<u8>(to), from, bytes), arrival.receive(bytes);

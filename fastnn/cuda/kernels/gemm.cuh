@@ -6,14 +6,39 @@
 #pragma once
 #include "fused.cuh"
 #include "hopper.cuh"
+#include "window.cuh"
 
 constexpr int SIDE = 128, DEPTH = 64, STAGES = 5;
 constexpr int BOX_BYTES = SIDE * 128, PAIR_BYTES = 2 * BOX_BYTES;  // a stage is a's box and b's; a tile is two boxes
 enum Named { TURN = 1, GROUP = 3 };  // barrier names, one of each for each warpgroup
 
-// b is (N, K) in memory or, if B_BY_ROWS, (K, N).
-template <typename T, int COLUMNS, int INNER, bool B_BY_ROWS, int CLUSTER> struct MainLoop {
-    static constexpr int ACROSS = (COLUMNS + SIDE - 1) / SIDE, STEPS = (INNER + DEPTH - 1) / DEPTH;
+// A tile's rows of a, when that is a matrix.
+struct Rows {
+    static constexpr int TAPS = 1;
+    int top;
+
+    Rows(int top) : top(top) {}
+    void load(u32 to, const TensorMap& a, int, int inner, Barrier arrival) const { load_box(to, a, top, inner, arrival); }
+};
+
+// The same in an implicit GEMM: the patches behind results of HEIGHT × WIDTH, which TMA gathers a tap at a time.
+template <typename Window, int HEIGHT, int WIDTH> struct Patches {
+    using Down = typename Window::Down;
+    using Across = typename Window::Across;
+    static constexpr int TAPS = Window::TAPS;
+    Pixel first;
+
+    Patches(int top) : first(top, HEIGHT, WIDTH) {}
+    void load(u32 to, const TensorMap& a, int tap, int inner, Barrier arrival) const {
+        Corner at = {first.image, Down::input(first.y, 0), Across::input(first.x, 0), inner};
+        load_taps(to, a, at, tap / Across::SIZE * Down::DILATION, tap % Across::SIZE * Across::DILATION, arrival);
+    }
+};
+
+// K is INNER values at each of A's taps. b is (N, taps, INNER) in memory or, if B_BY_ROWS, (INNER, taps in reverse, N):
+// the same filters, for a convolution and for its images' gradient. Past INNER, a is zero, so b may be anything finite.
+template <typename T, typename A, int COLUMNS, int INNER, bool B_BY_ROWS, int CLUSTER> struct MainLoop {
+    static constexpr int ACROSS = (COLUMNS + SIDE - 1) / SIDE, DEEP = (INNER + DEPTH - 1) / DEPTH, STEPS = A::TAPS * DEEP;
     u32 start = aligned_shared();
     int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128, jobs;
 
@@ -38,16 +63,18 @@ template <typename T, int COLUMNS, int INNER, bool B_BY_ROWS, int CLUSTER> struc
 
     void load(const TensorMap& a, const TensorMap& b) const {
         for (int turn = 0, count = 0; self == 0 && has(turn); turn++) {
-            for (int inner = 0; inner < INNER; inner += DEPTH, count++) {
-                int at = count % STAGES;
+            const A rows(row(turn));
+            for (int step = 0; step < STEPS; step++, count++) {
+                int at = count % STAGES, tap = step / DEEP, inner = step % DEEP * DEPTH;
                 emptied(at).wait(count / STAGES % 2 ^ 1);
                 filled(at).arrive_expecting(PAIR_BYTES);
-                load_box(stage(at), a, row(turn), inner, filled(at));
+                rows.load(stage(at), a, tap, inner, filled(at));
                 UNROLL for (int half = 0; half < 2; half++) {
                     if (half % CLUSTER != blockIdx.x % CLUSTER) continue;
                     u32 to = stage(at) + BOX_BYTES + half * (BOX_BYTES / 2);
                     int first = column(turn) + 64 * half;
-                    multicast_box<CLUSTER>(to, b, B_BY_ROWS ? inner : first, B_BY_ROWS ? first : inner, filled(at));
+                    if (B_BY_ROWS) multicast_box<CLUSTER>(to, b, inner, (A::TAPS - 1 - tap) * COLUMNS + first, filled(at));
+                    else multicast_box<CLUSTER>(to, b, first, tap * INNER + inner, filled(at));
                 }
             }
         }

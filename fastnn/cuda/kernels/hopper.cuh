@@ -92,6 +92,14 @@ inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
                  ::"r"(to), "l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address) : "memory");
 }
 
+// TMA's im2col mode: a row of the box for each patch from the one that starts `at`, holding its tap `down`, `across` away.
+inline void load_taps(u32 to, const TensorMap& map, Corner at, u16 down, u16 across, Barrier arrival) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
+                 ::"r"(to), "l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address),
+                   "h"(across), "h"(down) : "memory");
+}
+
 inline void store_box(const TensorMap& map, Corner at, u32 from) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                  ::"l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(from) : "memory");

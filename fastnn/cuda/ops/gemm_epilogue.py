@@ -1,13 +1,18 @@
 """Our own GEMM, for Hopper cards, with a fused loop as its epilogue: `kernels/gemm.cu`."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from fastnn.compiler import epilogues
 from fastnn.compiler.fuse import Level
-from fastnn.compiler.graph import Memory, View
+from fastnn.compiler.graph import Call, Memory, View
 from fastnn.compiler.loop import Access, Loop, LoopArguments
-from fastnn.core import dtypes
+from fastnn.core import arrays, trees
+from fastnn.core.backend import Kernel
 from fastnn.core.dtypes import DType
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
@@ -15,34 +20,45 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.geometry import Geometry, is_streamed
 from fastnn.cuda.launch import C_TYPES, KernelInstance, aligned, blocks_for, parameter_block
 from fastnn.cuda.ops import fused
-from fastnn.cuda.tensor_map import SPARE_BYTES, tensor_map
+from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands, operands_of
+from fastnn.cuda.tensor_map import SPARE_BYTES
 
-_SIDE = 128  # of a tile
-_SHARED_BYTES = 7 * 2 * _SIDE * 128 + SPARE_BYTES  # five stages and two tiles
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+_SHARED_BYTES = 7 * 2 * SIDE * 128 + SPARE_BYTES  # five stages and two tiles
 _HELD_REGISTERS = 56  # for the epilogue's other inputs
-_LONGEST_INNER = 1024
+_LONGEST_INNER = 1024  # K of a matrix
+_LONGEST_PATCH = 2304  # K of a convolution
 _LEAST_FILL = 0.85  # of the tiles of the last wave's blocks, and of the others
 
 
-def takes(a: View, b: View, loop: Loop, place: int, multiprocessors: int) -> bool:
-    """cuBLASLt's main loop is the faster, so the passes that are saved must be worth more than that."""
-    (rows, inner), columns = a.shape, b.shape[1]
-    tiles = blocks_for(rows, _SIDE) * blocks_for(columns, _SIDE)
-    fills = rows * columns >= _LEAST_FILL * blocks_for(tiles, multiprocessors) * multiprocessors * _SIDE**2
-    layouts = _fits_tma(a) and a.strides[1] == 1 and _fits_tma(b) and columns % 8 == 0
-    at, others = Addressing(rows * columns, 1, columns, 8), _streams(loop, place)
-    in_runs = all(
-        at.is_aligned(each.at)
-        for each in (*others, *(out.access for out in loop.outputs if out.level is Level.ELEMENT))
-    )
+def takes(backend: CudaBackend, call: Call, loop: Loop, place: int) -> bool:
+    def stand_in(view: View) -> DeviceArray:
+        dtype, start = view.buffer.dtype, view.buffer.address if isinstance(view.buffer, Memory) else 0
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+        return DeviceArray(backend, None, start + view.offset * dtype.itemsize, view.shape, dtype, strides)
+
+    assert isinstance(call.function, Kernel)
+    gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View))
+    return gemm is not None and _pays(gemm, backend.runtime.multiprocessors) and _fits(loop, place, gemm.columns)
+
+
+def _pays(gemm: Operands, multiprocessors: int) -> bool:
+    """NVIDIA's main loops are the faster, so the passes that are saved must be worth more than that."""
+    waves = blocks_for(blocks_for(gemm.rows, SIDE) * blocks_for(gemm.columns, SIDE), multiprocessors)
+    fill = gemm.rows * gemm.columns / (waves * multiprocessors * SIDE**2)
+    if not gemm.window:
+        return fill >= _LEAST_FILL and gemm.inner <= _LONGEST_INNER
+    padded = arrays.round_up(gemm.inner, DEPTH)
+    return fill * gemm.inner / padded >= _LEAST_FILL and gemm.taps * padded <= _LONGEST_PATCH
+
+
+def _fits(loop: Loop, place: int, columns: int) -> bool:
+    at, others = Addressing(loop.space.size, 1, columns, 8), _streams(loop, place)
+    stores = [output.access for output in loop.outputs if output.level is Level.ELEMENT]
     narrow = all(each.dtype.itemsize < 8 or each.op == "index" for each in loop.instructions)
-    return layouts and fills and in_runs and narrow and inner <= _LONGEST_INNER and len(others) <= 4
-
-
-def _fits_tma(view: View) -> bool:
-    address = (view.buffer.address if isinstance(view.buffer, Memory) else 0) + 2 * view.offset
-    along, across = sorted(view.strides)
-    return view.buffer.dtype in dtypes.HALVES and along == 1 and across % 8 == 0 and address % 16 == 0
+    return narrow and len(others) <= 4 and all(at.is_aligned(each.at) for each in (*others, *stores))
 
 
 def _streams(loop: Loop, place: int) -> list[Access]:
@@ -66,10 +82,10 @@ class _EpilogueWriter(codegen.KernelWriter):
 
 @functools.lru_cache(1024)
 def _kernel(
-    loop: Loop, place: int, dtype: DType, columns: int, inner: int, b_by_rows: bool, cluster: int
+    loop: Loop, place: int, dtype: DType, operands: str, columns: int, inner: int, cluster: int
 ) -> tuple[KernelInstance, Geometry]:
     rows = loop.space.size // columns
-    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, _SIDE))
+    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, SIDE))
     writer = _EpilogueWriter(loop, geometry, place)
     writer.write_passes()
     writer.write_shares(Level.COLUMN, is_whole=False)
@@ -77,7 +93,7 @@ def _kernel(
     source = writer.source(
         "gemm.cu",
         element=C_TYPES[dtype],
-        main=f"{columns}, {inner}, {str(b_by_rows).lower()}, {cluster}",
+        main=f"{operands}, {cluster}",
         columns=columns,
         blocks=cluster,
         cluster=f"__cluster_dims__({cluster})" * (cluster > 1),
@@ -90,22 +106,22 @@ def _kernel(
 
 @epilogues.gemm_into_loop.cuda
 def gemm_into_loop(
-    a: DeviceArray,
-    b: DeviceArray,
-    bias: DeviceArray | None,
+    anchor: DeviceArray,
+    kernel: Kernel[..., Any],
+    operands: Mapping[str, object],
     loop: Loop,
     arguments: LoopArguments[DeviceArray],
     place: int,
 ) -> None:
-    backend, b_by_rows = a.backend, b.element_strides[1] == 1
+    backend, gemm = anchor.backend, operands_of(kernel, operands)
+    assert gemm, "the operands lie otherwise than when they were recorded"
     cluster = 2 if backend.runtime.launches_cooperatively else 1
-    launchable, geometry = _kernel(loop, place, a.dtype, b.shape[1], a.shape[1], b_by_rows, cluster)
-    bias = None if bias is None else aligned(bias)
+    launchable, geometry = _kernel(loop, place, gemm.a.dtype, gemm.template, gemm.columns, gemm.taps * gemm.inner, cluster)
+    bias = None if gemm.bias is None else aligned(gemm.bias)
     run = fused.LoopRun(loop, arguments, fused.finishers_of(loop, geometry, always=True))
-    maps = tensor_map(a, (_SIDE, 64)), tensor_map(b if b_by_rows else b.T, (64, 64))
-    values = [*maps, ctypes.c_void_p(None if bias is None else bias.pointer), *run.values_for(geometry)]
-    jobs = blocks_for(len(a), cluster * _SIDE) * blocks_for(b.shape[1], _SIDE)
+    values = [*gemm.tensor_maps(), ctypes.c_void_p(None if bias is None else bias.pointer), *run.values_for(geometry)]
+    jobs = blocks_for(gemm.rows, cluster * SIDE) * blocks_for(gemm.columns, SIDE)
     blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
-    touched = [a, b, *run.touched[:place], *run.touched[place + 1 :]]
+    touched = [gemm.a, gemm.b, *run.touched[:place], *run.touched[place + 1 :]]
     backend.execute(launchable, ((blocks, 1, 1), (384, 1, 1), parameter_block(values)), touched)
     run.finish()
