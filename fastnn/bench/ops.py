@@ -97,7 +97,8 @@ def part_of(case: Case, divisor: int) -> Case:
     batch = case.inputs[0].shape[0]
 
     def cut(position: int, wanted: Any) -> Any:
-        is_weight = case.op.autocast and position > 0 and isinstance(wanted, Floats)
+        is_twin = wanted == case.inputs[0] and len(wanted.shape) > 2  # as attention's keys are of its queries
+        is_weight = case.op.autocast and position > 0 and isinstance(wanted, Floats) and not is_twin
         if is_weight or getattr(wanted, "shape", ())[:1] != (batch,):
             return wanted
         return replace(wanted, shape=(max(1, batch // divisor), *wanted.shape[1:]))
