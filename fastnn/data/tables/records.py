@@ -73,11 +73,17 @@ def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
             for batch in file.iter_batches(4096, use_threads=False):
                 if (size := size + batch.nbytes) > MAX_BYTES:
                     raise too_large(path)
-                yield batch
+                yield _in_microseconds(batch)
     except (FileNotFoundError, PermissionError):
         raise
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}", PATH) from error
+
+
+def _in_microseconds(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """And in UTC. pandas writes nanoseconds, which Python's times cannot hold."""
+    fields = (each.with_type(pa.timestamp("us")) if pa.types.is_timestamp(each.type) else each for each in batch.schema)
+    return batch.cast(pa.schema(fields), safe=False)
 
 
 def read_parquet(path: Path) -> Table:
@@ -102,8 +108,6 @@ def _as_in_csv(chunks: pa.ChunkedArray) -> pa.Array:
     if pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
         return nulled(cells, pc.is_nan(cells))
-    if pa.types.is_timestamp(cells.type):
-        return cells.cast(pa.timestamp("us"), safe=False)  # in UTC
     return cells
 
 
