@@ -26,19 +26,19 @@ _IF_COUNTED = Formula(lambda slope, target: np.where(target >= 0, slope, 0))
 
 
 @Kernel
-def checked_targets(targets: np.ndarray, classes: int, ignored: int) -> np.ndarray:
+def checked_targets(targets: np.ndarray, classes: int, ignored: int, first: int) -> np.ndarray:
     """As a column of floats, with -1 for those that are ignored."""
-    check_range(targets, classes, targets == ignored)
+    check_range(targets, classes, targets == ignored, first)
     return np.where(targets == ignored, -1, targets.astype(np.float32))[:, None]
 
 
 @cross_entropy.score_rows.composite
 def score_rows(
-    logits: Array, targets: Array, classes: int, op: cross_entropy.CrossEntropy, slopes: Array | None
+    logits: Array, targets: Array, classes: int, op: cross_entropy.CrossEntropy, slopes: Array | None, first: int = 0
 ) -> Array:
     if classes != logits.shape[1] or classes > _MOST_CLASSES:
         return NotImplemented
-    target, column = checked_targets(targets, classes, op.ignore_index), arrays.positions(logits, classes)
+    target, column = checked_targets(targets, classes, op.ignore_index, first), arrays.positions(logits, classes)
     kept, spread = 1 - op.smoothing, op.smoothing / classes
     x = logits if op.transform is None else pointwise(op.transform, logits)
     top = reduce(x, "max", (1,))

@@ -1,8 +1,10 @@
 """Cross-entropy against class numbers, alone or fused with the linear layer that makes the logits."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.embedding import check_range
 from fastnn.ops.matmul import Linear, linear_spec, require_same_floats
 
+_CHUNK_ROWS = 1024  # chunks are multiples of it, and so fill the GEMMs' tiles
 _CAPPED = Formula(lambda x: 2 * np.tanh(x / 2))
 
 
@@ -28,16 +31,17 @@ def _slope_of(transform: Formula) -> Formula:
 
 @writing("slopes")
 def score_rows(
-    logits: np.ndarray, targets: np.ndarray, classes: int, op: "CrossEntropy", slopes: np.ndarray | None
+    logits: np.ndarray, targets: np.ndarray, classes: int, op: "CrossEntropy", slopes: np.ndarray | None, first: int = 0
 ) -> np.ndarray:
     """(3, rows): each row's loss, whether it counts, and whether its first largest logit is the target's.
 
     Columns past `classes` are padding. `slopes`, if given, gets d loss / d logits, and may be `logits` itself.
+    `first` is the first row's place in its batch.
     """
     raw, logits = logits, logits if op.transform is None else arrays.pointwise(op.transform, logits)
     chain = None if op.transform is None or slopes is None else arrays.pointwise(op.slope, 1.0, raw)
     counted = targets != op.ignore_index
-    check_range(targets, classes, ~counted)
+    check_range(targets, classes, ~counted, first)
     rows, targets = np.arange(len(logits)), np.where(counted, targets, 0)
     guesses = logits[:, :classes].argmax(1)
     shifted = logits[:, :classes] - logits[rows, guesses][:, None]
@@ -85,7 +89,9 @@ class CrossEntropy(Op):
         return (Spec(() if self.summed else targets.shape, dtypes.accumulator(logits.dtype)),) * 3
 
     def score(self, logits: Array, targets: Array, classes: int, slopes: Array | None) -> tuple[Array, ...]:
-        scores = score_rows(logits, arrays.contiguous(targets).reshape(-1), classes, self, slopes)
+        return self.results(score_rows(logits, arrays.contiguous(targets).reshape(-1), classes, self, slopes), targets)
+
+    def results(self, scores: Array, targets: Array) -> tuple[Array, ...]:
         scores = arrays.reduce(scores, "sum", (1,)) if self.summed else scores
         return tuple(scores[kind].reshape(() if self.summed else targets.shape) for kind in range(3))
 
@@ -106,15 +112,37 @@ class CrossEntropy(Op):
         yield Case(cls(ignore_index=1, summed=False), (2, 3, 33), Integers((2, 3), 3, np.int32))
 
 
+class _Unscaled(NamedTuple):
+    """The gradients of a summed loss itself, for padded classes."""
+
+    x: Array | None
+    weight: Array | None
+    bias: Array | None
+
+    def scaled(self, ctx: Context, g: Array) -> Array | None:
+        for position, sums in ((1, self.weight), (2, None if self.bias is None else self.bias[0])):
+            if sums is not None:
+                with ctx.gradient_of(position, sums, g) as out:
+                    arrays.store(out, arrays.pointwise(MULTIPLY, sums[: len(out.array)], g))
+        if self.x is None:
+            return None
+        return arrays.pointwise(MULTIPLY, self.x, g, dtype=self.x.dtype).reshape(ctx.inputs[0].shape)
+
+
 @register
 @dataclass(frozen=True)
 class LinearCrossEntropy(FusedOp):
     """The logits never leave this op. So the gradient is written over them, and the classes are padded to
-    a count that tensor cores like, which makes GPT-2's head seven times faster."""
+    a count that tensor cores like, which makes GPT-2's head seven times faster.
+
+    Logits of over `chunk_bytes` are never whole: each chunk of rows gives its share of the gradients at once, and
+    backward only scales them. That needs one scale for all rows, so training on unsummed losses keeps them whole.
+    """
 
     name = "linear_cross_entropy"
     autocast = True
     loss: CrossEntropy
+    chunk_bytes: int = 512 << 20
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None, targets: Spec) -> tuple[Spec, ...]:
         logits = linear_spec(self, x, weight, bias)
@@ -130,11 +158,40 @@ class LinearCrossEntropy(FusedOp):
         if x.dtype in dtypes.HALVES and classes % 8:
             weight = arrays.padded(weight, (arrays.round_up(classes, 64 if classes > 1024 else 8), width))
             bias = None if bias is None else arrays.padded(bias, weight.shape[:1])
+        count = math.ceil(len(rows) * len(weight) * x.dtype.itemsize / self.chunk_bytes)
+        if count > 1 and (self.loss.summed or not any(ctx.needs)):
+            ids = arrays.contiguous(targets).reshape(-1)
+            return self.loss.results(self._score_chunks(ctx, rows, weight, bias, ids, count), targets)
         logits = gemm(rows, weight.T, bias)
         ctx.save(rows, weight, logits)
         return self.loss.score(logits, targets, classes, logits if any(ctx.needs) else None)
 
+    def _score_chunks(
+        self, ctx: Context, rows: Array, weight: Array, bias: Array | None, targets: Array, count: int
+    ) -> Array:
+        real, classes, size = dtypes.accumulator(rows.dtype), ctx.inputs[1].shape[0], math.ceil(len(rows) / count)
+        size = arrays.round_up(size, min(size, _CHUNK_ROWS))
+        scores = arrays.empty(rows, (3, len(rows)), real)
+        layouts = (rows.shape, rows.dtype), (weight.shape, real), ((1, len(weight)), real)
+        sums = [arrays.empty(rows, *each) if needed else None for each, needed in zip(layouts, ctx.needs, strict=False)]
+        ctx.save(_Unscaled(*sums))
+        grad_x, grad_weight, grad_bias = sums
+        for first in range(0, len(rows), size):
+            part = slice(first, first + size)
+            logits = gemm(rows[part], weight.T, bias)
+            slopes = logits if any(ctx.needs) else None
+            arrays.assign(scores[:, part], score_rows(logits, targets[part], classes, self.loss, slopes, first))
+            if grad_bias is not None:
+                arrays.reduce(logits, "sum", (0,), Destination(grad_bias, add=first > 0))
+            if grad_weight is not None:
+                gemm(logits.T, rows[part], out=Destination(grad_weight, add=first > 0))
+            if grad_x is not None:
+                gemm(logits, weight, out=Destination(grad_x[part]))
+        return scores
+
     def backward(self, ctx: Context, g: Array) -> Array | None:
+        if isinstance(ctx.saved[0], _Unscaled):
+            return ctx.saved[0].scaled(ctx, g)
         # Scaling by g is left to the narrow side of each GEMM, which spares a pass over the logits.
         rows, weight, slopes = ctx.saved
         classes, g = ctx.inputs[1].shape[0], arrays.reshape(g, (g.size, 1))
@@ -161,6 +218,7 @@ class LinearCrossEntropy(FusedOp):
         yield Case(cls(CrossEntropy(0.1, ignore_index=1)), (2, 4, 8), weight, (10,), Integers((8,), 10))
         yield Case(cls(CrossEntropy(summed=False)), (5, 8), weight, (10,), Integers((5,), 10))
         yield Case(cls(CrossEntropy()), (5, 3), (16, 3), None, Integers((5,), 16))
+        yield Case(cls(CrossEntropy(ignore_index=1), chunk_bytes=100), (7, 8), weight, (10,), Integers((7,), 10))
 
     @classmethod
     def bench_cases(cls) -> Iterator[Case]:

@@ -21,11 +21,11 @@ def out_of_range(value: int, position: int, limit: int) -> IndexError:
     return IndexError(f"the id or label {value}, at position {position} of its batch, is not in 0 to {limit - 1}")
 
 
-def check_range(ids: np.ndarray, limit: int, exempt: np.ndarray | bool = False) -> None:
+def check_range(ids: np.ndarray, limit: int, exempt: np.ndarray | bool = False, first: int = 0) -> None:
     wrong = ((ids < 0) | (ids >= limit)) & ~np.asarray(exempt)
     if wrong.any():
         position = int(wrong.argmax())
-        raise out_of_range(int(ids.flat[position]), position, limit)
+        raise out_of_range(int(ids.flat[position]), first + position, limit)
 
 
 @Kernel

@@ -3,8 +3,12 @@ import pytest
 
 import fastnn
 import fastnn.nn.functional as F
+from fastnn.compiler.plan import peak_bytes
+from fastnn.core.cpu import CpuBackend
 from fastnn.core.tensor import apply
-from fastnn.ops.cross_entropy import CrossEntropy
+from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
+from fastnn.step.compile import Compiled
+from tests.compiler.programs import assert_close, schedules_of
 from tests.ops.reference import assert_like_torch, normal
 
 TARGETS = np.array([0, 4, 2, 2, 1, 3])
@@ -49,3 +53,30 @@ def test_binary_cross_entropy_has_its_slope_at_logit_zero(device):
     logits = fastnn.tensor([0.0, 0, 0], device=device, requires_grad=True)
     F.binary_cross_entropy_with_logits(logits, fastnn.tensor([0, 1, 0.25], device=device), reduction="sum").backward()
     assert logits.grad.tolist() == [0.5, -0.5, 0.25]
+
+
+def head(device, chunk_bytes):
+    """A compiled loss of 50 rows and 300 classes, and its inputs."""
+    op = LinearCrossEntropy(CrossEntropy(0.1, ignore_index=7), chunk_bytes)
+    values = normal(50, 8), normal(300, 8), normal(300)
+    inputs = [fastnn.tensor(each, fastnn.float32, device, requires_grad=True) for each in values]
+    return Compiled(lambda x, *others: 3 * apply(op, x.tanh(), *others)[0]), inputs
+
+
+def test_a_head_in_chunks_gives_the_same_gradients_in_less_memory(device, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "least_to_compile", 0)
+    results, peaks = [], []
+    for chunk_bytes in (1 << 30, 8000):
+        loss, inputs = head(device, chunk_bytes)
+        (total,) = loss(*inputs, fastnn.arange(50, device=device))
+        total.backward()
+        results.append([total.numpy(), *(each.grad.numpy() for each in inputs)])
+        peaks.append(max(peak_bytes(each.steps) for each in schedules_of(loss)))
+    assert_close(*results, 1e-5)
+    assert peaks[1] < 50 * 300 * 4 < peaks[0]
+
+
+def test_a_label_in_a_later_chunk_is_named_by_its_place_in_the_batch(device):
+    loss, inputs = head(device, 8000)
+    with pytest.raises(IndexError, match="label 300, at position 49"):
+        loss(*inputs, fastnn.arange(251, 301, device=device))[0].item()

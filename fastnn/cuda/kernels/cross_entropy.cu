@@ -6,8 +6,8 @@
 // `scores` is (3, rows): the loss, whether the row counts, and whether its first largest logit is the target's.
 template <typename T, typename Id, typename Shape, bool SMOOTH>
 __global__ void __launch_bounds__(Shape::THREADS) score_rows(
-    const T* logits, const Id* targets, T* slopes, Real<T>* scores, void* fault, i64 rows, int width, int classes,
-    i64 ignore_index, double smoothing, int multiprocessors) {
+    const T* logits, const Id* targets, T* slopes, Real<T>* scores, void* fault, i64 first, i64 rows, int width,
+    int classes, i64 ignore_index, double smoothing, int multiprocessors) {
     using R = Real<T>;
     constexpr int V = Shape::V;
     i64 row = Shape::number();
@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(Shape::THREADS) score_rows(
     Packed<T, V> held[Shape::ITEMS];
     Shape::each(extent, [&](int item, int column) { held[item] = fetch<V>(logits + column); });
     i64 label = extent ? i64(targets[row]) : ignore_index;
-    bool counts = label != ignore_index && in_range(label, classes, row, fault);
+    bool counts = label != ignore_index && in_range(label, classes, first + row, fault);
     int target = counts ? label : -1;
     R target_logit = counts ? transform<R>(widen(logits[target])) : 0;
     auto logit = [&](int item, int i) { return transform<R>(held[item][i]); };

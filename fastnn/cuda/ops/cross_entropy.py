@@ -9,7 +9,12 @@ from fastnn.ops.cross_entropy import CrossEntropy
 
 @cross_entropy.score_rows.cuda
 def score_rows(
-    logits: DeviceArray, targets: DeviceArray, classes: int, op: CrossEntropy, slopes: DeviceArray | None
+    logits: DeviceArray,
+    targets: DeviceArray,
+    classes: int,
+    op: CrossEntropy,
+    slopes: DeviceArray | None,
+    first: int = 0,
 ) -> DeviceArray:
     rows, width = logits.shape
     tiles = tile_rows(width, vector_width(width, logits, slopes))
@@ -17,7 +22,7 @@ def score_rows(
     template = [logits.dtype, targets.dtype, tiles, op.smoothing > 0]
     backend = logits.backend
     extent = (rows, width, classes)
-    settings = (backend.fault_address, *extent, op.ignore_index, op.smoothing, backend.runtime.multiprocessors)
+    settings = (backend.fault_address, first, *extent, op.ignore_index, op.smoothing, backend.runtime.multiprocessors)
     quick = logits.dtype in dtypes.HALVES
     functions = c_function("transform", op.transform or arrays.IDENTITY, quick) + c_function("slope", op.slope, quick)
     launch(

@@ -116,7 +116,9 @@ def gemm_into_loop(
     backend, gemm = anchor.backend, operands_of(kernel, operands)
     assert gemm, "the operands lie otherwise than when they were recorded"
     cluster = 2 if backend.runtime.launches_cooperatively else 1
-    launchable, geometry = _kernel(loop, place, gemm.a.dtype, gemm.template, gemm.columns, gemm.taps * gemm.inner, cluster)
+    launchable, geometry = _kernel(
+        loop, place, gemm.a.dtype, gemm.template, gemm.columns, gemm.taps * gemm.inner, cluster
+    )
     bias = None if gemm.bias is None else aligned(gemm.bias)
     run = fused.LoopRun(loop, arguments, fused.finishers_of(loop, geometry, always=True))
     values = [*gemm.tensor_maps(), ctypes.c_void_p(None if bias is None else bias.pointer), *run.values_for(geometry)]
