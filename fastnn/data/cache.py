@@ -1,8 +1,9 @@
 """The cache of downloads and decoded data, which several processes may fill at once."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,12 +31,21 @@ def entry(name: str, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def fingerprint(*parts: np.ndarray | bytes | str) -> str:
+class Blocks(NamedTuple):
+    """An array that is never whole in memory, as runs of its rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    parts: Iterable[np.ndarray]
+
+
+def fingerprint(*parts: np.ndarray | Blocks | bytes | str) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, np.ndarray):
+        if isinstance(part, np.ndarray | Blocks):
             digest.update(f"{part.dtype.str}{part.shape}".encode())
-            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            for block in part.parts if isinstance(part, Blocks) else [part]:
+                digest.update(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         else:
             data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
             digest.update(f"{len(data)}:".encode())

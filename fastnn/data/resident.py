@@ -60,7 +60,7 @@ class RowBatches(Batches):
     def __init__(self, backend: Backend, samples: Samples, order: Order) -> None:
         fields = samples.fields()
         self.specs = {name: Spec((order.size, *part.shape[1:]), batch_dtype(part)) for name, part in fields.items()}
-        self.first_sample = order.first_sample
+        self._gathered, self.first_sample = self.specs, order.first_sample
         self._tables = [backend.upload(np.ascontiguousarray(part).reshape(len(part), -1)) for part in fields.values()]
         self._ids = IdTable(backend, order.ids)
 
@@ -71,7 +71,7 @@ class RowBatches(Batches):
         ids = self._ids.read(key)
         return {
             name: Tensor(take_rows(table, ids, spec.dtype).reshape(spec.shape))
-            for table, (name, spec) in zip(self._tables, self.specs.items(), strict=True)
+            for table, (name, spec) in zip(self._tables, self._gathered.items(), strict=True)
         }
 
 

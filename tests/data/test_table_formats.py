@@ -14,11 +14,11 @@ import pytest
 from pyarrow import parquet
 
 from fastnn.data import labels
-from fastnn.data.tables import records
+from fastnn.data.tables import one_hot, records
 from fastnn.data.tables.reading import read_table
-from fastnn.data.tables.spellings import parse_dates, parse_numbers
+from fastnn.data.tables.spellings import parse_dates, parse_numbers, usual_numbers
 from fastnn.errors import UserError
-from tests.data.helpers import opened, read_all
+from tests.data.helpers import opened, read_all, training, validation
 
 COLUMNS = {
     "area": [None if n == 3 else 900.125 + n for n in range(20)],
@@ -121,6 +121,35 @@ def test_any_date_comes_back(form):
     minutes = np.random.default_rng(0).integers(-15_000_000, 36_000_000, 200)
     cells = [(datetime(1970, 1, 1) + timedelta(minutes=each)).strftime(form) for each in minutes.tolist()]
     np.testing.assert_array_equal(parse_dates(pa.array(cells), form.startswith("%d"), 1940), minutes / 1440)
+
+
+@pytest.mark.parametrize(
+    ("mark", "cells"),
+    [(".", ["$1,234.50", "-£7", "$-0.07", "NA", "7%", "-1,000.1 %"]), (",", ["", "1.234,5 €", "-7,1%", "12.000"])],
+)
+def test_the_quick_way_gives_the_same_numbers_or_none(mark, cells):
+    np.testing.assert_array_equal(
+        usual_numbers(pa.array(["x", *cells])[1:], mark), parse_numbers(pa.array(cells), mark)
+    )
+    assert all(usual_numbers(pa.array([*cells, odd]), mark) is None for odd in ("1,23.4,5", "-$-1", "1 2", "$5%"))
+
+
+@pytest.mark.parametrize(("typed", "cell"), [('"a, b"', "a, b"), ('"a, ""b"""', 'a, "b"'), ('"a, "', "a,")])
+def test_a_space_may_stand_before_a_quoted_cell(tmp_path, typed, cell):
+    (tmp_path / "a.csv").write_text(f'x, "y", z\n1, {typed}, "c"\n')
+    table = read_table(tmp_path / "a.csv", ["y"])
+    assert [table.cell(name, 0) for name in "xyz"] == ["1", cell, "c"]
+
+
+def test_categories_that_stay_coded_give_the_same_batches(tmp_path, monkeypatch, device):
+    columns = {"n": COLUMNS["area"], "code": [f"c{n % 17}" for n in range(20)], "kind": COLUMNS["kind"]}
+    settings = {"type": "table", "path": save(tmp_path / "a.csv", columns), "target": "kind", "val_fraction": 0.4}
+    whole = opened(**settings)
+    monkeypatch.setattr(one_hot, "_WORTH_SAVING", 0)
+    coded = opened(**settings)
+    assert coded.splits["train"].inputs.shape[1] <= 3 and coded.fingerprint == whole.fingerprint
+    np.testing.assert_equal(training(coded, 4, range(3), device), training(whole, 4, range(3)))
+    np.testing.assert_equal(validation(coded, device=device), validation(whole))
 
 
 def test_what_is_no_date():

@@ -123,7 +123,7 @@ class Interpreter:
             values, mark = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), "."
         else:
             cells, mark = self.table.cells(column), self._decimal_mark(column)
-            if (values := spellings.plain_numbers(cells, mark)) is None:
+            if (values := spellings.usual_numbers(cells, mark)) is None:
                 return self._parsed(
                     column, lambda cells: spellings.parse_numbers(cells, mark), f"number like 1234{mark}5"
                 )
@@ -165,7 +165,7 @@ class Interpreter:
                 _by_distinct(cells, lambda cells: _differ(*(_dates(cells, way) for way in (True, False)))),
                 "may start with the day or the month: set data.day_first to true or false",
             )
-        if self.given.first_year is None and (short := _by_distinct(cells, spellings.have_short_years)).any():
+        if self.given.first_year is None and (short := spellings.have_short_years(cells)).any():
             place, years = self._quoted(column, short), f"{first_year} to {first_year + 99}"
             logger.warning("%s has no century, and is read as a year from %s (see data.first_year).", place, years)
         return self._parsed(
@@ -272,4 +272,7 @@ def _decimal_shown(cells: pa.Array) -> str | None:
 def _day_first_shown(cells: pa.Array) -> bool | None:
     if spellings.plain_dates(cells) is not None:
         return None
-    return _way_shown(pc.unique(cells), (True, False), _dates)
+    for part in cells[:_SAMPLE], cells[_SAMPLE:]:  # as a rule, the first cells tell
+        if (way := _way_shown(pc.unique(part), (True, False), _dates)) is not None:
+            return way
+    return None

@@ -33,6 +33,10 @@ class Column:
     def width(self) -> int:
         return len(self.categories) if self.kind == "category" else 1 + self.flags_missing
 
+    @property
+    def coded_width(self) -> int:
+        return 1 if self.kind == "category" else self.width
+
     def codes(self, cells: Interpreter) -> np.ndarray:
         """One value a row, of a table that the column was not fitted on. Warns of what training has not seen."""
         table, name = cells.table, cells.table.find(self.name, PATH)
@@ -57,18 +61,19 @@ class Column:
 
     def fill(self, codes: np.ndarray, out: np.ndarray) -> None:
         if self.kind == "category":
-            out[codes >= 0, codes[codes >= 0]] = 1
+            out[:, 0] = codes
             return
         out[:, 0] = np.where(missing := np.isnan(codes), 0, codes)
         if self.flags_missing:
             out[:, 1] = missing
 
 
-def features(columns: Sequence[Column], codes: Sequence[np.ndarray]) -> np.ndarray:
-    rows, starts = len(codes[0]), np.cumsum([0, *(column.width for column in columns)]).tolist()
-    if rows * starts[-1] > MAX_VALUES:
+def coded(columns: Sequence[Column], codes: Sequence[np.ndarray]) -> np.ndarray:
+    """The inputs, but with each category as its number."""
+    rows, starts = len(codes[0]), np.cumsum([0, *(column.coded_width for column in columns)]).tolist()
+    if rows * (width := sum(column.width for column in columns)) > MAX_VALUES:
         raise UserError(
-            f"{rows:,} rows of {starts[-1]:,} inputs are past the limit of {MAX_VALUES:,} values: "
+            f"{rows:,} rows of {width:,} inputs are past the limit of {MAX_VALUES:,} values: "
             "list the columns with the most categories in data.ignore",
             PATH,
         )

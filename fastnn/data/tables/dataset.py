@@ -10,6 +10,7 @@ from fastnn.data.base import Dataset, ModelNeeds, Preprocessor, Split
 from fastnn.data.resident import ArrayDataset, Samples
 from fastnn.data.tables import columns, texts
 from fastnn.data.tables.labelled import Labelled, read_labelled
+from fastnn.data.tables.one_hot import CodedDataset, OneHot
 from fastnn.data.tables.preprocessor import TablePreprocessor
 from fastnn.data.tables.published import PublishedTexts
 from fastnn.data.tables.settings import CsvSettings
@@ -31,22 +32,32 @@ def open_table(settings: CsvSettings, needs: ModelNeeds, seed: int, fitted: Prep
     train = found.parts["train"]
     if known is None and earlier is not None:
         known = _continued(earlier, found, settings, needs)
-    preprocessor, inputs = (known, known.encode(train.file)) if known else _fitted(found, settings, needs)
+    preprocessor, inputs = (known, known.coded(train.file)) if known else _fitted(found, settings, needs)
+    one_hot = OneHot(preprocessor.columns)
+    stays_coded = one_hot.saves_memory(len(inputs))
+
+    def as_held(rows: np.ndarray) -> np.ndarray:
+        return rows if stays_coded else one_hot.expanded(rows)
+
+    inputs = as_held(inputs)
     held: dict[Split, Samples] = {
-        split: Samples(inputs[part.rows] if part.file is train.file else preprocessor.encode(part.file), part.targets)
+        split: Samples(
+            inputs[part.rows] if part.file is train.file else as_held(preprocessor.coded(part.file)), part.targets
+        )
         for split, part in found.parts.items()
         if split != "train"
     }
-    val = held["val"]
-    fingerprint = cache.fingerprint(inputs, train.file_targets, val.inputs, val.targets, _scales(preprocessor))
+    whole, val = (one_hot.blocks(each) if stays_coded else each for each in (inputs, held["val"].inputs))
+    fingerprint = cache.fingerprint(whole, train.file_targets, val, held["val"].targets, _scales(preprocessor))
     samples: dict[Split, Samples] = {"train": Samples(_moved_to_front(inputs, train.rows), train.targets), **held}
-    dataset = ArrayDataset(preprocessor.info(), samples, preprocessor, fingerprint, settings.path)
+    facts = preprocessor.info(), samples, preprocessor, fingerprint, settings.path
+    dataset = CodedDataset(*facts, one_hot) if stays_coded else ArrayDataset(*facts)
     dataset.names = {split: found.parts[split].names for split in held}
     return dataset
 
 
 def _fitted(found: Labelled, settings: CsvSettings, needs: ModelNeeds) -> tuple[TablePreprocessor, np.ndarray]:
-    """And the inputs of all rows of `path`."""
+    """And the coded inputs of all rows of `path`."""
     cells, train, table = found.parts["train"].file, found.parts["train"].rows, found.parts["train"].file.table
     if settings.text_columns:
         for name in settings.text_columns:
@@ -59,7 +70,7 @@ def _fitted(found: Labelled, settings: CsvSettings, needs: ModelNeeds) -> tuple[
     kept, codes = columns.fitted(cells, (name for name in table.columns if name not in unused), categorical, train)
     if not kept:
         raise UserError(f"{table.path} has no column to predict from. For a column of free text, set data.text", PATH)
-    return TablePreprocessor(found.dialect, found.targets, kept), columns.features(kept, codes)
+    return TablePreprocessor(found.dialect, found.targets, kept), columns.coded(kept, codes)
 
 
 def _continued(

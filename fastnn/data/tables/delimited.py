@@ -18,6 +18,7 @@ from fastnn.data.tables.layout import Grid, Row, find_header, table_of
 from fastnn.data.tables.table import MAX_BYTES, MAX_COLUMNS, PATH, Table, may_hold
 from fastnn.errors import Key, UserError
 
+_SPACED_CELL = r' ?"(?:[^" ]|""| +[^" ])*" *'
 _HEAD = 1 << 22  # characters in which to look for the header
 
 
@@ -52,7 +53,10 @@ def _grid(path: Path, data: bytes, delimiter: str, header: Row) -> Grid:
         data, delimiter = _requoted(path, data, delimiter, header.line), ","
     quoted = b'"' in data and not (delimiter == "\t" and _is_unquoted_tsv(data))
     if quoted and not _is_well_quoted(data, delimiter):
-        data, delimiter = _requoted(path, data, delimiter, header.line), ","
+        if _has_spaces_before_quotes(data, delimiter):
+            data = data.replace(f'{delimiter} "'.encode(), f'{delimiter}"'.encode())
+        else:
+            data, delimiter = _requoted(path, data, delimiter, header.line), ","
     columns, widths = _parsed(data, delimiter, len(header.cells), quoted)
     heights = np.ones(len(widths), np.int64)
     for number, cells in enumerate(columns):
@@ -64,8 +68,18 @@ def _grid(path: Path, data: bytes, delimiter: str, header: Row) -> Grid:
 
 def _is_well_quoted(data: bytes, delimiter: str, across_lines: bool = True) -> bool:
     """Arrow takes a stray quote in silence, and joins all the rows up to the next one into a cell."""
-    ends, barred = rf"\x{ord(delimiter):02x}\n", "" if across_lines else r"\n"
-    cell = rf'(?:"(?:[^"{barred}]|"")*" *| *(?:[^" {ends}][^{ends}]*)?)'
+    barred = "" if across_lines else r"\n"
+    return _is_made_of(data, rf'"(?:[^"{barred}]|"")*" *', delimiter)
+
+
+def _has_spaces_before_quotes(data: bytes, delimiter: str) -> bool:
+    """As in `1, "a"`. No quoted cell has a quote after a space, so that all such spaces can go at once."""
+    return not data.startswith(b' "') and b'\n "' not in data and _is_made_of(data, _SPACED_CELL, delimiter)
+
+
+def _is_made_of(data: bytes, quoted_cell: str, delimiter: str) -> bool:
+    ends = rf"\x{ord(delimiter):02x}\n"
+    cell = rf'(?:{quoted_cell}| *(?:[^" {ends}][^{ends}]*)?)'
     bounds = np.array([0, data.find(b"\n", data.rfind(b'"')) + 1 or len(data)])  # to the last line with a quote
     lines = pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
     return pc.match_substring_regex(lines, rf"\A{cell}(?:[{ends}]{cell})*\z").true_count == 1

@@ -18,7 +18,8 @@ from fastnn.data.base import DataInfo, Preprocessor, Sample
 from fastnn.data.charsets import read_text
 from fastnn.data.labels import Targets
 from fastnn.data.tables.cells import Dialect, Interpreter, Kind
-from fastnn.data.tables.columns import Column, features
+from fastnn.data.tables.columns import Column, coded
+from fastnn.data.tables.one_hot import OneHot
 from fastnn.data.tables.reading import DELIMITERS, SUFFIXES, read_table
 from fastnn.data.tables.settings import ReadingSettings
 from fastnn.data.tables.table import PATH, Table, as_text
@@ -83,10 +84,10 @@ class TablePreprocessor(Preprocessor):
         """For tables that are written otherwise than the one of training."""
         return replace(self, given=validate(ReadingSettings, keys, ("data",)))
 
-    def encode(self, cells: Interpreter) -> np.ndarray:
+    def coded(self, cells: Interpreter) -> np.ndarray:
         if self.text is not None:
             return self.text.padded(self.text.ids(self.text.texts(cells.table)))
-        return features(self.columns, [column.codes(cells) for column in self.columns])
+        return coded(self.columns, [column.codes(cells) for column in self.columns])
 
     def convert(self, samples: Sequence[Sample]) -> np.ndarray:
         """Each sample is a row: a value for each input column, in the order of training."""
@@ -96,7 +97,7 @@ class TablePreprocessor(Preprocessor):
                 raise UserError(f"sample {number} has the shape {np.shape(row)}, and a row is: {labels.listed(names)}")
         columns = {name: pa.array([as_text(row[at]) for row in rows]) for at, name in enumerate(names)}
         table = Table(Path("the samples"), columns, np.arange(len(rows)), unit="row", typed_numbers=frozenset(names))
-        return self._batch(self.encode(Interpreter.of(table, self.given, self.dialect)))
+        return self._batch(self.coded(Interpreter.of(table, self.given, self.dialect)))
 
     def read(self, inputs: Sequence[str], batch_size: int) -> Iterator[tuple[list[str], np.ndarray]]:
         """Rows are named FILE:LINE. A model of texts also takes a text, a file that holds one, or a folder of them."""
@@ -106,7 +107,7 @@ class TablePreprocessor(Preprocessor):
             for name in inputs:
                 cells = self._rows_to_answer(Path(name))
                 names += cells.table.row_names(name)
-                parts.append(self.encode(cells))
+                parts.append(self.coded(cells))
             rows = np.concatenate(parts)
         else:
             ids = []
@@ -119,7 +120,7 @@ class TablePreprocessor(Preprocessor):
             yield names[start : start + batch_size], self._batch(rows[start : start + batch_size])
 
     def _batch(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self.text is None else rows.astype(np.int64)
+        return OneHot(self.columns).expanded(rows) if self.text is None else rows.astype(np.int64)
 
     @property
     def input_names(self) -> Sequence[str]:

@@ -21,6 +21,7 @@ _AMOUNT = (
 _NEGATIVE = ["-", "()"]
 
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_DAY_AND_TIME = r"^\w+[-/.]\w+[-/.]\d+ \d+:"
 _YEAR = r"((?:19|20)\d\d)"
 _DATE = (
     r"^(?P<first>\w{1,9})[-/. ]+(?P<second>\w{1,9})[-/., ]+(?P<third>\d{1,4})"
@@ -52,11 +53,28 @@ def plain_numbers(cells: pa.Array, mark: str) -> np.ndarray | None:
     if mark == ",":
         if may_hold(cells, ".") and pc.match_substring(cells, ".").true_count:
             return None
-        cells = pc.replace_substring(cells, ",", ".")
+        validity, offsets, data = cells.buffers()  # byte for byte, which is several times as fast as Arrow's search
+        buffers = [validity, offsets, pa.py_buffer(bytes(data or b"").replace(b",", b"."))]
+        cells = pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
     with suppress(pa.ArrowInvalid):
         _without_blanks(cells[:256]).cast(pa.float64())  # a cast goes on past its first failure, and slowly
         return _without_blanks(cells).cast(pa.float64()).to_numpy(zero_copy_only=False)
     return None
+
+
+def usual_numbers(cells: pa.Array, mark: str) -> np.ndarray | None:
+    """`plain_numbers`, also for a column that a spreadsheet formatted as thousands, a currency or percent."""
+    if (values := plain_numbers(cells, mark)) is not None:
+        return values
+    separator, cells = "," if mark == "." else ".", _without_blanks(cells)
+    number = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{separator}]\d{{3}})+)(?:[{mark}]\d+)?"
+    form = rf"^(?:(?:-?[$€£]?|[$€£]-){number}|-?{number} ?[%€])$"
+    if any(pc.match_substring_regex(part, form).false_count for part in (cells[:256], cells)):
+        return None
+    data = bytes(cells.buffers()[2] or b"")
+    for old, new in {**dict.fromkeys(f"{separator}$€£ ", ""), "%": "e-2"}.items():
+        cells = pc.replace_substring(cells, old, new) if old.encode() in data else cells
+    return plain_numbers(cells.fill_null(""), mark)
 
 
 def parse_numbers(cells: pa.Array, mark: str) -> np.ndarray:
@@ -108,12 +126,32 @@ def _digits_in(field: pa.Array) -> np.ndarray:
 
 
 def have_short_years(cells: pa.Array) -> np.ndarray:
-    first, _, third, *_ = _date_fields(_plain(cells))
-    return (_digits_in(first) != 4) & (_digits_in(third) == 2)
+    short = ~mask(pc.match_substring_regex(cells, r"\d{4}"))  # so far, those that may
+    encoded = cells.filter(short).dictionary_encode()
+    first, _, third, *_ = _date_fields(_plain(encoded.dictionary))
+    short[short] = ((_digits_in(first) != 4) & (_digits_in(third) == 2))[encoded.indices.to_numpy()]
+    return short
 
 
 def parse_dates(cells: pa.Array, day_first: bool, first_year: int) -> np.ndarray:
     """Days since 1970. A year of two digits is among the hundred that start with `first_year`."""
+
+    def seconds(parts: pa.Array, day: str = "") -> np.ndarray:
+        encoded = parts.dictionary_encode()
+        days = _days(pc.binary_join_element_wise(day, encoded.dictionary, ""), day_first, first_year)
+        return np.rint(days * _SECONDS_A_DAY)[encoded.indices.to_numpy()]
+
+    # Moments seldom repeat, but their days and their times do: each of those is parsed once.
+    values, is_timed = np.full(len(cells), np.nan), mask(pc.match_substring_regex(cells, _DAY_AND_TIME))
+    if is_timed.any():
+        halves = pc.split_pattern(cells.filter(is_timed), " ", max_splits=1).flatten()
+        values[is_timed] = (seconds(halves[::2]) + seconds(halves[1::2], "1970/1/1 ")) / _SECONDS_A_DAY
+    rest = np.isnan(values)
+    values[rest] = _days(cells.filter(rest), day_first, first_year)
+    return values
+
+
+def _days(cells: pa.Array, day_first: bool, first_year: int) -> np.ndarray:
     cells = _plain(cells)
     first, second, third, hour, minute, seconds, half = _date_fields(cells)
     year_leads = _digits_in(first) == 4
