@@ -18,11 +18,11 @@ from fastnn.ops.conv import Conv2d
 from fastnn.ops.convert import Cast
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.joined_linear import MOST_JOINED, JoinedLinear, side_by_side
-from fastnn.ops.matmul import Linear
+from fastnn.ops.matmul import Linear, Matmul
 from fastnn.ops.pointwise import Pointwise, Relu
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.pooled_norm import PooledNorm
-from fastnn.ops.shape import Reshape
+from fastnn.ops.shape import Permute, Reshape
 from fastnn.ops.softmax import Softmax
 from fastnn.ops.window import Window
 from fastnn.step.editing import OpGraph
@@ -36,14 +36,19 @@ def rewrite(program: Program, constant_buffers: bool = False) -> Program:
     """With `constant_buffers`, a buffer that the program does not write is taken to keep its values."""
     graph = OpGraph(program)
     for node in program.nodes:
+        if type(node.op) is Softmax:
+            recognise_attention(graph, node, constant_buffers)
+    for node in program.nodes:
+        if type(node.op) is Matmul:
+            _matmul_as_linear(graph, node)
+    graph = OpGraph(program := graph.rewritten())
+    for node in program.nodes:
         if type(node.op) is BatchNorm:
             _pooled_norm(graph, node)
         elif type(node.op) is Conv2d:
             _convolution_as_linear(graph, node)
         elif type(node.op) is CrossEntropy:
             _linear_cross_entropy(graph, node)
-        elif type(node.op) is Softmax:
-            recognise_attention(graph, node, constant_buffers)
     for value, readers in graph.readers.items():
         _join_linears(graph, value, readers)
     return graph.rewritten()
@@ -51,6 +56,14 @@ def rewrite(program: Program, constant_buffers: bool = False) -> Program:
 
 def count_fusions(program: Program) -> dict[str, int]:
     return dict(Counter(node.op.name for node in program.nodes if isinstance(node.op, FusedOp)))
+
+
+def _matmul_as_linear(graph: OpGraph, matmul: Node) -> None:
+    """`x @ weight.T`, as a tied head is often written."""
+    turn = graph.before(matmul.inputs[1], Permute)
+    if turn and turn.op.order == (1, 0):
+        linear = replace(matmul, op=Linear(), inputs=[matmul.inputs[0], turn.inputs[0], None])
+        graph.merge([turn, matmul], matmul, linear)
 
 
 def _pooled_norm(graph: OpGraph, norm: Any) -> None:

@@ -68,6 +68,14 @@ class Projection(nn.Module):
         return (x + x.tanh()).mean((2, 3))
 
 
+class Tied(nn.Module):
+    def __init__(self, head):
+        self.table, self.head = nn.Embedding(5, 4), head
+
+    def forward(self, x):
+        return self.head(x * self.table.weight[:3], self.table.weight).flatten(0, 1)
+
+
 def capped():
     return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.ReLU6(), nn.BatchNorm1d(5), nn.Hardtanh(0, 1))
 
@@ -99,6 +107,8 @@ HEAD = {"linear_cross_entropy": 1}
         (SharedTwins, (6, 4), 6, HEAD),
         (Projection, (3, 4, 5, 5), 3, {}),
         (capped, (6, 4), 6, {}),
+        (lambda: Tied(lambda x, weight: x @ weight.T), (2, 3, 4), 6, HEAD),
+        (lambda: Tied(lambda x, weight: fastnn.einsum("btd,vd->btv", x, weight)), (2, 3, 4), 6, HEAD),
     ],
 )
 def test_fusion_changes_no_result(build, shape, targets, fusions):
