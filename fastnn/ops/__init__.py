@@ -24,6 +24,7 @@ from fastnn.ops import (  # noqa: F401
     pooled_norm,
     recurrent,
     reduce,
+    resample,
     rotary,
     scan,
     scatter,

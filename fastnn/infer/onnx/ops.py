@@ -23,6 +23,7 @@ from fastnn.ops.matmul import AddMatmul, Linear
 from fastnn.ops.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastnn.ops.recurrent import Gru, Lstm, Rnn
 from fastnn.ops.reduce import Reduce
+from fastnn.ops.resample import Resample
 from fastnn.ops.rotary import Rotary
 from fastnn.ops.scatter import Scatter
 from fastnn.ops.shape import Slice
@@ -65,6 +66,13 @@ _ONE_LINERS: dict[str, Any] = {
     "full": lambda g, op, out, anchor: g.add("Expand", g.cast(op.value, op.dtype), g.ints(*op.shape)),
 }
 TRANSLATIONS.update(_ONE_LINERS)
+
+
+@translates("resample")
+def _resample(g: Graph, op: Resample, out: Value, x: Value, sources: Value, weights: Value, *unused: Value) -> str:
+    taps = g.add("Gather", x, g.cast(sources, dtypes.int64), axis=op.axis)
+    scales = g.add("Reshape", g.cast(weights, x.dtype), g.ints(*weights.shape, *[1] * (len(x.shape) - op.axis - 1)))
+    return g.add("ReduceSum", g.add("Mul", taps, scales), g.ints(op.axis + 1), keepdims=0)
 
 
 @translates("arange")

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastnn.core import dtypes
 from fastnn.core.tensor import Tensor, apply, tensor
 from fastnn.errors import ShapeError
 from fastnn.nn.arguments import Size, refuse, spread
 from fastnn.ops.index import Pad
 from fastnn.ops.pool import AdaptiveAvgPool2d
+from fastnn.ops.resample import Resample, tables_for
 from fastnn.ops.shape import cat
 
 _SPATIAL_AXES = {"linear": (1,), "bilinear": (2,), "trilinear": (3,), "bicubic": (2,), "area": (1, 2)}
@@ -87,30 +89,26 @@ def interpolate(
         images = input if count == 2 else input.unsqueeze(2)
         return apply(AdaptiveAvgPool2d((new[0] if count == 2 else 1, new[-1])), images).reshape(*input.shape[:2], *new)
     x = input.permute(0, *range(2, input.ndim), 1)  # images are channels-last in memory, and stay so
-    for axis, (length, step) in enumerate(zip(new, steps, strict=True), 1):
-        x = _resampled(x, axis, length, step, mode, bool(align_corners))
+    for axis in range(count, 0, -1):  # an enlargement's largest pass then has the longest runs
+        x = _resampled(x, axis, new[axis - 1], steps[axis - 1], mode, bool(align_corners))
     return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 def _resampled(x: Tensor, axis: int, length: int, step: float, mode: str, corners: bool) -> Tensor:
     old, places = x.shape[axis], np.arange(length)
-
-    def at(sources: np.ndarray) -> Tensor:
-        return x.index_select(axis, tensor(np.clip(sources, 0, old - 1), np.int64, x.device))
-
     if mode.startswith("nearest"):
         if length % old == 0 and step == old / length:
             return x.repeat_interleave(length // old, axis)
         centres = places.astype(np.float32) + 0.5 * (mode == "nearest-exact")
-        return at(np.floor(centres * np.float32(step)))  # in float32, to choose the pixels that PyTorch does
+        nearest = np.floor(centres * np.float32(step))  # in float32, to choose the pixels that PyTorch does
+        return x.index_select(axis, tensor(np.clip(nearest, 0, old - 1), np.int64, x.device))
     exact = places * (old - 1) / max(length - 1, 1) if corners else (places + 0.5) * step - 0.5
-    terms = []
-    for offset in (-1, 0, 1, 2) if mode == "bicubic" else (0, 1):
-        distance = np.abs(np.floor(exact) + offset - exact)
-        weights = _cubic(distance) if mode == "bicubic" else 1 - distance
-        shaped = tensor(weights.reshape(-1, *[1] * (x.ndim - axis - 1)), x.dtype, x.device)
-        terms.append(at(np.floor(exact) + offset) * shaped)
-    return sum(terms[1:], terms[0])
+    sources = np.floor(exact)[:, None] + ((-1, 0, 1, 2) if mode == "bicubic" else (0, 1))
+    distance = np.abs(sources - exact[:, None])
+    weights = _cubic(distance) if mode == "bicubic" else 1 - distance
+    tables = tables_for(np.clip(sources, 0, old - 1).astype(np.int64), weights, old)
+    kinds = [dtypes.int32, dtypes.accumulator(x.dtype)] * 2
+    return apply(Resample(axis), x, *(tensor(table, kind, x.device) for table, kind in zip(tables, kinds, strict=True)))
 
 
 def _cubic(x: np.ndarray, a: float = -0.75) -> np.ndarray:
