@@ -12,7 +12,7 @@ from fastnn.bench.workloads import WORKLOADS
 from fastnn.core import dtypes
 from fastnn.core.autograd import Context, Output
 from fastnn.core.backend import Backend, memory_order
-from fastnn.core.cases import Case, Floats, Integers
+from fastnn.core.cases import Case, Floats, Input, Integers
 from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import UserError
@@ -83,7 +83,7 @@ def _like(result: Tensor) -> Floats:
     return Floats(result.shape, order=memory_order(result.array))
 
 
-def _input(backend: Backend, wanted: Any, dtype: dtypes.DType, case: Case) -> Any:
+def _input(backend: Backend, wanted: Input, dtype: dtypes.DType, case: Case) -> Tensor | Input:
     if not isinstance(wanted, Floats | Integers):
         return wanted
     tensor = Tensor(random_array(backend, wanted, dtype), requires_grad=isinstance(wanted, Floats) and wanted.grad)
@@ -94,7 +94,9 @@ def _input(backend: Backend, wanted: Any, dtype: dtypes.DType, case: Case) -> An
 
 def part_of(case: Case, divisor: int) -> Case:
     """The case with a smaller batch. That is the first axis of the first input, and of those that go with it."""
-    batch = case.inputs[0].shape[0]
+    first = case.inputs[0]
+    assert isinstance(first, Floats | Integers)
+    batch = first.shape[0]
 
     def cut(position: int, wanted: Any) -> Any:
         is_twin = wanted == case.inputs[0] and len(wanted.shape) > 2  # as attention's keys are of its queries

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 from fastnn.compiler.graph import Buffer, Call, Graph, Map, Node, View, targets_of, whole
 from fastnn.compiler.hazards import overlap
@@ -23,7 +23,7 @@ def accumulate_gemms(graph: Graph) -> Graph:
         node.substitute(lambda buffer: same.get(buffer, buffer))
         terms = [each.buffer for each in node.sources()] if isinstance(node, Map) and node.formula is SUM else []
         calls = [writers.get(term) for term in terms if readers[term] == 1 and whole(term) in node.sources()]
-        if len(calls) == 2 and all(map(_is_gemm, calls)) and (pair := _in_order(node, calls, graph)):
+        if len(calls) == 2 and all(map(_is_gemm, calls)) and (pair := _in_order(node, cast(list[Call], calls), graph)):
             first, second = pair
             total = first.arguments["out"].array
             del nodes[second]
@@ -43,7 +43,7 @@ def _factors(call: Node) -> list[View]:
     return [view for name in ("a", "b", "bias") if (view := call.arguments.get(name))]
 
 
-def _in_order(total: Node, calls: list[Any], graph: Graph) -> tuple[Call, Call] | None:
+def _in_order(total: Node, calls: list[Call], graph: Graph) -> tuple[Call, Call] | None:
     """The one that stays, and the one that moves down to `total` and adds."""
     assert isinstance(total, Buffer)
     first, second = sorted(calls, key=lambda call: (not call.arguments["out"].add, call.arguments["a"].shape[-1]))

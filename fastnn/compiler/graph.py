@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fastnn.compiler import index as indices
 from fastnn.compiler.index import Index
@@ -219,7 +219,7 @@ class Store(Node):
 class Callee(Protocol):
     name: str
 
-    def by_name(self, arguments: dict[str, Any]) -> object: ...
+    def by_name(self, arguments: dict[str, object]) -> object: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -250,7 +250,7 @@ class Call(Node):
 class Pause(Node):
     """The graph hands over `outputs` here, and goes on when it is given `inputs`: between forward and backward."""
 
-    outputs: Any
+    outputs: object
     inputs: list[Memory] = field(default_factory=list)
 
     def sources(self) -> list[Read]:
@@ -273,7 +273,10 @@ def views_in(tree: object) -> list[View]:
     return trees.leaves(tree, View)
 
 
-def substituted(tree: Any, replace: Callable[[Buffer], Buffer]) -> Any:
+Tree = TypeVar("Tree")
+
+
+def substituted(tree: Tree, replace: Callable[[Buffer], Buffer]) -> Tree:
     def moved(view: View) -> View:
         buffer = replace(view.buffer)
         return view if buffer is view.buffer else View(buffer, view.offset, view.shape, view.strides)

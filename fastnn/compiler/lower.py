@@ -98,7 +98,7 @@ class _Builder:
     def rounded(self, value: int, dtype: DType) -> int:
         return value if dtype == _wide(dtype) else self._add("round", _wide(dtype), (value,), dtype)
 
-    def _add(self, op: str, dtype: DType, operands: tuple[int, ...] = (), detail: Any = None) -> int:
+    def _add(self, op: str, dtype: DType, operands: tuple[int, ...] = (), detail: object = None) -> int:
         instruction = Instruction(op, dtype, operands, detail)
         if instruction not in self._numbers:
             self._numbers[instruction] = len(self.instructions)

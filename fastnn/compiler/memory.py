@@ -29,9 +29,9 @@ class Layout(NamedTuple):
 
 def owner_of(array: Array) -> object:
     """Arrays with different owners do not overlap."""
-    owner: Any = array.owner if isinstance(array, StridedArray) else array
-    while getattr(owner, "base", None) is not None:
-        owner = owner.base
+    owner: object = array.owner if isinstance(array, StridedArray) else array
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
     return owner
 
 

@@ -74,7 +74,7 @@ class Schedule:
 
         return resume(inputs), resume
 
-    def _run(self) -> Generator[Any, list[Array], None]:
+    def _run(self) -> Generator[object, list[Array], None]:
         arrays, backend = dict(self._held), self.backend
         for step in backend.batched(self.steps, self._batches):
             if step.waits or (self._uses_side and isinstance(step, PauseStep)):
@@ -135,7 +135,7 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     @functools.lru_cache(256)
-    def compiled(backend: Backend, arguments: Any) -> Schedule:
+    def compiled(backend: Backend, arguments: tuple[object, ...]) -> Schedule:
         with recording(backend) as recorder:
             stand_ins = trees.mapped(recorder.input, arguments, memory.Layout)
             return compile_graph(recorder.finish(function(*stand_ins)))  # type: ignore[call-arg]

@@ -1,21 +1,20 @@
 """Finding out what a kernel returns, without its work: a GPU's form runs with launches off, and NumPy's on zeros."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fastnn.compiler import memory
 from fastnn.core import trees
-from fastnn.core.backend import Array, Backend, Kernel, Shape
+from fastnn.core.backend import Array, Backend, Kernel, R, Shape
 from fastnn.core.dtypes import DType
 
 Allocate = Callable[[Shape, DType], Array]
 
 
 def probe(
-    backend: Backend, kernel: Kernel[..., Any], arguments: dict[str, Any], written: tuple[str, ...], empty: Allocate
-) -> tuple[Any, dict[int, Array]]:
+    backend: Backend, kernel: Kernel[..., R], arguments: dict[str, object], written: tuple[str, ...], empty: Allocate
+) -> tuple[R, dict[int, Array]]:
     """The result, of stand-ins from `empty`; and those that the kernel allocated, by their places in the result."""
     if backend.device == "cpu":
         result = _on_zeros(kernel, arguments, written, empty)
@@ -27,7 +26,7 @@ def probe(
     return result, {place: array for place, array in returned if id(memory.owner_of(array)) not in given}
 
 
-def _on_zeros(kernel: Kernel[..., Any], arguments: dict[str, Any], written: tuple[str, ...], empty: Allocate) -> Any:
+def _on_zeros(kernel: Kernel[..., R], arguments: dict[str, object], written: tuple[str, ...], empty: Allocate) -> R:
     """The zeros are read-only unless the kernel says that it writes them, so one that fails to say so fails here."""
     originals: dict[int, tuple[np.ndarray, Array]] = {}
 

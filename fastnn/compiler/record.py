@@ -39,7 +39,7 @@ from fastnn.compiler.index import Index
 from fastnn.compiler.probe import probe
 from fastnn.core import arrays, dtypes, random, trees
 from fastnn.core.arrays import IDENTITY, Destination, Reduction
-from fastnn.core.backend import Array, Backend, Kernel, Shape, backend_of, memory_order
+from fastnn.core.backend import Array, Backend, Kernel, R, Shape, backend_of, memory_order
 from fastnn.core.dtypes import DType
 from fastnn.core.expression import Formula
 from fastnn.core.modes import modes, using
@@ -247,7 +247,7 @@ class KernelRecorder:
         return result
 
     def _record_call(
-        self, kernel: Kernel[..., Any], arguments: dict[str, Any], written: tuple[str, ...], fresh: dict[int, Array]
+        self, kernel: Kernel[..., R], arguments: dict[str, object], written: tuple[str, ...], fresh: dict[int, Array]
     ) -> None:
         for array in trees.leaves([arguments[name] for name in written], memory.ARRAYS):
             if isinstance(slot := memory.owner_of(array), Slot):
@@ -266,7 +266,7 @@ def _slot_of(stand_in: Array) -> Slot:
     return cast(Slot, memory.owner_of(stand_in))
 
 
-def _is_written(kernel: Kernel[..., Any], name: str, value: object) -> bool:
+def _is_written(kernel: Kernel[..., R], name: str, value: object) -> bool:
     return value is not None and (name == "out" or name in kernel.in_place or isinstance(value, Destination))
 
 
@@ -278,7 +278,7 @@ class Notice:
     def __init__(self, callback: Callable[[], None]) -> None:
         self.callback = callback
 
-    def by_name(self, arguments: dict[str, Any]) -> None:
+    def by_name(self, arguments: dict[str, object]) -> None:
         self.callback()
 
 

@@ -87,7 +87,7 @@ class LoopStep(Step):
 class CallStep(Step):
     call: Call
 
-    def arguments(self, arrays: Arrays, backend: Backend) -> dict[str, Any]:
+    def arguments(self, arrays: Arrays, backend: Backend) -> dict[str, object]:
         def bound(value: View | Noise) -> Array | Noise:
             if isinstance(value, Noise):
                 return random.noise_at(backend, value.site, value.per_sample, value.shape, value.first)

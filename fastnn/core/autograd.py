@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from fastnn.core import arrays
 from fastnn.core.arrays import Destination
@@ -34,7 +34,7 @@ class Context:
     def __init__(self, op: Op, sources: Sequence[Output | Leaf | None], inputs: Sequence[Spec | None]) -> None:
         self.op = op
         self.sources = sources
-        self.inputs: Sequence[Any] = inputs  # their specs, before autocast
+        self.inputs = cast("Sequence[Spec]", inputs)  # before autocast; an op knows which of them are not tensors
         self.needs = [source is not None for source in sources]
         self.saved: Any = ()
         self.output_count = 1
@@ -42,7 +42,7 @@ class Context:
         self._modes = {"tf32": modes.tf32, "deterministic": modes.deterministic, "source_line": modes.source_line}
         self._written: dict[int, Array] = {}
 
-    def save(self, *values: Any) -> None:
+    def save(self, *values: object) -> None:
         self.saved = values
 
     @contextmanager
@@ -96,7 +96,9 @@ def backward(
     contexts = _reachable(root.context)
     uses = Counter(id(source) for context in contexts for source in context.sources)
     pending: dict[Output, list[Array]] = {root: [gradient]}
-    backends = {spec.backend for context in contexts for spec in context.inputs if spec}  # a graph may cross devices
+    backends = {
+        backend_of(spec) for context in contexts for spec in context.inputs if spec
+    }  # a graph may cross devices
     try:
         for context in contexts:
             terms = [pending.pop(Output(context, position), []) for position in range(context.output_count)]

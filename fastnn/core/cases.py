@@ -1,11 +1,11 @@
 """Sample calls of an op, which drive `gradcheck`, the parity tests and `bench --ops`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fastnn.core.backend import Shape, inverse
+from fastnn.core.dtypes import DTypeLike
 from fastnn.core.op import Op
 
 
@@ -32,7 +32,7 @@ class Integers:
 
     shape: Shape
     below: int
-    dtype: Any = np.int64
+    dtype: DTypeLike = np.int64
 
     def draw(self, generator: np.random.Generator) -> np.ndarray:
         return np.asarray(generator.integers(self.below, size=self.shape)).astype(self.dtype)
@@ -43,14 +43,17 @@ def image(*shape: int, scale: float = 1.0) -> Floats:
     return Floats(shape, order=(0, 2, 3, 1), scale=scale)
 
 
+Input = Floats | Integers | Shape | np.ndarray | float | None
+
+
 class Case:
     """An op and its inputs: `Floats`, `Integers`, a shape (short for `Floats`), an array, a number or None."""
 
-    def __init__(self, op: Op, *inputs: Any) -> None:
+    def __init__(self, op: Op, *inputs: Input) -> None:
         self.op = op
         self.inputs = [Floats(value) if isinstance(value, tuple) else value for value in inputs]
 
-    def draw(self, generator: np.random.Generator) -> list[tuple[Any, bool]]:
+    def draw(self, generator: np.random.Generator) -> list[tuple[np.ndarray | float | None, bool]]:
         """Each input's value (float64, if `Floats`), and whether it gets a gradient."""
         return [
             (value.draw(generator), getattr(value, "grad", False))
@@ -60,5 +63,8 @@ class Case:
         ]
 
     def __str__(self) -> str:
-        shown = ["×".join(map(str, x.shape)) or "()" if hasattr(x, "shape") else str(x) for x in self.inputs]
+        shown = [
+            "×".join(map(str, x.shape)) or "()" if isinstance(x, Floats | Integers | np.ndarray) else str(x)
+            for x in self.inputs
+        ]
         return f"{self.op} on {', '.join(shown)}"

@@ -2,10 +2,15 @@
 
 import os
 import sys
-from typing import Any
+from typing import TypedDict
 
 
-def python_module(name: str, *arguments: object) -> dict[str, Any]:
+class Command(TypedDict):
+    args: list[str]
+    env: dict[str, str]
+
+
+def python_module(name: str, *arguments: object) -> Command:
     """The `args` and `env` with which `subprocess` runs a module that imports what this process does.
 
     A plain `python -m` looks in the working folder first, and so would run a user's random.py.

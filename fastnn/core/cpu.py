@@ -72,7 +72,7 @@ class CpuBackend(Backend):
     def synchronize(self) -> None:
         """NumPy is done by the time it returns."""
 
-    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, object]) -> R:
         timings, form = self._timings, (modes.llvm and kernel.forms.get("llvm")) or kernel.forms["cpu"]
         if timings is None:
             return form(*args, **kwargs)

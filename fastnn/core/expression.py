@@ -44,7 +44,7 @@ def argument(name: str) -> Expr:
     return Expr("argument", value=name)
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[[Traced, Any], Traced]:
+def _operator(op: str, swapped: bool = False) -> Callable[[Traced, object], Traced]:
     return (lambda self, other: _traced(op, other, self)) if swapped else lambda self, other: _traced(op, self, other)
 
 
@@ -77,17 +77,19 @@ class Traced:
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch with `if`, `and` or `or`: use np.where, & and |")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Traced:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object) -> Traced:
         return self.__array_function__(ufunc, (), operands, {})
 
-    def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: Any) -> Traced:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, operands: tuple[object, ...], options: object
+    ) -> Traced:
         name = function.__name__
         if options or (name not in PRIMITIVES and name not in _COMPOSED):
             raise TypeError(f"a formula cannot use {name}: it has {', '.join(sorted({*PRIMITIVES, *_COMPOSED}))}")
         return _COMPOSED[name](*operands) if name in _COMPOSED else _traced(name, *operands)
 
 
-def _expr_of(value: Any) -> Expr:
+def _expr_of(value: object) -> Expr:
     if isinstance(value, Traced):
         return value.expr
     if not isinstance(value, Scalar | np.generic):
@@ -95,7 +97,7 @@ def _expr_of(value: Any) -> Expr:
     return Expr("constant", value=value.item() if isinstance(value, np.generic) else value)
 
 
-def _traced(op: str, *operands: Any) -> Traced:
+def _traced(op: str, *operands: object) -> Traced:
     return Traced(Expr(op, tuple(map(_expr_of, operands))))
 
 
@@ -232,8 +234,8 @@ def from_expr(expr: Expr, arguments: tuple[str, ...]) -> Formula:
     places = {each: place for place, each in enumerate(steps)}
     sources = [[places[operand] for operand in each.operands] for each in steps]
 
-    def numpy(*operands: Any) -> Any:
-        values: list[Any] = []
+    def numpy(*operands: object) -> object:
+        values: list[object] = []
         for step, source in zip(steps, sources, strict=True):
             if step.operands:
                 values.append(PRIMITIVES[step.op].numpy(*(values[place] for place in source)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from fastnn.core import arrays
 from fastnn.core.autograd import Context, Leaf, Output
@@ -41,7 +41,7 @@ class _Hooked(Op):
         self.hooks: list[dict[RemovableHandle[GradientHook], GradientHook]] = [{} for _ in range(outputs)]
         vars(self).update(name=op.name, differentiable_outputs=op.differentiable_outputs)
 
-    def backward(self, ctx: Context, *gradients: Array) -> Any:
+    def backward(self, ctx: Context, *gradients: Array) -> Array | tuple[Array | None, ...] | None:
         hooked = []
         for gradient, hooks in zip(gradients, self.hooks, strict=False):
             for hook in list(hooks.values()) if gradient is not None else ():

@@ -61,7 +61,7 @@ class InPlaceMethods(OrderingMethods):
 
     if TYPE_CHECKING:
 
-        def _as_operand(self, source: object) -> Self | float: ...
+        def _as_operand(self, source: Any) -> Self | float: ...
         @staticmethod
         def _wrap(array: Array) -> Any: ...
 
@@ -172,12 +172,13 @@ def _is_recorded_and_unshared(tensor: InPlaceMethods) -> bool:
     return _is_made_by(nodes, tensor) and not any(tensor is each for each in shared)
 
 
-def _is_made_by(nodes: Any, tensor: InPlaceMethods) -> bool:
+def _is_made_by(nodes: list[Any], tensor: InPlaceMethods) -> bool:
     return any(tensor is output for node in nodes for output in node.outputs)
 
 
 def _rename(tensor: InPlaceMethods, result: InPlaceMethods) -> None:
     """In the recorded ops, let a stand-in be what `tensor` has been so far, and `tensor` be `result`."""
+    assert modes.recorder
     nodes = modes.recorder.nodes
     if not _is_made_by(nodes, tensor):
         raise HostReadError("it writes a value that has a gradient into an input or a buffer: use detach(), or `=`")

@@ -3,14 +3,21 @@
 Each must reach an op through a user's `forward`, which passes nothing on. Whatever can be an argument is one.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast, overload
 
 from fastnn.core import dtypes
+
+if TYPE_CHECKING:
+    from fastnn.core.backend import Array
+    from fastnn.core.random import Stream
+    from fastnn.core.recorders import KernelRecording, OpRecording
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -25,12 +32,13 @@ class Modes(threading.local):
     llvm = False  # the CPU runs kernels in their compiled forms, where they have one
     rounds_every_op = False  # fused or not, so that no result depends on what the compiler chooses to store
     shapes_only = False  # new parameters get a shape and no memory
-    recorder: Any = None  # a `step.trace.Recorder`: ops are listed, not run
-    kernel_recorder: Any = None  # a `compiler.record.KernelRecorder`: kernel calls are listed, not run
+    deferred: list[tuple[Array, Callable[[], object]]] | None = None  # initialisers are listed here, not run
+    recorder: OpRecording | None = None  # ops are listed, not run
+    kernel_recorder: KernelRecording | None = None  # kernel calls are listed, not run
     watching = False  # an enclosing call looks for Python state that the recording would freeze
-    random_stream: Any = None  # a `core.random._Stream`, inside a step
+    random_stream: Stream | None = None  # in the place of the one that `manual_seed` starts
     replaying = False  # a step is running on the CPU, which must refuse what a GPU's graph would
-    observer: Callable[[str, tuple[Any, ...]], None] | None = None  # sees each op's name and results
+    observer: Callable[[str, tuple[object, ...]], None] | None = None  # sees each op's name and results
     running_op = ""  # for profiles
     source_line = ""  # of the model, which called that op
 
@@ -43,14 +51,15 @@ class using:
 
     def __init__(self, **switches: object) -> None:
         self.switches = switches
-        self._before: list[dict[str, object]] = []
+        self._before: dict[int, list[dict[str, object]]] = {}  # by thread, since several may enter one object
 
     def __enter__(self) -> None:
-        self._before.append({name: getattr(modes, name) for name in self.switches})
+        before = {name: getattr(modes, name) for name in self.switches}
+        self._before.setdefault(threading.get_ident(), []).append(before)
         vars(modes).update(self.switches)
 
     def __exit__(self, *exception: object) -> None:
-        vars(modes).update(self._before.pop())
+        vars(modes).update(self._before[threading.get_ident()].pop())
 
     def __call__(self, function: Function) -> Function:
         def call(*args: object, **kwargs: object) -> object:
@@ -106,7 +115,7 @@ class set_grad_enabled(using):
         super().__enter__()
 
     def __enter__(self) -> None:
-        if not self._before:
+        if not self._before.get(threading.get_ident()):
             super().__enter__()
 
     def __call__(self, function: Function) -> Function:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
-from fastnn.core.backend import Shape
+from fastnn.core.backend import Array, Backend, Shape
 from fastnn.core.dtypes import DType
 from fastnn.errors import ShapeError
 
 if TYPE_CHECKING:
     from fastnn.core.cases import Case
+    from fastnn.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Spec:
 
     shape: Shape
     dtype: DType
-    backend: Any = None
+    backend: Backend | None = None
 
     @property
     def ndim(self) -> int:
@@ -51,9 +52,9 @@ class Op:
     # Outputs past this many have no gradient. Integer outputs never have one.
     differentiable_outputs: ClassVar[int] = 1
 
-    infer: Any
-    forward: Any
-    backward: Any
+    infer: Callable[..., Spec | tuple[Spec, ...]]
+    forward: Callable[..., Array | tuple[Array, ...]]
+    backward: Callable[..., Array | tuple[Array | None, ...] | None]
 
     @property
     def gradient_terms(self) -> int:
@@ -78,7 +79,7 @@ class Op:
 class FusedOp(Op):
     """An op that does the work of several. `plain(*tensors)` is those several: its test oracle."""
 
-    plain: Any
+    plain: Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 class _Registry(dict[str, type[Op]]):

@@ -6,10 +6,11 @@ come from the host, as a function of the seed and the order in which they are as
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Generic, cast
 
 import numpy as np
@@ -73,38 +74,43 @@ def _unmix(word: int) -> int:
 
 
 @dataclass
-class _Stream:
+class Stream:
     seed: int = 0
     next_site: int = 0
     first_sample: int = 0
     samples: int = 1
     keys: dict[Backend, Array] = field(default_factory=dict)
+    is_keyed: bool = False
 
 
-_plain = _Stream()
+# These two are the process's, like PyTorch's default generator, so that threads draw different numbers.
+_plain = Stream()
 _host_seeds = np.random.SeedSequence(0)
+_counting = threading.Lock()
 
 
-def _stream() -> _Stream:
+def _stream() -> Stream:
     return modes.random_stream or _plain
 
 
 def manual_seed(seed: int) -> None:
     """Restart initial weights, dropout masks and the `rand` family from `seed`."""
     global _plain, _host_seeds
-    _plain = _Stream(seed % 2**63)
+    _plain = Stream(seed % 2**63)
     _host_seeds = np.random.SeedSequence(seed % 2**63)
+    if not is_keyed():
+        modes.random_stream = None
 
 
 def keyed(
     backend: Backend, key: Array, first_site: int = 0, first_sample: int = 0, samples: int = 1
 ) -> AbstractContextManager[None]:
     """Draw from a step's `key`, for `samples` samples of the whole batch, from `first_sample` on."""
-    return using(random_stream=_Stream(_plain.seed, first_site, first_sample, samples, {backend: key}))
+    return using(random_stream=Stream(_plain.seed, first_site, first_sample, samples, {backend: key}, is_keyed=True))
 
 
 def is_keyed() -> bool:
-    return modes.random_stream is not None
+    return _stream().is_keyed
 
 
 def samples() -> int:
@@ -115,27 +121,22 @@ def sites_used() -> int:
     return _stream().next_site
 
 
-def next_site() -> int:
-    """A number for one random call. A step counts from the same start each time; plain code counts on."""
-    _stream().next_site += 1
-    return _stream().next_site - 1
-
-
-@contextmanager
-def from_site(site: int) -> Iterator[None]:
-    """Draw from `site` on, and then go on as if nothing had been drawn."""
+def next_site(count: int = 1) -> int:
+    """The first of `count` numbers for random calls. A step counts from a fixed start; plain code counts on."""
     stream = _stream()
-    before, stream.next_site = stream.next_site, site
-    try:
-        yield
-    finally:
-        stream.next_site = before
+    with _counting:
+        stream.next_site += count
+        return stream.next_site - count
+
+
+def from_site(site: int) -> AbstractContextManager[None]:
+    """Draw from `site` on, and then go on as if nothing had been drawn."""
+    return using(random_stream=replace(_stream(), next_site=site))
 
 
 def key_that_moves(sites: range) -> np.ndarray:
     """A key under which recorded `sites` draw what plain code would draw next. It uses those numbers up."""
-    seed, shift = _plain.seed, _plain.next_site - sites.start
-    _plain.next_site += len(sites)
+    seed, shift = _stream().seed, next_site(len(sites)) - sites.start
     step = _unmix(_mix(_mix(seed)) + shift) - _mix(seed)
     return np.array([seed, step & _MASK_64], np.uint64).view(np.int64)
 
@@ -161,7 +162,9 @@ def host_values(shape: Sequence[int], fill: Callable[[np.random.Generator, np.nd
     """A float32 array that `fill(generator, chunk)` fills in chunks, on all cores."""
     values = np.empty(math.prod(shape), np.float32)
     chunks = [values[start : start + _HOST_CHUNK] for start in range(0, values.size, _HOST_CHUNK)]
-    generators = [np.random.default_rng(seed) for seed in _host_seeds.spawn(1)[0].spawn(len(chunks))]
+    with _counting:
+        (seeds,) = _host_seeds.spawn(1)
+    generators = [np.random.default_rng(seed) for seed in seeds.spawn(len(chunks))]
     if len(chunks) == 1:
         fill(generators[0], chunks[0])
     else:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Sequence
-from typing import Any, Protocol, Self, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,11 +16,27 @@ from fastnn.core.backend import Array, Backend, Shape, address_of, backend_of, g
 from fastnn.core.conversion import ConversionMethods
 from fastnn.core.device import Device, MemoryFormat
 from fastnn.core.dtypes import DType, DTypeLike
+from fastnn.core.expression import Scalar
 from fastnn.core.generator import Generator, drawing_from
 from fastnn.core.methods import Sizes, sizes_of
 from fastnn.core.modes import modes
 from fastnn.core.op import OPS, Op, Spec
 from fastnn.errors import HostReadError, ShapeError
+
+_Specs_co = TypeVar("_Specs_co", covariant=True)
+
+
+class _Placement(TypedDict, total=False):
+    dtype: DTypeLike
+    device: str | None
+    requires_grad: bool
+
+
+class _Infers(Protocol[_Specs_co]):
+    """An op, by whether it has one output or several."""
+
+    @property
+    def infer(self) -> Callable[..., _Specs_co]: ...
 
 
 class _Shareable(Protocol):
@@ -230,10 +246,10 @@ class Tensor(ConversionMethods):
         made = anchor(device or self.device)._apply("full", **settings, value=np.asarray(fill_value).item())
         return made.requires_grad_(requires_grad)
 
-    def new_zeros(self, *size: Sizes, **placement: Any) -> Tensor:
+    def new_zeros(self, *size: Sizes, **placement: Unpack[_Placement]) -> Tensor:
         return self.new_full(sizes_of(size), 0, **placement)
 
-    def new_ones(self, *size: Sizes, **placement: Any) -> Tensor:
+    def new_ones(self, *size: Sizes, **placement: Unpack[_Placement]) -> Tensor:
         return self.new_full(sizes_of(size), 1, **placement)
 
     new_empty = new_zeros  # unset memory would make a run unrepeatable
@@ -260,7 +276,7 @@ class Tensor(ConversionMethods):
     def _wrap(array: Array) -> Tensor:
         return Tensor(array)
 
-    def _as_operand(self, source: Any) -> Tensor | float:
+    def _as_operand(self, source: Tensor | ArrayLike) -> Tensor | float:
         """A tensor on this one's device, or a number."""
         if isinstance(source, Tensor):
             return source if source.backend is self.backend else source.to(self.device, self.dtype)
@@ -291,7 +307,13 @@ def check_dtype(dtype: DType, backend: Backend) -> None:
         raise NotImplementedError(f"{backend.device} has no {dtype} tensors: use {allowed} or an integer type")
 
 
-def apply(op: Op, *inputs: Any) -> Any:
+@overload
+def apply(op: _Infers[Spec], *inputs: object) -> Tensor: ...
+@overload
+def apply(op: _Infers[tuple[Spec, ...]], *inputs: object) -> tuple[Tensor, ...]: ...
+@overload
+def apply(op: Op, *inputs: object) -> Any: ...
+def apply(op: Any, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
     """Check, convert, and run or record one op. Returns a tensor, or a tuple for an op with several."""
     inputs = tuple(value.item() if isinstance(value, np.generic) else value for value in inputs)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
@@ -330,7 +352,7 @@ def apply(op: Op, *inputs: Any) -> Any:
     return tuple(outputs) if isinstance(specs, tuple) else outputs[0]
 
 
-def _ready_to_assign(target: Array, source: Any) -> list[Any]:
+def _ready_to_assign(target: Array, source: Array | Scalar) -> list[Array | Scalar]:
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True)) and target.size:
         raise ShapeError("an expanded tensor cannot be written to: clone it first")
     overlap.before_write(target)
@@ -343,7 +365,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _common_backend(op: Op, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Backend | None:
+def _common_backend(op: Op, inputs: Sequence[object], tensors: Sequence[Tensor]) -> Backend | None:
     for value in inputs:
         if not (value is None or isinstance(value, Tensor) or arrays.is_scalar(value)):
             raise TypeError(f"{op.name} takes tensors and numbers, not {type(value).__name__}: use fastnn.tensor")
@@ -354,7 +376,7 @@ def _common_backend(op: Op, inputs: Sequence[Any], tensors: Sequence[Tensor]) ->
     return backends.pop() if backends else None
 
 
-def _converted(op: Op, inputs: Sequence[Any], symbolic: bool) -> list[Any]:
+def _converted(op: Op, inputs: Sequence[object], symbolic: bool) -> list[Any]:
     """The inputs' arrays, after autocast."""
     values = [value.array if isinstance(value, Tensor) else value for value in inputs]
     half = modes.half

@@ -11,7 +11,7 @@ Kinds = type[Leaf] | tuple[type[Leaf], ...]
 _ATOMS = frozenset([int, float, bool, str, type(None)])
 
 
-def mapped(function: Callable[[Leaf], object], tree: Any, kinds: Kinds[Leaf]) -> Any:
+def mapped(function: Callable[[Leaf], object], tree: object, kinds: Kinds[Leaf]) -> Any:
     """`tree` with `function(leaf)` for each leaf of one of `kinds`. A branch with no change is not copied."""
     if type(tree) in _ATOMS:
         return tree

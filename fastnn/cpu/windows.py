@@ -228,7 +228,7 @@ def average_pool(images: Array, spans: pool.Spans) -> Array:
 
 
 @pool.average_unpool.composite
-def average_unpool(g: Array, spans: pool.Spans, size: Pair) -> Array:
+def average_unpool(g: Array, spans: pool.Spans, size: Shape) -> Array:
     if not (tile := _tiles(spans, size)):
         return NotImplemented
     cells = arrays.empty(g, (g.shape[0], spans.output[0], tile[0], spans.output[1], tile[1], g.shape[3]))

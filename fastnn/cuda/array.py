@@ -6,7 +6,7 @@ step's profile would not see.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastnn.core.strided import StridedArray
 
@@ -18,7 +18,7 @@ class DeviceArray(StridedArray):
     __slots__ = ()
     backend: CudaBackend
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         self.backend.synchronize()  # the consumer knows nothing of our streams
         return self.backend.runtime.to_cupy(self).__dlpack__(**options)
 

@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -25,9 +25,12 @@ from fastnn.cuda import ops
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch
 from fastnn.cuda.ops import gemm_epilogue
-from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.plan import Event, Launchable, Plan
 from fastnn.errors import HostReadError
 from fastnn.ops.embedding import out_of_range
+
+if TYPE_CHECKING:
+    from fastnn.cuda.runtime import Runtime
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
@@ -58,7 +61,7 @@ class CudaBackend(Backend):
     float_dtypes = dtypes.FLOATS
     array_type = DeviceArray
 
-    def __init__(self, runtime: Any) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.device = runtime, f"cuda:{runtime.index}"
         self.fastest_dtype = dtypes.bfloat16 if runtime.generation.capability >= 80 else dtypes.float16
         self.stream = runtime.main  # where work is being queued
@@ -68,9 +71,9 @@ class CudaBackend(Backend):
         self._stand_in: Callable[[Shape, dtypes.DType], Array] | None = None
         self._building: list[Future[Plan]] = []
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "fastnn-build")
-        self._held: list[Any] | None = None  # what the current block of `side_stream` needs kept
-        self._unjoined: collections.deque[tuple[Any, list[Any], int]] = collections.deque()
-        self._timings: list[tuple[Timing, Any, Any]] | None = None
+        self._held: list[_Allocation | Array] | None = None  # what the current block of `side_stream` needs kept
+        self._unjoined: collections.deque[tuple[Event, list[_Allocation | Array], int]] = collections.deque()
+        self._timings: list[tuple[Timing, Event, Event]] | None = None
         self._fault = runtime.host_buffer(_FAULT.itemsize).view(_FAULT)
         self._fault[...] = 0
         self.fault_address = self._fault.ctypes.data
@@ -91,7 +94,7 @@ class CudaBackend(Backend):
             self._held.append(allocation)
         return DeviceArray(self, allocation, allocation.memory.ptr, shape, dtype)
 
-    def from_dlpack(self, source: Any) -> DeviceArray:
+    def from_dlpack(self, source: object) -> DeviceArray:
         array = self.runtime.from_dlpack(source)
         return DeviceArray(self, array, array.data.ptr, array.shape, array.dtype, array.strides)
 
@@ -138,10 +141,10 @@ class CudaBackend(Backend):
         self.runtime.main.synchronize()
         self._raise_fault()
 
-    def run(self, kernel: Kernel[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    def run(self, kernel: Kernel[..., R], args: tuple[object, ...], kwargs: dict[str, object]) -> R:
         return kernel.form("cuda")(*args, **kwargs)
 
-    def execute(self, launchable: Launchable, arguments: Any, touched: Sequence[DeviceArray]) -> None:
+    def execute(self, launchable: Launchable, arguments: object, touched: Sequence[DeviceArray]) -> None:
         """Queue one kernel or library call. In a rehearsal, only start to build it."""
         assert not modes.kernel_recorder, (
             f"{launchable.label} is launched outside a `Kernel`, where a recording misses it"
@@ -176,7 +179,8 @@ class CudaBackend(Backend):
             self.runtime.main.wait_event(self._unjoined[0][0])
             self._unjoined.popleft()
         self.runtime.side.wait_event(self.runtime.mark(self.runtime.main))
-        held = self._held = list(reads)
+        held: list[_Allocation | Array] = list(reads)
+        self._held = held
         self.stream = self.runtime.side
         try:
             yield
@@ -251,7 +255,7 @@ class CudaBackend(Backend):
 
     def profile(self, work: Callable[[], None]) -> list[Timing]:
         self.synchronize()
-        timings: list[tuple[Timing, Any, Any]] = []
+        timings: list[tuple[Timing, Event, Event]] = []
         self._timings = timings
         try:
             for _ in range(9):

@@ -1,17 +1,23 @@
 """GEMMs through cuBLASLt. CuPy's own `@` cannot be captured in a graph."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fastnn.core import dtypes
 from fastnn.core.dtypes import DType
-from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.plan import Launchable, Plan, Stream
 from fastnn.errors import RunError
+
+if TYPE_CHECKING:
+    from fastnn.cuda.runtime import Runtime
 
 _WORKSPACE_BYTES = 32 << 20
 # From library_types.h and cublas_api.h.
@@ -20,7 +26,7 @@ _FP8_TYPES = {dtypes.float8_e4m3: 28, dtypes.float8_e5m2: 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     from nvmath.bindings import cublasLt
 
     return cublasLt
@@ -79,7 +85,7 @@ class GemmDescriptor(Launchable):
     def flops(self) -> int:
         return 2 * self.batch * self.a.rows * self.a.columns * self.b.columns
 
-    def build(self, runtime: Any) -> Plan:
+    def build(self, runtime: Runtime) -> Plan:
         # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ, which is the same memory.
         lt, handle = _library(), _handle(runtime.index)
         attribute = lt.MatmulDescAttribute
@@ -110,7 +116,7 @@ class GemmDescriptor(Launchable):
             raise RunError(f"cuBLASLt has no kernel for {self}")
         size = int(result["workspace_size"][0])
 
-        def run(given: GemmArguments, workspace: int, stream: Any) -> None:
+        def run(given: GemmArguments, workspace: int, stream: Stream) -> None:
             for name, pointer in pointers.items():
                 configure(pointer, ctypes.c_void_p(getattr(given, name)))
             alpha, beta = number(given.scale), number(self.add)
@@ -144,5 +150,5 @@ class GemmDescriptor(Launchable):
         return preference
 
 
-def _setter(set_attribute: Callable[..., None], descriptor: int) -> Callable[[int, Any], None]:
+def _setter(set_attribute: Callable[..., None], descriptor: int) -> Callable[[int, ctypes._CData], None]:
     return lambda attribute, value: set_attribute(descriptor, attribute, ctypes.addressof(value), ctypes.sizeof(value))

@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from fastnn.core.cache import cache_root
 from fastnn.errors import RunError
@@ -17,7 +17,7 @@ OVERLAP_FROM = 90  # the compute capability that brought programmatic dependent 
 _OPTIONS = ("--std=c++17", "-default-device", f"-I{KERNELS}")
 
 
-def _nvrtc() -> Any:
+def _nvrtc() -> ModuleType:
     from cupy.cuda import nvrtc
 
     return nvrtc

@@ -1,21 +1,27 @@
 """Convolution and attention through cuDNN's graph API."""
 
+from __future__ import annotations
+
 import functools
 import math
 import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from packaging.version import Version
 
 from fastnn.core import dtypes
 from fastnn.core.backend import Shape
 from fastnn.core.dtypes import DType
-from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.plan import Launchable, Plan, Stream
 from fastnn.errors import DeviceUnavailableError, RunError
 from fastnn.ops.window import Window
+
+if TYPE_CHECKING:
+    from fastnn.cuda.runtime import Runtime
 
 _OLDEST, _OLDEST_ON_BLACKWELL = "9.15.1", "9.18.1"
 _WORKSPACE_BYTES = 1 << 30  # for a convolution
@@ -23,7 +29,7 @@ _loading = threading.Lock()
 
 
 @functools.cache
-def _library() -> Any:
+def _library() -> ModuleType:
     """Left alone, the frontend misses wheels outside the main site-packages, and prefers a system's CUDA 12."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -54,7 +60,7 @@ def require_version(capability: int) -> None:
 
 
 @functools.cache
-def _handle(device: int, user: int) -> Any:
+def _handle(device: int, user: int) -> int:
     """Each building thread, and each stream, has its own."""
     return _library().create_handle()
 
@@ -65,7 +71,7 @@ class Layout(NamedTuple):
     dtype: DType
 
 
-def _data_type(dtype: DType) -> Any:
+def _data_type(dtype: DType) -> object:
     names = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT"}
     return getattr(_library().data_type, names[dtype.name])
 
@@ -87,7 +93,7 @@ class _GraphDescriptor(Launchable):
     def restrict(self, graph: Any) -> None:
         """Rule out the plans that will not do."""
 
-    def describe(self, **options: Any) -> Any:
+    def describe(self, **options: object) -> Any:
         """The validated graph. With `sm_version`, that needs no GPU."""
         real = _data_type(dtypes.float32)
         io = _data_type(self.layouts[0].dtype)
@@ -104,7 +110,7 @@ class _GraphDescriptor(Launchable):
         graph.validate()
         return graph
 
-    def build(self, runtime: Any) -> Plan:
+    def build(self, runtime: Runtime) -> Plan:
         require_version(runtime.capability)
         cudnn = _library()
         refusal = f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit"
@@ -116,7 +122,7 @@ class _GraphDescriptor(Launchable):
             raise RunError(refusal) from error
         self.restrict(graph)
 
-        def run(index: int, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        def run(index: int, pointers: Sequence[int], workspace: int, stream: Stream) -> None:
             handle = _handle(runtime.index, stream.ptr)
             cudnn.set_stream(handle, stream.ptr)
             graph.execute_plan_at_index(dict(enumerate(pointers, 1)), workspace, index, handle)

@@ -3,12 +3,14 @@
 A raw launch checks nothing: a number of the wrong width, or a strided array, gives wrong results in silence.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from fastnn.core import arrays, dtypes
 from fastnn.cuda import compiler
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.plan import Launchable, Plan
+
+if TYPE_CHECKING:
+    from fastnn.cuda.runtime import Runtime
 
 THREADS = 256
 
@@ -73,7 +78,7 @@ class KernelInstance(Launchable):
     def source(self) -> str:
         return self.text or self.functions + compiler.source_of(self.file)
 
-    def build(self, runtime: Any) -> Plan:
+    def build(self, runtime: Runtime) -> Plan:
         binary, name = compiler.cached_kernel(self.source, self.instance, runtime.capability)
         start = runtime.load_kernel(binary, name, self.shared_bytes, self.cooperative)
         return Plan(lambda arguments, workspace, stream: start(*arguments, stream))
@@ -97,7 +102,7 @@ def _parameters(launchable: KernelInstance) -> list[tuple[str, str, bool]]:
     return parameters
 
 
-def _as_c(value: Any, kind: str, is_pointer: bool) -> Any:
+def _as_c(value: Any, kind: str, is_pointer: bool) -> object:
     if is_pointer:
         if value is None or (kind == "void" and isinstance(value, int)):
             return ctypes.c_void_p(value)
@@ -117,7 +122,7 @@ def _as_c(value: Any, kind: str, is_pointer: bool) -> Any:
     return number
 
 
-def c_name(value: Any) -> str:
+def c_name(value: object) -> str:
     """A dtype, number, bool or string as a template argument."""
     if isinstance(value, np.dtype):
         return C_TYPES[value]
@@ -130,10 +135,10 @@ def _three(extent: int | Sequence[int]) -> tuple[int, ...]:
 
 def launch(
     kernel: str,
-    template: Sequence[Any],
+    template: Sequence[object],
     grid: int | Sequence[int],
     block: int | Sequence[int],
-    *arguments: Any,
+    *arguments: object,
     functions: str = "",
     touched: Sequence[DeviceArray] = (),
     shared_bytes: int = 0,
@@ -161,14 +166,14 @@ def launch(
         used[0].backend.execute(launchable, (_three(grid), _three(block), parameter_block(values)), used)
 
 
-def parameter_block(values: Sequence[Any]) -> Any:
+def parameter_block(values: Sequence[Any]) -> ctypes.Array[ctypes.c_void_p]:
     """A C array of the addresses of ctypes values. It keeps them alive."""
     addresses: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     addresses.values = values
     return addresses
 
 
-def launch_flat(kernel: str, template: Sequence[Any], threads: int, *arguments: Any, **options: Any) -> None:
+def launch_flat(kernel: str, template: Sequence[object], threads: int, *arguments: object, **options: Any) -> None:
     """`launch` with one-dimensional blocks, enough for `threads` threads."""
     launch(kernel, template, blocks_for(threads), THREADS, *arguments, **options)
 

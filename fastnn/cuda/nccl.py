@@ -6,7 +6,8 @@ import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import cupy
 
@@ -15,8 +16,11 @@ from fastnn.core.backend import Array
 from fastnn.cuda.array import DeviceArray
 from fastnn.errors import RunError, UserError
 
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
 
-def binding() -> Any:
+
+def binding() -> ModuleType:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # CuPy's advice for a missing library; ours follows
         from cupy.cuda import nccl
@@ -31,7 +35,7 @@ def version() -> str:
     return f"{number // 10000}.{number % 10000 // 100}.{number % 100}"
 
 
-def card_id(backend: Any) -> str:
+def card_id(backend: CudaBackend) -> str:
     """The same in every process of a machine, whichever GPUs each can see."""
     return cupy.cuda.Device(backend.runtime.index).pci_bus_id
 
@@ -41,7 +45,7 @@ class NcclReducer:
 
     in_graph = True
 
-    def __init__(self, backend: Any, rank: int, ranks: int, share: Callable[[Any], Any]) -> None:
+    def __init__(self, backend: CudaBackend, rank: int, ranks: int, share: Callable[[object], object]) -> None:
         self.backend, self._nccl, self._pending = backend, binding(), False
         backend.runtime.activate()
         self._stream = cupy.cuda.Stream(non_blocking=True)

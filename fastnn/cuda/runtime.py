@@ -13,9 +13,10 @@ from cuda.bindings import driver
 from cupy.cuda import runtime as cudart
 
 from fastnn.core.backend import Shape
+from fastnn.core.strided import StridedArray
 from fastnn.cuda import blas, compiler, dnn
 from fastnn.cuda.generations import Generation, chosen_on
-from fastnn.cuda.plan import Launchable, Plan
+from fastnn.cuda.plan import Event, Launchable, Plan, Stream
 from fastnn.cuda.uplink import Uplink
 from fastnn.errors import OutOfMemoryError, RunError
 
@@ -29,7 +30,7 @@ def count_devices() -> tuple[int, str]:
         return 0, f"no usable NVIDIA driver or GPU was found ({error})"
 
 
-def _checked(status: Any, result: Any = None) -> Any:
+def _checked(status: driver.CUresult, result: Any = None) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RunError(f"the CUDA driver reported {status.name}")
     return result
@@ -49,7 +50,7 @@ class Runtime:
         self.main, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
-        self._staged: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._staged: collections.deque[tuple[Event, np.ndarray]] = collections.deque()
 
     @property
     def generation(self) -> Generation:
@@ -79,7 +80,7 @@ class Runtime:
         self.activate()
         return launchable.build(self)
 
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> cupy.cuda.MemoryPointer:
         """An object with `ptr`. Its memory goes back to the pool with it."""
         self.activate()
         try:
@@ -100,7 +101,7 @@ class Runtime:
         self.activate()
         return np.frombuffer(self._pinned.malloc(max(size, 1)), np.uint8, size)
 
-    def write(self, pointer: int, data: np.ndarray, stream: Any) -> None:
+    def write(self, pointer: int, data: np.ndarray, stream: Stream) -> None:
         self.activate()
         if data.nbytes > _LARGEST_STAGED:
             cudart.memcpyAsync(pointer, data.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
@@ -111,7 +112,7 @@ class Runtime:
         cudart.memcpyAsync(pointer, staged.ctypes.data, data.nbytes, cudart.memcpyHostToDevice, stream.ptr)
         self._hold_until_done(staged, stream)
 
-    def read_later(self, pointer: int, size: int, stream: Any) -> Callable[[], np.ndarray]:
+    def read_later(self, pointer: int, size: int, stream: Stream) -> Callable[[], np.ndarray]:
         staged = self.host_buffer(size)
         cudart.memcpyAsync(staged.ctypes.data, pointer, size, cudart.memcpyDeviceToHost, stream.ptr)
         done = self._hold_until_done(staged, stream)
@@ -122,19 +123,19 @@ class Runtime:
 
         return read
 
-    def _hold_until_done(self, staged: np.ndarray, stream: Any) -> Any:
+    def _hold_until_done(self, staged: np.ndarray, stream: Stream) -> Event:
         """Keep a pinned buffer out of the pool until the copy just queued is over. Returns that event."""
         while self._staged and self._staged[0][0].done:
             self._staged.popleft()
         self._staged.append((done := self.mark(stream), staged))
         return done
 
-    def mark(self, stream: Any, timed: bool = False) -> Any:
+    def mark(self, stream: Stream, timed: bool = False) -> Event:
         """An event at the end of what `stream` has queued."""
         self.activate()
         return stream.record(cupy.cuda.Event(disable_timing=not timed))
 
-    def seconds_between(self, start: Any, end: Any) -> float:
+    def seconds_between(self, start: Event, end: Event) -> float:
         return cupy.cuda.get_elapsed_time(start, end) / 1000
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -143,9 +144,9 @@ class Runtime:
         self._pool.free_all_blocks()
         # A graph holds bare pointers. So it gets a pool of its own, which cannot give memory back while the
         # graph lives, not even when it runs short.
-        blocks: list[Any] = []
+        blocks: list[cupy.cuda.Memory] = []
 
-        def allocate_for_good(size: int) -> Any:
+        def allocate_for_good(size: int) -> cupy.cuda.MemoryPointer:
             blocks.append(cupy.cuda.Memory(size))
             return cupy.cuda.MemoryPointer(blocks[-1], 0)
 
@@ -189,7 +190,9 @@ class Runtime:
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
 
-        def launch(grid: tuple[int, ...], block: tuple[int, ...], parameters: Any, stream: Any) -> None:
+        def launch(
+            grid: tuple[int, ...], block: tuple[int, ...], parameters: ctypes.Array[ctypes.c_void_p], stream: Stream
+        ) -> None:
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.blockDimX, config.blockDimY, config.blockDimZ = block
             config.hStream = stream.ptr
@@ -197,7 +200,7 @@ class Runtime:
 
         return launch
 
-    def tensor_map(self, pointer: int, shape: Shape, strides: Sequence[int], box: Shape) -> Any:
+    def tensor_map(self, pointer: int, shape: Shape, strides: Sequence[int], box: Shape) -> ctypes.Array[ctypes.c_char]:
         """The 128 bytes of a `TensorMap`. `strides` are in bytes, for all axes but the last."""
         extents = [driver.cuuint32_t(size) for size in reversed(box)]
         return self._encode(driver.cuTensorMapEncodeTiled, pointer, shape, strides, [extents], [1] * len(shape))
@@ -237,12 +240,12 @@ class Runtime:
         )
         return ctypes.create_string_buffer(ctypes.string_at(description.getPtr(), 128), 128)
 
-    def to_cupy(self, array: Any) -> Any:
+    def to_cupy(self, array: StridedArray) -> cupy.ndarray:
         extent = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
         memory = cupy.cuda.UnownedMemory(array.pointer, extent + array.dtype.itemsize, array, self.index)
         return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)
 
-    def from_dlpack(self, source: Any) -> Any:
+    def from_dlpack(self, source: object) -> cupy.ndarray:
         """A CuPy array on the same memory, with the producer's work on it done."""
         self.activate()
         array = cupy.from_dlpack(source)

@@ -73,7 +73,7 @@ class _Tap(Function):
         return None, *vars(ctx)["on_gradients"](gradients)
 
 
-def _tapped(values: Sequence[Any], on_gradients: Callable[[Gradients], Gradients]) -> tuple[Any, ...]:
+def _tapped(values: Sequence[object], on_gradients: Callable[[Gradients], Gradients]) -> tuple[object, ...]:
     """`on_gradients` sees one gradient for each value, None for those that have none."""
     places, count = [place for place, each in enumerate(values) if getattr(each, "requires_grad", False)], len(values)
 
@@ -88,16 +88,16 @@ def _tapped(values: Sequence[Any], on_gradients: Callable[[Gradients], Gradients
 class _BackwardWatch:
     """One call of a module that has backward hooks."""
 
-    def __init__(self, module: HookMethods, hooks: Sequence[Hook], args: Sequence[Any]) -> None:
+    def __init__(self, module: HookMethods, hooks: Sequence[Hook], args: Sequence[object]) -> None:
         self.module, self.hooks, self.args = module, hooks, args
         self.untracked = () if any(getattr(each, "requires_grad", False) for each in args) else (None,) * len(args)
         self.grad_output: Gradients = ()
 
-    def inputs(self) -> tuple[Any, ...]:
+    def inputs(self) -> tuple[object, ...]:
         args, self.args = self.args, ()
         return _tapped(args, self._call_hooks)
 
-    def outputs(self, result: Any) -> Any:
+    def outputs(self, result: object) -> object:
         tapped = _tapped(result if isinstance(result, tuple) else (result,), self._keep)
         return tapped if isinstance(result, tuple) else tapped[0]
 

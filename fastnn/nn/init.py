@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 import numpy as np
 
 from fastnn.core import random
 from fastnn.core.backend import Array
-from fastnn.core.modes import no_grad
+from fastnn.core.modes import modes, no_grad, using
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.errors import ShapeError
@@ -19,18 +18,14 @@ _UNIT_GAIN = ("linear", "sigmoid", "conv1d", "conv2d", "conv_transpose1d", "conv
 
 
 Deferred = tuple[Array, Callable[[], object]]  # an array, and what would fill it
-_deferred: ContextVar[list[Deferred] | None] = ContextVar("deferred", default=None)
 
 
 @contextmanager
 def deferred(enabled: bool = True) -> Iterator[list[Deferred]]:
     """List the initialisers instead of running them. Weights that are loaded then cost no draws, and no memory."""
     listed: list[Deferred] = []
-    token = _deferred.set(listed if enabled else None)
-    try:
+    with using(deferred=listed if enabled else None):
         yield listed
-    finally:
-        _deferred.reset(token)
 
 
 def _set(tensor: Tensor, values: Callable[[], Tensor | float]) -> Tensor:
@@ -38,7 +33,7 @@ def _set(tensor: Tensor, values: Callable[[], Tensor | float]) -> Tensor:
         with no_grad():
             return tensor.copy_(values())
 
-    if (listed := _deferred.get()) is None or isinstance(tensor.array, Spec):
+    if (listed := modes.deferred) is None or isinstance(tensor.array, Spec):
         return write()
     listed.append((tensor.array, write))
     return tensor

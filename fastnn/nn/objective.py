@@ -169,9 +169,9 @@ class ClassObjective(Objective):
 
     def __call__(self, outputs: Tensor, targets: Tensor, summed: bool = True) -> Results:
         if self.name == "cross_entropy" and self.settings.class_weights is None and not dtypes.is_float(targets.dtype):
-            return apply(
-                CrossEntropy(self.settings.label_smoothing, summed=summed), outputs, targets
-            )  # fuses with a head
+            op = CrossEntropy(self.settings.label_smoothing, summed=summed)  # it fuses with a head
+            loss, counted, correct = apply(op, outputs, targets)
+            return loss, counted, correct
         return super().__call__(outputs, targets, summed)
 
     def _each(self, outputs: Tensor, targets: Tensor) -> Results:

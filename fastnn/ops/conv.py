@@ -220,7 +220,7 @@ def _unfolded(x: Array, window: Window) -> Array:
     return arrays.reshape(patches.transpose(0, 3, 2, 1), (count, channels * window.taps, patches.shape[1]))
 
 
-def _folded(columns: Array, window: Window, size: Pair) -> Array:
+def _folded(columns: Array, window: Window, size: Shape) -> Array:
     count, channels = columns.shape[0], columns.shape[1] // window.taps
     split = arrays.reshape(columns, (count, channels, window.taps, columns.shape[2]))
     patches = arrays.contiguous(split.transpose(0, 3, 2, 1)).reshape((1, -1, window.taps * channels))

@@ -53,7 +53,7 @@ class Transfer(Op):
         return get_backend(self.device).upload(backend_of(x).download(x))
 
     def backward(self, ctx: Context, g: Array) -> Array:
-        return ctx.inputs[0].backend.upload(backend_of(g).download(g))
+        return backend_of(ctx.inputs[0]).upload(backend_of(g).download(g))
 
     @classmethod
     def cases(cls) -> Iterator[Case]:

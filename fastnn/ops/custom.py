@@ -1,7 +1,6 @@
 """A user's own pointwise op."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fastnn.core.arrays import Formula
 from fastnn.core.cases import Floats
@@ -9,7 +8,7 @@ from fastnn.core.op import OPS
 from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.pointwise import define
 
-Expression = Callable[..., Any] | tuple[Callable[..., Any], str]
+Expression = Callable[..., object] | tuple[Callable[..., object], str]
 
 _own: set[str] = set()
 
@@ -49,7 +48,7 @@ def register_op(
     sample = [Floats((3, 8), between=(between[0], between[1]), grad=slope is not None) for slope in slopes]
     op = define(name, formula, *slopes, samples=[sample])()
 
-    def call(*operands: Any) -> Tensor:
+    def call(*operands: Tensor | float) -> Tensor:
         if len(operands) != len(slopes):
             raise TypeError(f"{name} takes {', '.join(formula.arguments)}, and got {len(operands)} arguments")
         return apply(op, *operands)

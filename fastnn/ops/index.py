@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fastnn.core import arrays
 from fastnn.core.arrays import Destination, Formula, Scalar, positions
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, Shaped, inverse, memory_order
+from fastnn.core.backend import Array, Shape, Shaped, Subscript, inverse, memory_order
 from fastnn.core.cases import Case, Integers, image
 from fastnn.core.op import Op, Spec, register
 from fastnn.ops.embedding import MOST_IDS_TO_SEARCH, add_rows, combine_rows, take_rows
@@ -145,7 +145,7 @@ class Overwrite(Op):
 
     name = "overwrite"
     float32_inputs = (0, 1)
-    index: tuple[object, ...]
+    index: tuple[Subscript, ...]
 
     def infer(self, x: Spec, values: Spec | Scalar) -> Spec:
         shape, part = getattr(values, "shape", ()), Slice(self.index).infer(x).shape

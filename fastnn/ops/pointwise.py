@@ -10,7 +10,7 @@ import numpy as np
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
 from fastnn.core.backend import Array, Shaped
-from fastnn.core.cases import Case, Floats, Integers, image
+from fastnn.core.cases import Case, Floats, Input, Integers, image
 from fastnn.core.expression import Formula, Scalar, argument, erf, normal_cdf, rsqrt, sigmoid
 from fastnn.core.op import Op, Spec, register
 
@@ -29,7 +29,7 @@ class Pointwise(Op):
     derivatives: ClassVar[Sequence[Formula | None]]
     is_derived: ClassVar[bool]  # they follow from `value`, with no convention of their own
     result: ClassVar[str]
-    samples: ClassVar[Sequence[Sequence[Any]]]
+    samples: ClassVar[Sequence[Sequence[Input]]]
 
     def infer(self, *operands: Shaped | Scalar) -> Spec:
         shapes = [operand.shape for operand in operands if not arrays.is_scalar(operand)]
@@ -74,7 +74,7 @@ class Pointwise(Op):
 
 
 _ANY = [[(3, 5)], [image(2, 8, 3, 2)], [()]]
-_PAIRS: list[list[Any]] = [[(3, 8), (3, 8)], [(2, 1, 5), (3, 1)], [image(2, 8, 2, 3), (8, 1, 1)]]
+_PAIRS: list[list[Input]] = [[(3, 8), (3, 8)], [(2, 1, 5), (3, 1)], [image(2, 8, 2, 3), (8, 1, 1)]]
 _PAIRS += [[(4, 3), 0.7], [-1.5, (4, 3)]]
 
 
@@ -82,7 +82,7 @@ def define(
     name: str,
     value: Formula | Function,
     *derivatives: Formula | Function | None,
-    samples: Sequence[Sequence[Any]] | None = None,
+    samples: Sequence[Sequence[Input]] | None = None,
     result: str = "float",
 ) -> type[Pointwise]:
     """Register a pointwise op. `result` is its dtype: `float`, `bool`, or `same` to keep integers whole.
@@ -103,7 +103,7 @@ _POSITIVE = [[Floats((3, 8), between=(0.3, 3))]]
 _WIDE = [[Floats((5, 8), scale=3)]]
 _AWAY_FROM_ZERO = Floats((3, 1), between=(0.5, 2))
 _FLAGS = Integers((3, 8), 2, bool)
-_DIVISIONS = [[Floats((3, 8), scale=3), 0.75], [Integers((3, 8), 20), -3]]
+_DIVISIONS: list[list[Input]] = [[Floats((3, 8), scale=3), 0.75], [Integers((3, 8), 20), -3]]
 
 # Arithmetic.
 Add = define("add", arrays.SUM, result="same")
@@ -170,11 +170,11 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def _gelu_gate(x: Any) -> Any:
+def _gelu_gate(x: np.ndarray) -> np.ndarray:
     return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
 
 
-def _gelu_tanh_slope(x: Any) -> Any:
+def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
     gate = _gelu_gate(x)
     return gate + gate * (1 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x))
 

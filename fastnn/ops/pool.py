@@ -132,7 +132,7 @@ def average_pool(images: np.ndarray, spans: Spans) -> np.ndarray:
 
 
 @Kernel
-def average_unpool(g: np.ndarray, spans: Spans, size: Pair) -> np.ndarray:
+def average_unpool(g: np.ndarray, spans: Spans, size: Shape) -> np.ndarray:
     return _mix_pixels(g, *(spans.weights(axis, size[axis], g.dtype).T for axis in (0, 1)))
 
 

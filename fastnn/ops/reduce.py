@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -96,11 +96,11 @@ class _Extreme(Reduce):
 
     how: ClassVar[Reduction]
 
-    def infer(self, x: Spec) -> Any:
+    def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
         self.require(self._count(x.shape), f"{x.shape} has no elements along {self.axes}")
         return self._spec(x, x.dtype)
 
-    def forward(self, ctx: Context, x: Array) -> Any:
+    def forward(self, ctx: Context, x: Array) -> Array | tuple[Array, ...]:
         best = arrays.reduce(x, self.how, self.axes)
         ctx.save(x, best)
         return self._finished(best, x)
@@ -115,7 +115,8 @@ class _IndexedExtreme(_Extreme):
     """Along one axis, with the index of the first winner, which takes all the gradient."""
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
-        return super().infer(x), self._spec(x, dtypes.int64)
+        super().infer(x)
+        return self._spec(x, x.dtype), self._spec(x, dtypes.int64)
 
     def forward(self, ctx: Context, x: Array) -> tuple[Array, Array]:
         length = self._count(x.shape)

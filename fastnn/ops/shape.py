@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fastnn.core import arrays, dtypes
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array, Shape, Shaped, inverse, memory_order
+from fastnn.core.backend import Array, Shape, Shaped, Subscript, inverse, memory_order
 from fastnn.core.cases import Case, image
 from fastnn.core.methods import axis_of, numpy_keywords
 from fastnn.core.op import Op, Spec, register
@@ -98,7 +97,7 @@ class Slice(View):
     """Indexing by integers, slices, None and `...`."""
 
     name = "slice"
-    index: tuple[Any, ...]
+    index: tuple[Subscript, ...]
 
     def infer(self, x: Spec) -> Spec:
         for part in self.index:

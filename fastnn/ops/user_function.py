@@ -8,7 +8,7 @@ from typing import Any
 
 from fastnn.core import arrays, random
 from fastnn.core.autograd import Context
-from fastnn.core.backend import Array
+from fastnn.core.backend import Array, backend_of
 from fastnn.core.modes import modes, using
 from fastnn.core.op import Op, Spec
 from fastnn.core.tensor import Tensor, apply
@@ -109,7 +109,7 @@ class _Call(Op):
         def given(result: object) -> Tensor | None:
             if not isinstance(result, Spec) or ((g := next(arriving)) is None and not own.materialize_grads):
                 return None
-            return Tensor(arrays.assign(result.backend.empty(result.shape, result.dtype), 0 if g is None else g))
+            return Tensor(arrays.assign(backend_of(result).empty(result.shape, result.dtype), 0 if g is None else g))
 
         with using(grad_enabled=False):
             found = self.function.backward(own, *map(given, self.results))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from fastnn.core.modes import enable_grad, modes
 from fastnn.core.tensor import Tensor
 from fastnn.ops.update import Control, GradScaling, Rule, Segments, apply_update, unscale_and_clip
 from fastnn.optim.flat import FlatBuffers
-from fastnn.optim.optimizer import Closure, Group, Optimizer, Parameters, refuse_unsupported, require_within
+from fastnn.optim.optimizer import Closure, Group, Optimizer, Parameters, StateDict, refuse_unsupported, require_within
 
 _CLIPPED = Formula(
     lambda g, limit, multiplier, applied: np.where(applied, np.clip(g, -limit / multiplier, limit / multiplier), g)
@@ -27,9 +26,9 @@ class FusedOptimizer(Optimizer):
     replayable = True  # the update does the same on the device every time, and nothing on the host
     _has_stepped = False
 
-    def __init__(self, params: Parameters, defaults: dict[str, Any], **others: object) -> None:
+    def __init__(self, params: Parameters, defaults: Group, **others: object) -> None:
         super().__init__(params, defaults, **others)
-        self._state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self._state: defaultdict[Tensor, StateDict] = defaultdict(dict)
         self._pack()
 
     def _pack(self) -> None:
@@ -48,7 +47,7 @@ class FusedOptimizer(Optimizer):
         self._shown: dict[Tensor, dict[str, Tensor]] = {}  # the views that `state` has handed out
 
     @property
-    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
+    def state(self) -> defaultdict[Tensor, StateDict]:
         """Live views of the flat buffers. As in PyTorch it is empty before the first step."""
         for index, parameter in enumerate(self.flat.parameters if self._has_stepped and not self._shown else ()):
             views = {kind: self.flat.view(self.flat.states[row], index) for row, kind in enumerate(self.rule.states)}
@@ -150,11 +149,11 @@ class FusedOptimizer(Optimizer):
     def load_host_state(self, values: Mapping[str, np.ndarray]) -> None:
         """`values` holds what `host_state` gave, among other things."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self._take_in_state()
         return {"state": self.state_tensors(), "param_groups": self._group_settings()}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         own, given = self.state_tensors(), state_dict["state"]
         if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in given.items()}:
             raise ValueError("the saved state is from another kind of optimizer, or from other parameters")

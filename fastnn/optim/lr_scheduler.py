@@ -2,11 +2,11 @@
 
 import bisect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
 from fastnn.optim.curves import half_cosine, straight_line
-from fastnn.optim.optimizer import Optimizer
+from fastnn.optim.optimizer import Optimizer, StateDict
 
 
 def _for_each_group(optimizer: Optimizer, value: Any) -> list[Any]:
@@ -26,13 +26,13 @@ class _Schedule:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The rates, and the attributes that are numbers or lists of them."""
         listed = {name: value if isinstance(value, list) else [value] for name, value in vars(self).items()}
         plain = {name for name, values in listed.items() if all(isinstance(each, int | float) for each in values)}
         return {name: vars(self)[name] for name in sorted(plain)} | {"rates": self.get_last_lr()}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         vars(self).update({name: value for name, value in state_dict.items() if name != "rates"})
         self._set_rates(state_dict["rates"])
 
@@ -64,7 +64,7 @@ class LRScheduler(_Schedule):
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._set_rates(self._next_rates() if epoch is None else self.get_lr())
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if "rates" in state_dict:
             super().load_state_dict(state_dict)
         else:  # saved by version 0.1.0
@@ -231,10 +231,10 @@ class ChainedScheduler(_Schedule):
         for scheduler in self.schedulers:
             scheduler.step()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {**super().state_dict(), "parts": [each.state_dict() for each in self.schedulers]}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         for scheduler, state in zip(self.schedulers, state_dict["parts"], strict=True):
             scheduler.load_state_dict(state)
         super().load_state_dict({name: value for name, value in state_dict.items() if name != "parts"})

@@ -11,6 +11,7 @@ from fastnn.core.modes import no_grad
 from fastnn.core.tensor import Tensor
 
 Group = dict[str, Any]  # "params", and the settings for them
+StateDict = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 Closure = Callable[[], Tensor]
 
@@ -29,14 +30,14 @@ def as_groups(params: Parameters) -> list[Group]:
 
 
 class Optimizer:
-    def __init__(self, params: Parameters, defaults: dict[str, Any], **others: object) -> None:
+    def __init__(self, params: Parameters, defaults: Group, **others: object) -> None:
         refuse_unsupported(type(self).__name__, others, strict=True)
         self.defaults = defaults
         self.param_groups = [{**defaults, **group} for group in as_groups(params)]
         _check_parameters(self._parameters())
 
     @functools.cached_property
-    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
+    def state(self) -> defaultdict[Tensor, StateDict]:
         """By parameter: tensors, numbers, and lists of those."""
         return defaultdict(dict)
 
@@ -62,13 +63,13 @@ class Optimizer:
     def _group_settings(self) -> list[Group]:
         return [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Parameters go by number."""
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
         state = {numbers.get(key, key): values for key, values in self.state.items()}
         return {"state": state, "param_groups": self._group_settings()}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         parameters, groups = dict(enumerate(self._parameters())), state_dict["param_groups"]
         if len(groups) != len(self.param_groups):
             raise ValueError(f"the saved state has {len(groups)} parameter groups, not {len(self.param_groups)}")

@@ -309,7 +309,7 @@ def build_optimizer(
         chosen |= dict.fromkeys(names, group)
     special = settings.special_options(named, structure)
     above = layers_above(named, structure().order) if settings.layer_decay < 1 else dict.fromkeys(named, 0)
-    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    groups: dict[tuple[object, ...], Group] = {}
     for name, parameter in named.items():
         if parameter.requires_grad:
             options = _options(settings, chosen.get(name), parameter, above[name]) | special.get(name, {})

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fastnn.core.tensor import Tensor, tensor
 from fastnn.errors import UserError
 from fastnn.ops.update import Control, Rule, Segments
 from fastnn.optim.fused import FusedOptimizer
-from fastnn.optim.optimizer import Group, Optimizer
+from fastnn.optim.optimizer import Group, Optimizer, StateDict
 
 _KEY = ("optimizer", "class")
 _PREFIX, _LAYOUT = "own/", "own"  # in a checkpoint's optimizer file
@@ -51,7 +50,7 @@ class UserOptimizer(FusedOptimizer):
         self.flat.gather_gradients()  # takes in the parameters whose .data was assigned to
         self.flat.refresh_half_copy()
 
-    def _holders(self) -> list[dict[str, Any]]:
+    def _holders(self) -> list[StateDict]:
         """Where, besides `state`, an optimizer may keep something: in its attributes, and in its groups."""
         return [vars(self.optimizer), *self.optimizer.param_groups]
 

@@ -174,6 +174,7 @@ class _Resumed(Op):
         if resume is None:
             raise RuntimeError("a compiled function frees what it saved in its first backward pass: add the losses up")
         ctx.save(None, None)
+        assert backend is not None
         given = []
         for gradient, layout in zip(gradients, self.signature.layouts, strict=True):
             if gradient is None or memory.layout_of(gradient) != layout:

@@ -41,9 +41,11 @@ class OpGraph:
         readers = self.readers_of(node.outputs[0]) or []
         return readers[0] if len(readers) == 1 and type(readers[0].op) in kinds else None
 
-    def before(self, value: Any, *kinds: type[Op], readers: int = 1) -> Any:
+    def before(self, value: object, *kinds: type[Op], readers: int = 1) -> Any:
         """What made `value`, if it is one of `kinds` and `value` has just so many readers."""
-        node = self.maker.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return None
+        node = self.maker.get(value)
         return node if node and type(node.op) in kinds and len(self.readers_of(value) or []) == readers else None
 
     def can_merge(self, old: Sequence[Node]) -> bool:

@@ -30,7 +30,7 @@ from fastnn.step.trace import Program, Recorder, is_symbolic, run_node, symbol
 
 logger = logging.getLogger("fastnn")
 
-Target = TypeVar("Target", bound=Callable[..., Any])
+Target = TypeVar("Target", bound=Callable[..., object])
 
 _MOST_VARIANTS = 16  # for one set of shapes: more means that a Python value changes at every call
 _MODES = ("grad_enabled", "half", "tf32", "deterministic", "explicit_convolution", "explicit_attention")
@@ -50,7 +50,7 @@ def compile(target: Target | None = None, *, recompute: bool = False, **ignored:
         return functools.wraps(target)(_as_function(CompiledFunction(target, recompute)))
     plain, compiled = type(target), weakref.WeakKeyDictionary[Module, CompiledFunction]()
 
-    def call(self: Module, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Module, *args: object, **kwargs: object) -> object:
         if self not in compiled:  # a deep copy gets its own
             compiled[self] = CompiledFunction(plain.__call__, recompute)
         return compiled[self](self, *args, **kwargs)
@@ -62,7 +62,7 @@ def compile(target: Target | None = None, *, recompute: bool = False, **ignored:
     return twin
 
 
-def _as_function(compiled: CompiledFunction) -> Callable[..., Any]:
+def _as_function(compiled: CompiledFunction) -> Callable[..., object]:
     """So that it binds as a method too."""
     return lambda *args, **kwargs: compiled(*args, **kwargs)
 
@@ -74,7 +74,7 @@ class _Place:
     number: int
 
 
-def _without_tensors(tree: object) -> tuple[Any, list[Tensor]]:
+def _without_tensors(tree: object) -> tuple[object, list[Tensor]]:
     found: dict[Tensor, int] = {}
     return trees.mapped(lambda tensor: _Place(found.setdefault(tensor, len(found))), tree, Tensor), list(found)
 
@@ -87,15 +87,15 @@ def _with_tensors(tree: object, tensors: Sequence[Tensor]) -> Any:
 class _Variant:
     """One recording, and all that it assumes."""
 
-    arguments: Any
+    arguments: object
     state: Snapshot
     bindings: list[object]
     run: CompiledProgram | ReplayedStep
-    results: Any  # with the notes' new values
+    results: object  # with the notes' new values
     notes: list[Change]  # tensors that the function leaves in attributes, such as an auxiliary loss
     sites: range
 
-    def fits(self, arguments: Any) -> bool:
+    def fits(self, arguments: object) -> bool:
         noted = {(id(note.holder), note.key) for note in self.notes}
         return (
             not trees.leaves(arguments, np.ndarray)
@@ -105,7 +105,7 @@ class _Variant:
             and (isinstance(self.run, CompiledProgram) or self.run.fits())
         )
 
-    def __call__(self, inputs: list[Tensor]) -> Any:
+    def __call__(self, inputs: list[Tensor]) -> object:
         key = random.key_that_moves(self.sites)
         if isinstance(self.run, ReplayedStep):
             outputs: Sequence[Tensor] = self.run(inputs, key)
@@ -119,13 +119,13 @@ class _Variant:
 
 
 class CompiledFunction:
-    def __init__(self, function: Callable[..., Any], recompute: bool) -> None:
+    def __init__(self, function: Callable[..., object], recompute: bool) -> None:
         self.function, self.recompute = function, recompute
         self.variants: dict[object, list[_Variant]] = {}
         self.is_eager = False
         self._was_settling: set[object] = set()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         arguments, inputs = _without_tensors((args, kwargs))
         if not (inputs or self.is_eager or modes.recorder or modes.kernel_recorder):
             self._give_up("none of its arguments is a tensor: pass the batch as tensors")
@@ -139,7 +139,7 @@ class CompiledFunction:
             variants.append(variant)
         return variant(inputs) if variant else self.function(*args, **kwargs)
 
-    def _try_to_record(self, key: object, arguments: Any, inputs: list[Tensor]) -> _Variant | None:
+    def _try_to_record(self, key: object, arguments: object, inputs: list[Tensor]) -> _Variant | None:
         try:
             if trees.leaves(arguments, np.ndarray):
                 raise HostReadError("one of its arguments is a NumPy array: pass a tensor")
@@ -183,7 +183,7 @@ class _Deferring(Recorder):
             tensor.array, tensor.origin, tensor.requires_grad = value.array, value.origin, value.requires_grad
 
 
-def _record(function: Callable[..., Any], arguments: Any, inputs: list[Tensor], recompute: bool) -> _Variant:
+def _record(function: Callable[..., object], arguments: object, inputs: list[Tensor], recompute: bool) -> _Variant:
     backend: Backend = inputs[0].backend
     before, symbols, first_site = Snapshot([function, arguments]), list(map(symbol, inputs)), random.sites_used()
     bindings, had_gradients = bindings_of(before.tensors), settle_gradients(before.tensors)

@@ -159,15 +159,15 @@ class _Whole(_Place):
 class Change(NamedTuple):
     place: _Place
     key: Any
-    old: Any
-    new: Any
+    old: object
+    new: object
 
     @property
     def name(self) -> str:
         return self.place.name_of(self.key)
 
     @property
-    def holder(self) -> Any:
+    def holder(self) -> object:
         return self.place.holder
 
     @property
@@ -223,7 +223,7 @@ class Snapshot:
                 place.put(before)
 
 
-def _places_of(name: str, value: Any) -> Iterator[_Place]:
+def _places_of(name: str, value: object) -> Iterator[_Place]:
     if isinstance(value, dict | list | set | collections.deque):
         yield (_Items if len(value) <= _MOST_ITEMS else _Whole)(name, value)
     elif isinstance(value, tuple | frozenset):
@@ -247,7 +247,7 @@ def _places_of(name: str, value: Any) -> Iterator[_Place]:
         yield from (_Attributes(kind.__name__, value), _Place(name, kind, dict(enumerate(kind.__mro__))))
 
 
-def _is_users(definition: Any) -> bool:
+def _is_users(definition: object) -> bool:
     module = getattr(definition, "__module__", None) or getattr(definition, "__name__", "")
     return module.partition(".")[0] not in _LIBRARIES
 

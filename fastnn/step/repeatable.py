@@ -1,7 +1,7 @@
 """Making sure that a function would do the same at its next call, before its recording takes its place."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastnn.core import random, trees
 from fastnn.core.modes import modes, using
@@ -25,6 +25,7 @@ def record_repeatable(call: Callable[[], R], roots: Sequence[object], check: Cal
     It is called a second time on the side. A cache or a flag may change in the first call, but the second must compute
     the same, and change nothing more. Otherwise this raises ChangingStateError. `check` sees the first call's changes.
     """
+    assert modes.recorder
     before, start, first_site = Snapshot(roots), len(modes.recorder.nodes), random.sites_used()
     try:
         result, first = call(), modes.recorder.nodes[start:]
@@ -73,7 +74,7 @@ def _computes_the_same(first: Sequence[Node], result: object, second: Sequence[N
     shared = {value for node in second for value in node.inputs if isinstance(value, Tensor)}
     shared &= {value for node in first for value in node.inputs if isinstance(value, Tensor)}
 
-    def name(value: Any) -> Hashable:
+    def name(value: object) -> Hashable:
         if not isinstance(value, Tensor):
             return repr(value)
         if value not in named:

@@ -10,6 +10,7 @@ from typing import Any
 from fastnn.compiler import memory
 from fastnn.core import dtypes
 from fastnn.core.arrays import is_scalar
+from fastnn.core.backend import Array
 from fastnn.core.expression import Expr, argument, from_expr
 from fastnn.core.op import FusedOp
 from fastnn.core.tensor import Tensor, apply
@@ -113,7 +114,7 @@ def _on_each_logit(node: Node) -> Expr | None:
 
 
 def _join_linears(graph: OpGraph, x: Tensor, readers: list[Node]) -> None:
-    alike: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
+    alike: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     for node in dict.fromkeys(readers):
         stored = not any(map(is_symbolic, node.inputs[1:]))
         if type(node.op) is Linear and node.inputs[0] is x and stored and graph.is_untouched(node):
@@ -131,6 +132,6 @@ def _join_linears(graph: OpGraph, x: Tensor, readers: list[Node]) -> None:
             graph.merge(layers, layers[0], joined)
 
 
-def _as_read(linear: Node) -> Any:
+def _as_read(linear: Node) -> Array:
     weight = linear.inputs[1]
     return weight.array if linear.half is None or weight.half_copy is None else weight.half_copy

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from fastnn.core.dtypes import DType
 from fastnn.core.modes import modes, using
 from fastnn.core.op import Op, Spec
 from fastnn.core.tensor import Tensor, apply
 from fastnn.errors import HostReadError
+
+T = TypeVar("T")
 
 _LIBRARY = ("fastnn.core", "fastnn.ops", "fastnn.nn", "fastnn.step", "fastnn.zoo.recording", "contextlib")
 
@@ -34,7 +36,7 @@ class Node:
 class Recorder:
     nodes: list[Node] = field(default_factory=list)
 
-    def add(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    def add(self, op: Op, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:
         self.nodes.append(Node(op, inputs, outputs, modes.grad_enabled, modes.half, _calling_line()))
 
     def flush(self) -> None:
@@ -50,7 +52,7 @@ def _calling_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> bool:
     return isinstance(value, Tensor) and isinstance(value.array, Spec)
 
 
@@ -94,7 +96,7 @@ def _tensors_of(node: Node) -> list[Tensor]:
     return [value for value in (*node.inputs, *node.outputs) if isinstance(value, Tensor)]
 
 
-def _known(value: Any, values: Mapping[Tensor, Tensor]) -> Any:
+def _known(value: T, values: Mapping[Tensor, Tensor]) -> T | Tensor:
     if is_symbolic(value) and value not in values:
         raise HostReadError("it keeps a tensor from one call for the next: use a buffer and copy_")
     return values.get(value, value) if isinstance(value, Tensor) else value

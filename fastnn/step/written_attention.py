@@ -198,7 +198,7 @@ def _is_causal(graph: OpGraph, mask: Tensor, hides: bool, constant_buffers: bool
     nodes: dict[Node, None] = {}
     is_written = any(isinstance(node.op, Assign) for node in graph.place)
 
-    def is_constant(value: Any) -> bool:
+    def is_constant(value: object) -> bool:
         if not isinstance(value, Tensor):
             return True
         if not is_symbolic(value):

@@ -38,13 +38,12 @@ class Watched:
             return self.forward(*args, **kwargs)
         if self.unrecordable:
             raise HostReadError(self.unrecordable)
-        first_node = len(modes.recorder.nodes)
+        assert modes.recorder
+        nodes, first_node = modes.recorder.nodes, len(modes.recorder.nodes)
 
         def check(changes: list[Change]) -> None:
             _refuse_assigned_buffers(changes)
-            _refuse_stray_weights(
-                self.model, [value for node in modes.recorder.nodes[first_node:] for value in node.inputs]
-            )
+            _refuse_stray_weights(self.model, [value for node in nodes[first_node:] for value in node.inputs])
 
         try:
             with using(watching=True):

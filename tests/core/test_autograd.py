@@ -62,6 +62,25 @@ def test_no_grad_holds_for_its_own_thread_alone():
     assert seen == [True]
 
 
+def test_two_threads_may_share_one_block_of_modes():
+    block, entered, left, after = fastnn.enable_grad(), threading.Event(), threading.Event(), []
+
+    def work():
+        with block:
+            entered.set()
+            left.wait(10)
+        after.append(fastnn.is_grad_enabled())
+
+    with fastnn.no_grad():
+        with block:
+            (thread := threading.Thread(target=work)).start()
+            entered.wait(10)
+        after.append(fastnn.is_grad_enabled())
+        left.set()
+        thread.join()
+    assert after == [False, True]
+
+
 def test_a_second_backward_pass_needs_retain_graph():
     x = leaf(3)
     y = x * x

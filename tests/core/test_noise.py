@@ -1,11 +1,12 @@
 """Noise must pass for independent uniform numbers, along every axis that its key has."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from fastnn.core import arrays
+from fastnn.core import arrays, random
 from fastnn.core.backend import get_backend
 from fastnn.core.random import Noise
 
@@ -80,3 +81,10 @@ def test_the_numbers_never_change(device):
     noise = Noise(backend.upload(np.array([7, 1000])), 3, 2**32 - 2, (4,))
     values = arrays.pointwise(arrays.IDENTITY, noise, out=backend.empty((4,), np.dtype(np.float32)))
     assert (backend.download(values) * 2**24).tolist() == [1833310, 3374364, 463134, 508990]
+
+
+def test_drawing_again_in_one_thread_does_not_rewind_another():
+    first = random.next_site()
+    with random.from_site(first), ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(random.next_site).result(), random.next_site()) == (first + 1, first)
+    assert random.next_site() == first + 2

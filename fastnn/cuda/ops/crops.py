@@ -6,6 +6,7 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Backend
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch
+from fastnn.cuda.plan import Event
 from fastnn.ops import crops as op
 
 _ALIGNMENT = 256  # of a decoded JPEG
@@ -50,7 +51,9 @@ class CropFeed:
         self._uplink = self._backend.runtime.uplink(decode_jpegs)
         self.decodes_jpegs = self._uplink.decoder is not None
         self._store = _Store(self._backend, keep)
-        self._landings = [(self._backend.empty((1,), dtypes.uint8), None)] * 2  # each with the event of its last use
+        self._landings: list[tuple[DeviceArray, Event | None]] = [
+            (self._backend.empty((1,), dtypes.uint8), None)
+        ] * 2  # each with the event of its last use
 
     def send(self, packed: np.ndarray, pieces: np.ndarray, ids: np.ndarray) -> list[int]:
         start, length, is_jpeg, height, width, top, left, crop_height, crop_width = pieces.T
@@ -101,7 +104,9 @@ class CropFeed:
 
     def _decode(self, columns: np.ndarray) -> bool:
         self._uplink.wait_for(None)  # the decoder's own buffers hold one call's files
-        return self._uplink.decoder.decode(*columns, self._uplink.stream.ptr)
+        assert self._uplink.decoder is not None
+        files, lengths, images, widths = columns
+        return self._uplink.decoder.decode(files, lengths, images, widths, self._uplink.stream.ptr)
 
     def close(self) -> None:
         self._uplink.close()

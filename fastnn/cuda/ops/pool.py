@@ -4,7 +4,7 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch_flat, vector_width
 from fastnn.cuda.ops.window import count_cells, count_pixels, sizes_for, sliding
 from fastnn.ops import pool
-from fastnn.ops.window import Pair, Window
+from fastnn.ops.window import Window
 
 
 @pool.max_pool.cuda
@@ -45,5 +45,5 @@ def average_pool(images: DeviceArray, spans: pool.Spans) -> DeviceArray:
 
 
 @pool.average_unpool.cuda
-def average_unpool(g: DeviceArray, spans: pool.Spans, size: Pair) -> DeviceArray:
+def average_unpool(g: DeviceArray, spans: pool.Spans, size: Shape) -> DeviceArray:
     return _average("average_unpool", g, arrays.empty(g, (len(g), *size, g.shape[3])), spans, size)

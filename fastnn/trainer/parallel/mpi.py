@@ -156,7 +156,9 @@ class MpiWorld(World):
         if backend.device == "cpu":
             return HostReducer(self)
         from fastnn.cuda import nccl
+        from fastnn.cuda.backend import CudaBackend
 
+        assert isinstance(backend, CudaBackend)
         cards = self.gather((self.mpi.Get_processor_name(), nccl.card_id(backend)))
         if len(set(cards)) < self.size:
             logger.warning(

@@ -48,7 +48,7 @@ def default_collate(batch: Sequence[Any]) -> Batch:
     return type(first)(*fields) if hasattr(first, "_fields") else fields
 
 
-def _converted(sample: Any) -> Batch:
+def _converted(sample: object) -> Batch:
     """One sample, with its arrays as tensors."""
     if isinstance(sample, Mapping):
         return {key: _converted(each) for key, each in sample.items()}
