@@ -17,7 +17,7 @@ from fastnn.errors import RunError, UserError
 Result = dict[str, Any]
 
 
-def in_new_process(task: str, **arguments: Any) -> Result:
+def in_new_process(task: str, **arguments: object) -> Result:
     """Run one of `_perform`'s tasks. Its UserError is raised here as that, and any other failure as a RunError."""
     with tempfile.TemporaryDirectory(prefix="fastnn-bench-") as folder:
         answer = Path(folder, "answer.json")

@@ -33,11 +33,11 @@ def _text(model: dict[str, Any], vocabulary: int, batch_size: int, context: int)
     return _workload({**model, "context": context}, info, batch_size, _ADAMW, clip_norm=1.0)
 
 
-def _gpt(vocabulary: int, batch_size: int, context: int, **options: Any) -> Workload:
+def _gpt(vocabulary: int, batch_size: int, context: int, **options: object) -> Workload:
     return _text({"name": "gpt", **options}, vocabulary, batch_size, context)
 
 
-def _llama(batch_size: int, context: int, **options: Any) -> Workload:
+def _llama(batch_size: int, context: int, **options: object) -> Workload:
     return _text({"name": "llama", **options}, 50257, batch_size, context)
 
 

@@ -158,7 +158,7 @@ def _check_case(case: Case, backend: Backend) -> list[Verdict]:
     ]
 
 
-def _outputs(case: Case, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+def _outputs(case: Case, inputs: Sequence[object]) -> tuple[Tensor, ...]:
     results = apply(case.op, *inputs)
     return results if isinstance(results, tuple) else (results,)
 

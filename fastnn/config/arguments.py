@@ -57,13 +57,13 @@ def typed_arguments(factory: Any, owner: str, given: Mapping[str, Any], key: Key
     return typed
 
 
-def require_arguments(factory: Any, owner: str, given: Mapping[str, Any], key: Key) -> None:
+def require_arguments(factory: object, owner: str, given: Mapping[str, object], key: Key) -> None:
     required = [name for name, each in parameters_of(factory).items() if each.default is each.empty]
     if missing := [name for name in required if name not in given]:
         raise UserError(f"{owner} needs `{'` and `'.join(missing)}`", key)
 
 
-def _typed(value: Any, parameter: inspect.Parameter, key: Key) -> Any:
+def _typed(value: object, parameter: inspect.Parameter, key: Key) -> Any:
     annotation = parameter.annotation
     if annotation is parameter.empty or isinstance(annotation, str) or value is parameter.default:
         return value

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -155,7 +154,7 @@ def _unknown_key(key: Key, value: object, schema: object, converter: Converter) 
     return (), "unknown key" + (f"; the keys here are {', '.join(names)}" if names else "")
 
 
-def _expectation(kind: str, message: str, context: Mapping[str, Any]) -> str | None:
+def _expectation(kind: str, message: str, context: Mapping[str, object]) -> str | None:
     if kind == "literal_error":
         return str(context["expected"]).replace("'", "")
     if kind in ("too_short", "too_long"):

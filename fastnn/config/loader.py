@@ -86,7 +86,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def validate(schema: type[S], mapping: object, key: Key = ()) -> S: ...
 @overload
 def validate(schema: Any, mapping: object, key: Key = ()) -> Any: ...
-def validate(schema: Any, mapping: object, key: Key = ()) -> Any:
+def validate(schema: object, mapping: object, key: Key = ()) -> Any:
     """Check values that lie at `key` in a config against a class of settings, or any other annotation."""
     settings, problems = _check(from_python(mapping, Place()), schema)
     if problems:
@@ -99,7 +99,7 @@ def _adapter(schema: Any) -> TypeAdapter[Any]:
     return TypeAdapter(schema)
 
 
-def _check(root: Node, schema: Any) -> tuple[Any, list[Problem]]:
+def _check(root: Node, schema: object) -> tuple[Any, list[Problem]]:
     converter = Converter()
     data = converter.convert(root, schema)
     try:

@@ -361,7 +361,7 @@ def _ready_to_assign(target: Array, source: Array | Scalar) -> list[Array | Scal
     return [target, source]
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 

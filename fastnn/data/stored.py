@@ -13,7 +13,7 @@ FORMAT = 1
 P = TypeVar("P", bound=Preprocessor)
 
 
-def files(kind: str, **values: Any) -> dict[str, bytes]:
+def files(kind: str, **values: object) -> dict[str, bytes]:
     return {NAME: json.dumps({"format": FORMAT, "kind": kind, **values}, indent=1, allow_nan=False).encode()}
 
 

@@ -172,7 +172,7 @@ def _warn_of_changed_data(runs: Sequence[Run]) -> None:
             logging.getLogger("fastnn").warning("the data changed between %s and %s", other.name, run.name)
 
 
-def show_setting(value: Any) -> str:
+def show_setting(value: object) -> str:
     if isinstance(value, float):
         return repr(value).replace("e-0", "e-")
     text = _UNSET if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

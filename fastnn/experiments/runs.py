@@ -100,7 +100,7 @@ def _parse(content: bytes) -> Record | None:
     return value if isinstance(value, dict) else None
 
 
-def is_number(value: Any) -> TypeGuard[float]:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 

@@ -9,7 +9,7 @@ from fastnn.optim.curves import half_cosine, straight_line
 from fastnn.optim.optimizer import Optimizer, StateDict
 
 
-def _for_each_group(optimizer: Optimizer, value: Any) -> list[Any]:
+def _for_each_group(optimizer: Optimizer, value: object) -> list[Any]:
     values = list(value) if isinstance(value, Sequence) else [value] * len(optimizer.param_groups)
     if len(values) != len(optimizer.param_groups):
         raise ValueError(f"the optimizer has {len(optimizer.param_groups)} groups, and got {len(values)} values")

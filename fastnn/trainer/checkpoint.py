@@ -118,7 +118,7 @@ def _state(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:
     return {**state, "checksum": _state_digest(state)}
 
 
-def _state_digest(state: Mapping[str, Any]) -> str:
+def _state_digest(state: Mapping[str, object]) -> str:
     contents = {key: value for key, value in state.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 

@@ -23,7 +23,7 @@ def replace_file(path: Path, text: str) -> None:
         partial.write_bytes(text.encode())
 
 
-def json_text(value: Any) -> str:
+def json_text(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 

@@ -29,7 +29,7 @@ class Logger:
     dropped with a warning, and the run goes on.
     """
 
-    def start(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def start(self, folder: Path, config: Mapping[str, object], step: int) -> None:
         """`step` steps are done already. Whatever an earlier process logged past them will come again."""
 
     def log_metrics(self, step: int, split: str, metrics: Metrics) -> None:
@@ -58,7 +58,7 @@ class Loggers(Logger):
                 failure = f"{type(each).__name__} failed ({type(error).__name__}: {error})"
                 logger.warning("%s. The run goes on without it, and metrics.jsonl has every row.", failure)
 
-    def start(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def start(self, folder: Path, config: Mapping[str, object], step: int) -> None:
         self._each(lambda each: each.start(folder, config, step))
 
     def log_metrics(self, step: int, split: str, metrics: Metrics) -> None:
@@ -81,7 +81,7 @@ class TensorBoardLogger(Logger):
         # Its EventFileWriter has a thread, which a full disk would end with a traceback.
         self._records = require("tensorboard.summary.writer.record_writer", "logging to TensorBoard")
 
-    def start(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def start(self, folder: Path, config: Mapping[str, object], step: int) -> None:
         now = time.time_ns()  # TensorBoard reads the files in the order of their names
         self._path = folder / "tensorboard" / f"events.out.tfevents.{now // 10**9}.{now % 10**9:09d}"
         self._path.parent.mkdir(exist_ok=True)
@@ -123,7 +123,7 @@ class MLflowLogger(Logger):
     def __init__(self) -> None:
         self._mlflow = require("mlflow", "logging to MLflow", extra="mlflow")
 
-    def start(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def start(self, folder: Path, config: Mapping[str, object], step: int) -> None:
         self._thread = disk.Background(backlog=1 << 20)
         self._unsent: deque[object] = deque()
         self._later(lambda: self._open(folder, config))
@@ -131,7 +131,7 @@ class MLflowLogger(Logger):
     def _later(self, job: Callable[[], None]) -> None:
         self._thread.submit(lambda: job)
 
-    def _open(self, folder: Path, config: Mapping[str, Any]) -> None:
+    def _open(self, folder: Path, config: Mapping[str, object]) -> None:
         self._client = client = self._mlflow.MlflowClient()
         note = folder / "mlflow-run-id"
         if note.exists():
@@ -186,7 +186,7 @@ class MLflowLogger(Logger):
             self._thread.close()
 
 
-def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in config.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{name}.")
@@ -200,7 +200,7 @@ class WandbLogger(Logger):
     def __init__(self) -> None:
         self._wandb = require("wandb", "logging to Weights & Biases", extra="wandb")
 
-    def start(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def start(self, folder: Path, config: Mapping[str, object], step: int) -> None:
         note = folder / "wandb-run-id"
         if not note.exists():
             disk.replace_file(note, uuid.uuid4().hex[:12])

@@ -288,7 +288,7 @@ class _Run:
         return results[0][0]
 
 
-def _warn_if_inexact(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _warn_if_inexact(before: Mapping[str, object], now: Mapping[str, object]) -> None:
     old, new = ({key: process.get(key) for key in environment.EXACTNESS} for process in (before, now))
     if changes := [f"{c.key[-1]} {c.before} → {c.after}" for c in differences(old, new) if c.before and c.after]:
         logger.warning("The run goes on, but not bit for bit as it would have: %s.", ", ".join(changes))

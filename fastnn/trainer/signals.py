@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from fastnn.trainer.folder import Result
 
@@ -26,7 +25,7 @@ class StopRequest:
         self.signal = 0
         self._announce, self._first_ctrl_c = announce, float("inf")
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
             if time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
                 raise KeyboardInterrupt

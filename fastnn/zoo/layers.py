@@ -46,7 +46,7 @@ class Entry(NamedTuple):
         return self.arguments.get("times", 1) * sum(each.size for each in self.inner) if self.inner else 1
 
 
-def parse_layers(layers: Any, key: Key, depth: int = 0) -> list[Entry]:
+def parse_layers(layers: object, key: Key, depth: int = 0) -> list[Entry]:
     """Raises one error that lists every wrong name and argument."""
     if not isinstance(layers, list) or not layers:
         raise UserError("a list of one or more layers belongs here, such as [flatten, relu]", key)
@@ -60,7 +60,7 @@ def parse_layers(layers: Any, key: Key, depth: int = 0) -> list[Entry]:
     return entries
 
 
-def _parse(item: Any, key: Key, depth: int) -> Entry:
+def _parse(item: object, key: Key, depth: int) -> Entry:
     if isinstance(item, Mapping) and len(item) == 1:
         ((written, arguments),) = item.items()
         key = (*key, written)
@@ -104,7 +104,7 @@ def build_layers(layers: list[Any], info: DataInfo) -> nn.Module:
     return model
 
 
-def _looks_ahead(layer: Any) -> bool:
+def _looks_ahead(layer: object) -> bool:
     if isinstance(layer, nn.Conv1d):
         return layer.padding != "causal" and layer.weight.shape[-1] > 1
     return getattr(layer, "causal", True) is False or getattr(layer, "bidirectional", False)

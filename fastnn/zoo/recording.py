@@ -33,7 +33,7 @@ class Watched:
         self.forward: Callable[..., Any] = model.forward
         self.unrecordable: str | None = None  # kept, since evaluation may read what only training changes
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if modes.recorder is None or modes.watching:
             return self.forward(*args, **kwargs)
         if self.unrecordable:

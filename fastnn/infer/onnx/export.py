@@ -74,7 +74,7 @@ def to_onnx(model: nn.Module, info: DataInfo, graph: Graph) -> "ModelProto":
     (x,) = program.inputs
     values = {x: Value(INPUT, x.shape, x.dtype)}
 
-    def value_of(operand: Any) -> Any:
+    def value_of(operand: object) -> Any:
         if isinstance(operand, Tensor) and operand not in values:
             name = f"model.{names.get(operand, f'tensor-{len(values)}')}"
             graph.weights[name], values[operand] = operand.numpy(), Value(name, operand.shape, operand.dtype)

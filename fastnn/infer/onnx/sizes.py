@@ -86,7 +86,7 @@ class _Fit:
         return replace(nodes[0], op=op, inputs=inputs)
 
 
-def _same_constant(first: Tensor, other: Any) -> bool:
+def _same_constant(first: Tensor, other: object) -> bool:
     return other is first or (isinstance(other, Tensor) and np.array_equal(first.numpy(), other.numpy()))
 
 

@@ -73,7 +73,7 @@ class MpiWorld(World):
     def describe(self) -> dict[str, str]:
         return self._libraries
 
-    def wait(self, requests: Sequence[Any]) -> None:
+    def wait(self, requests: Sequence[object]) -> None:
         """MPI's own wait spins, which starves ranks that share a core, and is deaf to signals and failures."""
         started = time.monotonic()
         while not self.mpi.Request.Testall(requests):

@@ -185,7 +185,7 @@ def _start_worker(loader: DataLoader[Any], info: WorkerInfo) -> None:
         loader.worker_init_fn(info.id)
 
 
-def _work(request: Any) -> list[Batch]:
+def _work(request: object) -> list[Batch]:
     """One batch, or none at the end of this worker's stream."""
     if not _Worker.loader._streams:
         return [_Worker.loader._fetch(request)]
