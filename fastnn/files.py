@@ -8,7 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+JsonObject = dict[str, Any]  # as a JSON or YAML file holds it: its reader checks the values
 
 PARTIAL = ".partial-"  # starts the name of whatever is half written or half removed
 

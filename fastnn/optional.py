@@ -1,12 +1,12 @@
 """Packages that only some features need."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from fastnn.errors import UserError
 
 
-def require(module: str, feature: str, extra: str = "all") -> Any:
+def require(module: str, feature: str, extra: str = "all") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

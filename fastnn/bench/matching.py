@@ -3,10 +3,11 @@
 import inspect
 import re
 from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fastnn import nn
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.zoo import ModelSettings
 from fastnn.zoo.published.files import weight_files
@@ -34,7 +35,7 @@ def _refuse(what: str, *key: str) -> NoReturn:
     raise UserError(f"--against torch has no equal of {what}: change that, or drop --against", key)
 
 
-def _describe_layer(layer: nn.Module) -> dict[str, Any]:
+def _describe_layer(layer: nn.Module) -> JsonObject:
     kind = type(layer).__name__
     if type(layer) in (nn.Sequential, nn.Residual):
         return {"kind": kind, "layers": [_describe_layer(child) for child in layer.children()]}
@@ -52,7 +53,7 @@ def _describe_layer(layer: nn.Module) -> dict[str, Any]:
     return {"kind": kind, "arguments": arguments}
 
 
-def describe_model(settings: ModelSettings, model: nn.Module, task: str) -> dict[str, Any]:
+def describe_model(settings: ModelSettings, model: nn.Module, task: str) -> JsonObject:
     if lora := settings.lora:
         if not settings.pretrained or task != "language_model" or lora.also_train:
             _refuse("LoRA on anything but a pretrained language model, or with `also_train`", "model", "lora")
@@ -70,7 +71,7 @@ def describe_model(settings: ModelSettings, model: nn.Module, task: str) -> dict
     return {"name": settings.name, **settings.options}
 
 
-def describe_for_peer(setup: TrainSetup) -> dict[str, Any]:
+def describe_for_peer(setup: TrainSetup) -> JsonObject:
     """Plain values, since they go to another process."""
     config, info = setup.config, setup.dataset.info
     # Whatever the peer is not told must be at its default, so that a key added later cannot pass unnoticed.

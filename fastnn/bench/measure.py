@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from fastnn import config as configs
 from fastnn.bench.ceilings import Ceilings, measure_ceilings
@@ -16,6 +15,7 @@ from fastnn.core import dtypes
 from fastnn.core.backend import Timing
 from fastnn.data.synthetic import SyntheticDataset
 from fastnn.errors import RunError, UserError
+from fastnn.files import JsonObject
 from fastnn.step.train import TrainStep
 from fastnn.trainer.assemble import TrainSetup, assemble
 from fastnn.trainer.settings import RunConfig
@@ -47,7 +47,7 @@ def measure(
     for_peer: bool,
     ceilings: Sequence[float] | None,
     started: float,
-) -> dict[str, Any]:
+) -> JsonObject:
     """`started` is when this process was. `ceilings` are measured here unless they are given."""
     setup = assemble_source(source, is_workload, overrides)
     config, step, backend, info = setup.config, setup.step, setup.backend, setup.dataset.info

@@ -13,6 +13,7 @@ from typing import Any
 
 from fastnn.core.children import python_module
 from fastnn.errors import RunError, UserError
+from fastnn.files import JsonObject
 
 Result = dict[str, Any]
 
@@ -33,7 +34,7 @@ def in_new_process(task: str, **arguments: object) -> Result:
     return result
 
 
-def _perform(task: str, arguments: dict[str, Any], started: float) -> Result:
+def _perform(task: str, arguments: JsonObject, started: float) -> Result:
     if task == "fastnn":
         from fastnn.bench import measure as ours
 

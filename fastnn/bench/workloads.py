@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastnn.data.base import DataInfo, ModelNeeds
+from fastnn.files import JsonObject
 
 
 class Workload(NamedTuple):
-    config: dict[str, Any]
+    config: JsonObject
     info: DataInfo
 
     def info_for(self, needs: ModelNeeds) -> DataInfo:
@@ -17,7 +18,7 @@ class Workload(NamedTuple):
 
 
 def _workload(
-    model: dict[str, Any], info: DataInfo, batch_size: int, optimizer: dict[str, Any], clip_norm: float | None = None
+    model: JsonObject, info: DataInfo, batch_size: int, optimizer: JsonObject, clip_norm: float | None = None
 ) -> Workload:
     train = {"batch_size": batch_size, "clip_norm": clip_norm}
     # A config must name some data. It is never opened: random samples of `info`'s shape take its place.
@@ -28,7 +29,7 @@ def _images(channels: int, side: int, classes: int) -> DataInfo:
     return DataInfo("classification", "image", (channels, side, side), classes)
 
 
-def _text(model: dict[str, Any], vocabulary: int, batch_size: int, context: int) -> Workload:
+def _text(model: JsonObject, vocabulary: int, batch_size: int, context: int) -> Workload:
     info = DataInfo("language_model", "tokens", (context,), vocabulary, vocabulary)
     return _workload({**model, "context": context}, info, batch_size, _ADAMW, clip_norm=1.0)
 
@@ -41,7 +42,7 @@ def _llama(batch_size: int, context: int, **options: object) -> Workload:
     return _text({"name": "llama", **options}, 50257, batch_size, context)
 
 
-def _user_model(file: str, name: str) -> dict[str, Any]:
+def _user_model(file: str, name: str) -> JsonObject:
     return {"file": str(Path(__file__).parent / "user_models" / f"{file}.py"), "class": name}
 
 

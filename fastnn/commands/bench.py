@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from fastnn.errors import RunError, UserError
+from fastnn.files import JsonObject
 
 if TYPE_CHECKING:
     from fastnn.bench.session import Session
@@ -98,13 +99,13 @@ def _workloads(names: Sequence[str], overrides: Sequence[str]) -> Sequence[str]:
     return DEFAULTS["cuda" if device.startswith("cuda") or (device == "auto" and cuda.is_available()) else "cpu"]
 
 
-def _bench_ops(names: Sequence[str], overrides: Sequence[str]) -> Iterable[dict[str, Any]]:
+def _bench_ops(names: Sequence[str], overrides: Sequence[str]) -> Iterable[JsonObject]:
     from fastnn.bench.ops import bench_ops, choose_cases, choose_setting
 
     return bench_ops(choose_cases(names), *choose_setting(overrides))
 
 
-def _print_steps(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
+def _print_steps(rows: Iterable[JsonObject], as_json: bool) -> None:
     from fastnn.bench import table
 
     shown = None
@@ -140,7 +141,7 @@ def _print_chat(session: "Session", workloads: Sequence[str], as_json: bool) -> 
         click.echo(json.dumps(row) if as_json else table.line(chat.COLUMNS, row))
 
 
-def _print_ops(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
+def _print_ops(rows: Iterable[JsonObject], as_json: bool) -> None:
     from fastnn.bench import table
 
     shown = None

@@ -3,11 +3,11 @@
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
 from fastnn import shipped
+from fastnn.files import JsonObject
 from fastnn.terminal import aligned
 
 
@@ -27,7 +27,7 @@ def command(as_json: bool) -> None:
     click.echo(aligned([("recipe, for --config", ""), *((each["recipe"], each["description"]) for each in recipes)]))
 
 
-def _cards() -> list[dict[str, Any]]:
+def _cards() -> list[JsonObject]:
     from fastnn.core.modes import using
     from fastnn.zoo import ModelSettings, build_model
     from fastnn.zoo.cards import read_card
@@ -43,7 +43,7 @@ def _cards() -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (row["architecture"], row["parameters"]))
 
 
-def _recipes() -> Iterator[dict[str, Any]]:
+def _recipes() -> Iterator[JsonObject]:
     """The first sentence of a recipe's opening comment describes it."""
     for name, path in shipped.files("configs").items():
         comment = itertools.takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())

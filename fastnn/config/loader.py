@@ -18,6 +18,7 @@ from fastnn.config.nodes import Block, Items, Node, Place, Text, Value, from_pyt
 from fastnn.config.parse import parse, read_text
 from fastnn.config.problems import ConfigError, Problem, describe, likely
 from fastnn.errors import Key, UserError
+from fastnn.files import JsonObject
 
 MAX_FILES = 32
 OVERRIDES = MAX_FILES + 2  # the rank of the first
@@ -77,9 +78,9 @@ def load(source: Source, schema: type[S], overrides: Overrides = ()) -> Loaded[S
     return Loaded(settings, path and path.absolute(), root)
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path) -> JsonObject:
     """A config as it is written, checked against no settings."""
-    return cast(dict[str, Any], Converter().convert(_Tree().file(path, ()), Any))
+    return cast(JsonObject, Converter().convert(_Tree().file(path, ()), Any))
 
 
 @overload

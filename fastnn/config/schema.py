@@ -1,12 +1,13 @@
 """A JSON Schema of configs as they are written, which is looser than the settings that they become."""
 
-from typing import Any, cast
+from typing import cast
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from fastnn.config.annotations import accepts, fields, help_texts
+from fastnn.files import JsonObject
 
 _TEXT = {"type": "string"}
 
@@ -32,7 +33,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [*members, {"enum": list(schema["choices"])}]}
 
 
-def json_schema(settings: type[BaseModel]) -> dict[str, Any]:
+def json_schema(settings: type[BaseModel]) -> JsonObject:
     schema = settings.model_json_schema(schema_generator=_AsWritten)
     for name, info in fields(settings).items():
         block = schema["properties"][name]

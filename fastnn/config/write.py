@@ -1,23 +1,23 @@
 """Settings back to YAML, such that loading it gives the same settings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
 from fastnn.config import scalars
 from fastnn.config.base import Settings
+from fastnn.files import JsonObject
 
 
-def to_mapping(settings: BaseModel, defaults: bool = True) -> dict[str, Any]:
+def to_mapping(settings: BaseModel, defaults: bool = True) -> JsonObject:
     """The values as JSON types: all of them or, without `defaults`, those that were given."""
     mapping = settings.model_dump(mode="json", by_alias=True, exclude_unset=not defaults)
     _drop_replaced(settings, mapping)
     return mapping
 
 
-def _drop_replaced(settings: BaseModel, mapping: dict[str, Any]) -> None:
+def _drop_replaced(settings: BaseModel, mapping: JsonObject) -> None:
     """Once `steps` is given, the default of `epochs` must not be written beside it."""
     if isinstance(settings, Settings):
         for group in settings.alternatives:

@@ -12,6 +12,7 @@ from fastnn.core.backend import Array, Backend
 from fastnn.core.op import Spec
 from fastnn.core.tensor import Tensor
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -64,7 +65,7 @@ class ModelNeeds:
     context: int | None = None
     tokenizer: str | None = None  # a published model's: `hf:OWNER/NAME` or a folder
     # A published model's size, crop_fraction, interpolation, mean, std and rounds_down.
-    image: dict[str, Any] = field(default_factory=dict)
+    image: JsonObject = field(default_factory=dict)
     earlier: "Preprocessor | None" = None  # of the run that the model starts from: inputs are prepared as there
     any_targets: bool = False  # a task of the user's own reads them
     packs: bool = False  # it takes `positions` and `documents`, so that a row may hold several texts

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastnn.data.base import Preprocessor
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 NAME = "preprocessor.json"
 FORMAT = 1
@@ -17,7 +18,7 @@ def files(kind: str, **values: object) -> dict[str, bytes]:
     return {NAME: json.dumps({"format": FORMAT, "kind": kind, **values}, indent=1, allow_nan=False).encode()}
 
 
-def read(folder: Path) -> tuple[str, dict[str, Any]]:
+def read(folder: Path) -> tuple[str, JsonObject]:
     """The kind of preprocessor, and its values."""
     path = folder / NAME
     try:

@@ -3,13 +3,15 @@
 import bisect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeVar
 
 from fastnn.optim.curves import half_cosine, straight_line
 from fastnn.optim.optimizer import Optimizer, StateDict
 
+T = TypeVar("T")
 
-def _for_each_group(optimizer: Optimizer, value: object) -> list[Any]:
+
+def _for_each_group(optimizer: Optimizer, value: T | Sequence[T]) -> list[T]:
     values = list(value) if isinstance(value, Sequence) else [value] * len(optimizer.param_groups)
     if len(values) != len(optimizer.param_groups):
         raise ValueError(f"the optimizer has {len(optimizer.param_groups)} groups, and got {len(values)} values")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -19,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 import fastnn
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
-from fastnn.files import atomic, sync
+from fastnn.files import JsonObject, atomic, sync
 from fastnn.trainer import disk
 from fastnn.trainer.eval_history import EvalHistory
 
@@ -44,7 +43,7 @@ class Checkpoint:
     folder: Path
     step: int
     total_steps: int
-    config: dict[str, Any]
+    config: JsonObject
     precision: str  # that it was trained in
     info: DataInfo
     fingerprint: str
@@ -111,7 +110,7 @@ def write_checkpoint(
             disk.remove_folder(replaced)
 
 
-def _state(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:
+def _state(checkpoint: Checkpoint, digests: dict[str, str]) -> JsonObject:
     state = {"format_version": FORMAT_VERSION, "fastnn": fastnn.__version__, **asdict(checkpoint), "files": digests}
     state["standing"] = state.pop("history")  # the format's name for it
     del state["folder"]

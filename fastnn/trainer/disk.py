@@ -9,10 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from fastnn.errors import RunError
-from fastnn.files import PARTIAL, atomic
+from fastnn.files import PARTIAL, JsonObject, atomic
 
 # A job's Python holds the interpreter's lock. So training first gets to fill the device's queue, which has run dry.
 _HEAD_START_SECONDS = 0.003
@@ -27,7 +26,7 @@ def json_text(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     """For files that only inform: one that is missing or damaged is empty."""
     try:
         value = json.loads(path.read_bytes(), parse_constant=lambda _: None)  # NaN could not be written again

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import fastnn
+from fastnn.files import JsonObject
 from fastnn.trainer import disk
 from fastnn.trainer.assemble import TrainSetup
 from fastnn.trainer.folder import ENV
@@ -21,7 +21,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 EXACTNESS = ("device_name", "precision", "world_size", "versions")  # a change in these changes the last bits
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> JsonObject:
     """Empty if the file is missing, or not as fastnn writes it."""
     env = disk.read_json(folder / ENV)
     resumes = env.get("resumes")
@@ -30,7 +30,7 @@ def read(folder: Path) -> dict[str, Any]:
     return env if sound and shapes else {}
 
 
-def describe_process(setup: TrainSetup, world: World) -> dict[str, Any]:
+def describe_process(setup: TrainSetup, world: World) -> JsonObject:
     libraries = setup.backend.describe()
     name = libraries.pop("name")
     own = {"fastnn": fastnn.__version__, "python": platform.python_version(), "numpy": np.__version__}

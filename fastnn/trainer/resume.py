@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 from fastnn.config import Loaded, dump, load, own_code, read_mapping
 from fastnn.config.loader import Overrides
 from fastnn.data import load_preprocessor
 from fastnn.data.base import Dataset
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.trainer import disk, environment
 from fastnn.trainer.checkpoint import Checkpoint, first_intact, is_checkpoint, list_checkpoints, read_checkpoint
 from fastnn.trainer.folder import CONFIG, ENV, METRICS, RunFolder
@@ -97,7 +97,7 @@ def _load_config(source: Path, checkpoint: Checkpoint | None, overrides: Overrid
     return replace(loaded, settings=loaded.settings.model_copy(update=dict.fromkeys(again, "auto")))
 
 
-def stored_environment(folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def stored_environment(folder: RunFolder, checkpoint: Checkpoint | None) -> JsonObject:
     stored, path = environment.read(folder.path), folder.path / ENV
     if checkpoint and not stored:
         fault = f"is damaged, and is kept as {folder.set_aside(path).name}" if path.exists() else "is missing"

@@ -12,6 +12,7 @@ from fastnn.config import Loaded, dump, load
 from fastnn.config.loader import Overrides, Source
 from fastnn.data.base import Split
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.nn import Module
 from fastnn.tasks import Task
 from fastnn.trainer import disk, environment, resume
@@ -244,7 +245,7 @@ class _Run:
         checkpoint = resumption.checkpoint if resumption else None
         process, step = environment.describe_process(setup, self.world), setup.step.step
         changes = {c.dotted: {"from": c.before, "to": c.after} for c in resumption.changes} if resumption else {}
-        env: dict[str, Any] = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
+        env: JsonObject = {"format_version": environment.FORMAT_VERSION, **process, "resumes": []}
         if self.folder:
             env |= resume.stored_environment(self.folder, checkpoint)
             self.folder.rewind(step, checkpoint.history.evaluated_step if checkpoint else None)

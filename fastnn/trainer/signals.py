@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 
 from fastnn.trainer.folder import Result
 
@@ -25,7 +26,7 @@ class StopRequest:
         self.signal = 0
         self._announce, self._first_ctrl_c = announce, float("inf")
 
-    def _handle(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             if time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
                 raise KeyboardInterrupt

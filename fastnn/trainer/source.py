@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fastnn.data import hub, load_preprocessor, published_preprocessor
 from fastnn.data.base import DataInfo, Preprocessor
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.nn.objective import LossSettings
 from fastnn.step.options import Compute, Precision, choose_precision
 from fastnn.tasks import Task, build_task
@@ -46,7 +47,7 @@ class Trained:
     info: DataInfo
     preprocessor: Preprocessor
     settings: ModelSettings
-    config: dict[str, Any]  # of its run; a published model has only the `model` block
+    config: JsonObject  # of its run; a published model has only the `model` block
     end_of_text: tuple[int, ...] = ()
     compute: Compute = Compute()  # noqa: RUF009 - it is frozen
     thresholds: tuple[float, ...] = ()  # that validation chose
@@ -90,7 +91,7 @@ class Source:
     info: DataInfo
     preprocessor: Preprocessor
     settings: ModelSettings
-    config: dict[str, Any]
+    config: JsonObject
     end_of_text: tuple[int, ...]
     weights: Callable[[nn.Module], Mapping[str, np.ndarray]]
     thresholds: tuple[float, ...] = ()

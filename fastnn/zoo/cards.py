@@ -9,14 +9,15 @@ from fastnn import shipped
 from fastnn.config.arguments import did_you_mean
 from fastnn.data.base import DataInfo
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.zoo.architectures import ARCHITECTURES
 
 
 class Card(NamedTuple):
     description: str
     architecture: str
-    settings: dict[str, Any]
-    counted_for: dict[str, Any]  # the input_shape and outputs that its parameter count is quoted for
+    settings: JsonObject
+    counted_for: JsonObject  # the input_shape and outputs that its parameter count is quoted for
 
     def typical_data(self) -> DataInfo:
         kind: Any = ARCHITECTURES[self.architecture].input_kinds[0]

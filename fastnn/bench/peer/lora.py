@@ -1,18 +1,16 @@
 """The peer of a LoRA run: transformers and PEFT."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from fastnn.files import JsonObject
 from fastnn.optional import require
 
 
 class AdaptedModel(nn.Module):
     """In bf16 the adapters are 16-bit too, which is PEFT at its fastest. fastnn keeps float32 masters."""
 
-    def __init__(self, model: Mapping[str, Any], precision: str) -> None:
+    def __init__(self, model: JsonObject, precision: str) -> None:
         super().__init__()
         transformers, peft = (require(name, "--against torch with model.lora") for name in ("transformers", "peft"))
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)

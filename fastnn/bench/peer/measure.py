@@ -3,8 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,9 +14,10 @@ from fastnn.bench.peer.step import PeerStep, tune_libraries
 from fastnn.bench.timing import time_steps
 from fastnn.core.backend import get_backend
 from fastnn.errors import RunError
+from fastnn.files import JsonObject
 
 
-def measure(spec: Mapping[str, Any], mode: str, seconds: float, started: float) -> dict[str, Any]:
+def measure(spec: JsonObject, mode: str, seconds: float, started: float) -> JsonObject:
     """`spec` is what `describe_for_peer` made of a config. `started` is when this process was."""
     step, batch = prepare(spec, mode)
     on_gpu = step.device.type == "cuda"
@@ -43,7 +43,7 @@ def measure(spec: Mapping[str, Any], mode: str, seconds: float, started: float) 
     }
 
 
-def precompile(spec: Mapping[str, Any]) -> dict[str, Any]:
+def precompile(spec: JsonObject) -> JsonObject:
     """Fill torch.compile's caches on disk, with one step."""
     from torch._inductor import config as inductor
 
@@ -53,7 +53,7 @@ def precompile(spec: Mapping[str, Any]) -> dict[str, Any]:
     return {"loss": step(*batch).item()}
 
 
-def prepare(spec: Mapping[str, Any], mode: str) -> tuple[PeerStep, tuple[Tensor, Tensor]]:
+def prepare(spec: JsonObject, mode: str) -> tuple[PeerStep, tuple[Tensor, Tensor]]:
     device = torch.device(spec["device"])
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -69,7 +69,7 @@ def prepare(spec: Mapping[str, Any], mode: str) -> tuple[PeerStep, tuple[Tensor,
         return PeerStep(model, spec, mode), _random_batch(spec)
 
 
-def _random_batch(spec: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+def _random_batch(spec: JsonObject) -> tuple[Tensor, Tensor]:
     """It stays on the device, so the peer pays nothing for its data."""
     info = spec["info"]
     shape = (spec["batch_size"], *info["input_shape"])

@@ -4,7 +4,7 @@ import builtins
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace as Options
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fastnn.files import JsonObject
 from fastnn.zoo.architectures.base import rounded_channels
 from fastnn.zoo.architectures.mobilenet_v2 import STAGES
 
@@ -293,7 +294,7 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def _layer(described: Mapping[str, Any]) -> nn.Module:
+def _layer(described: JsonObject) -> nn.Module:
     if "layers" in described:
         return (Residual if described["kind"] == "Residual" else nn.Sequential)(*map(_layer, described["layers"]))
     return getattr(nn, described["kind"])(**described["arguments"])
@@ -312,7 +313,7 @@ _BUILDERS: dict[str, Callable[[Options, Options], nn.Module]] = {
 }
 
 
-def build_model(model: Mapping[str, Any], info: Mapping[str, Any]) -> nn.Module:
+def build_model(model: JsonObject, info: JsonObject) -> nn.Module:
     """Both arguments are as `describe_for_peer` gives them."""
     return _BUILDERS[model["name"]](Options(**model), Options(**info))
 

@@ -1,9 +1,7 @@
 """The peer trained from JPEG files, through PyTorch's DataLoader."""
 
 import random
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from fastnn.bench.photos import CROP_AREAS, time_epochs
 from fastnn.bench.worker import Result
 from fastnn.core.cpu import usable_cores
 from fastnn.data.images.framing import CROP_DRAWS, Framing
+from fastnn.files import JsonObject
 
 _ENDLESS = 2**40  # samples, so that the workers never run dry between epochs
 
@@ -43,7 +42,7 @@ class Crops(Dataset):
         return torch.from_numpy(np.array(image)), int(Path(file).parent.name)
 
 
-def measure(folder: str, spec: Mapping[str, Any], mode: str, started: float) -> Result:
+def measure(folder: str, spec: JsonObject, mode: str, started: float) -> Result:
     step, (inputs, targets) = prepare(spec, mode)
     on_gpu, batch_size = step.device.type == "cuda", spec["batch_size"]
     run = step.captured(inputs, targets) if mode == "graph" else lambda: step(inputs, targets)

@@ -1,17 +1,19 @@
 """The peer's training step, in its three modes: eager, compiled, and compiled inside one CUDA graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fastnn.files import JsonObject
+
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _STEPS_BEFORE_CAPTURE = 3
 
 
-def build_optimizer(model: nn.Module, settings: Mapping[str, Any], capturable: bool) -> torch.optim.Optimizer:
+def build_optimizer(model: nn.Module, settings: JsonObject, capturable: bool) -> torch.optim.Optimizer:
     """Fused. As in fastnn, norms and biases have no weight decay."""
     parameters = list(model.parameters())
     normed = {
@@ -33,7 +35,7 @@ def build_optimizer(model: nn.Module, settings: Mapping[str, Any], capturable: b
 class PeerStep:
     """Forward, loss, backward, clipping and update, with nothing read on the host."""
 
-    def __init__(self, model: nn.Module, spec: Mapping[str, Any], mode: str = "eager") -> None:
+    def __init__(self, model: nn.Module, spec: JsonObject, mode: str = "eager") -> None:
         self.device = torch.device(spec["device"])
         self.model = model.to(self.device).to(memory_format=torch.channels_last)
         self.optimizer = build_optimizer(self.model, spec["optimizer"], capturable=mode == "graph")

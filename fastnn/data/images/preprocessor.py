@@ -16,6 +16,7 @@ from fastnn.data.base import DataInfo, ModelNeeds, Preprocessor, Sample, TaskNam
 from fastnn.data.images.settings import ImageSettings, PhotoSettings
 from fastnn.data.labels import Targets
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.ops.augment import Draw, Rendering, render_batch
 
 if TYPE_CHECKING:  # these import Pillow, which arrays of images do not need
@@ -51,7 +52,7 @@ class ImagePreprocessor(Preprocessor):
     rounds_down: bool = False  # where the middle lies between two pixels, as transformers' processors do
 
     @classmethod
-    def load(cls, folder: Path, values: dict[str, Any]) -> ImagePreprocessor:
+    def load(cls, folder: Path, values: JsonObject) -> ImagePreprocessor:
         fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
         if "fit" not in fields:
             fields |= {"fit": "stretch" if fields.pop("squeeze", False) else "crop", "legacy": True}

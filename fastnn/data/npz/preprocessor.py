@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fastnn.data import stored
 from fastnn.data.arrays import numbered_batches, read_inputs, real_numbers
 from fastnn.data.base import Preprocessor, Sample
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 Scale = tuple[tuple[float, ...], tuple[float, ...]]  # means and standard deviations
 
@@ -30,7 +30,7 @@ class ArrayPreprocessor(Preprocessor):
     task: str = "classification"  # or regression, wherever there is a `target_mean`
 
     @classmethod
-    def load(cls, folder: Path, values: dict[str, Any]) -> ArrayPreprocessor:
+    def load(cls, folder: Path, values: JsonObject) -> ArrayPreprocessor:
         return cls(**values)
 
     def files(self) -> dict[str, bytes]:

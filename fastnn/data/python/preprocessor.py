@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from fastnn.data import stored
 from fastnn.data.base import IGNORED, DataInfo, Fields, Preprocessor, Sample
 from fastnn.data.python.source import KEY, Field, Layout, Source, named
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class PythonPreprocessor(Preprocessor):
     ignore_index: int = IGNORED
 
     @classmethod
-    def load(cls, folder: Path, values: dict[str, Any]) -> PythonPreprocessor:
+    def load(cls, folder: Path, values: JsonObject) -> PythonPreprocessor:
         layout = {name: Field(tuple(shape), dtype) for name, (shape, dtype) in values["layout"].items()}
         info = DataInfo(**values["info"] | {"input_shape": tuple(values["info"]["input_shape"])})
         return cls(layout, info, values["class_names"], values["ignore_index"])

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +25,7 @@ from fastnn.data.tables.table import PATH, Table, as_text
 from fastnn.data.tables.texts import TextInput
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 logger = logging.getLogger("fastnn")
 _FILE_SUFFIXES = (".txt", ".md", ".xls")  # one word that ends so is a file's name, even if it is mistyped
@@ -47,11 +47,12 @@ class TablePreprocessor(Preprocessor):
         self.tokenizer = self.text.tokenizer if self.text else None
 
     @classmethod
-    def load(cls, folder: Path, values: dict[str, Any]) -> TablePreprocessor:
+    def load(cls, folder: Path, values: JsonObject) -> TablePreprocessor:
         targets = Targets(**values["targets"]) if "targets" in values else _format_1_targets(Column(**values["target"]))
         text = None
         if names := values["text"]:
-            tokenizer, length = tokenizers.load(folder, values["tokenizer"]), values["length"]
+            tokenizer = tokenizers.load(folder, values["tokenizer"])
+            length: int = values["length"]
             sizes = length, values.get("limit", length), values["pad_id"], values.get("separator_id")
             text = TextInput([names] if isinstance(names, str) else names, tokenizer, *sizes)
         return cls(Dialect(**values["dialect"]), targets, [Column(**column) for column in values["columns"]], text)

@@ -1,9 +1,9 @@
 """Where transformers 5 does not follow a tokenizer.json: the class that tokenizer_config.json names splits the text."""
 
 import json
-from typing import Any
 
 from fastnn.data.text.companions import TOKENIZER_CONFIG, Companions
+from fastnn.files import JsonObject
 
 
 def as_in_transformers(definition: bytes, beside: Companions) -> bytes:
@@ -12,7 +12,7 @@ def as_in_transformers(definition: bytes, beside: Companions) -> bytes:
     kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if kind not in ("GPT2Tokenizer", "LlamaTokenizer"):
         return definition
-    values: dict[str, Any] = json.loads(definition)
+    values: JsonObject = json.loads(definition)
     steps = (values.get("pre_tokenizer") or {}).get("pretokenizers", [])
     if kind == "GPT2Tokenizer" and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
         values["pre_tokenizer"] = steps[1]  # SmolLM's: this changes only the whitespace before a digit

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from fastnn.data.base import ModelNeeds, Preprocessor
 from fastnn.data.charsets import read_text
 from fastnn.data.text import tokenizers
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 
 DEFAULT_CONTEXT = 128
 
@@ -27,7 +27,7 @@ class TextPreprocessor(Preprocessor):
     chat_date: str | None = None  # for a run on conversations: its first day, which some templates write into each
 
     @classmethod
-    def load(cls, folder: Path, values: dict[str, Any]) -> TextPreprocessor:
+    def load(cls, folder: Path, values: JsonObject) -> TextPreprocessor:
         tokenizer = tokenizers.load(folder, values["tokenizer"])
         return cls(tokenizer, values["context"], values.get("class_names"), values.get("chat_date"))
 

@@ -4,7 +4,7 @@ import logging
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from fastnn.errors import UserError
 logger = logging.getLogger("fastnn")
 _PATH = ("data", "path")
 _HEADER_BYTES = 1024  # int32: magic number, version, tokens, then zeros
-_SHORT: np.dtype[Any] = np.dtype("<u2")
-_LONG: np.dtype[Any] = np.dtype("<u4")
+_SHORT: np.dtype = np.dtype("<u2")
+_LONG: np.dtype = np.dtype("<u4")
 _HEADERS = {(20240520, 1): _SHORT, (20240801, 7): _LONG}
 _BLOCK = 1 << 22
 
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     """Tokens `first` to `first + length` of a file."""
 
     path: Path
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     header: int  # bytes
     first: int
     length: int

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fastnn.data.text import companions, pieces
 from fastnn.data.text.companions import Companions
 from fastnn.data.text.conventions import as_in_transformers
 from fastnn.errors import UserError
+from fastnn.files import JsonObject
 from fastnn.optional import require
 
 FILE = "tokenizer.json"
@@ -43,7 +45,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str: ...
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """JSON values from which, with `files`, `load` makes this again."""
 
     def files(self) -> dict[str, bytes]:
@@ -85,7 +87,7 @@ class Tokenizer(ABC):
         return False
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """The narrowest type that holds every id and that every device has."""
         return np.dtype(np.uint8 if self.size <= 256 else np.int32)
 
@@ -120,7 +122,7 @@ class CharTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.characters[each] if each < len(self.characters) else "\ufffd" for each in ids)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return {"type": "char", "characters": self.characters, "has_unknown": self.has_unknown}
 
 
@@ -133,7 +135,7 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(int(each) if each < 256 else 0xFF for each in ids).decode(errors="replace")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return {"type": "byte"}
 
 
@@ -154,11 +156,11 @@ class NumberTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(f" {each}" for each in ids)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return {"type": "numbers", "size": self.size}
 
 
-def tokenizers_library(feature: str) -> Any:
+def tokenizers_library(feature: str) -> ModuleType:
     library = require("tokenizers", feature)
     if not library.__version__.startswith("0."):  # 1.0 has another interface, and cannot train
         raise UserError(f'{feature} cannot use tokenizers {library.__version__}: run `pip install "tokenizers<1"`')
@@ -274,7 +276,7 @@ class SubwordTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self.inner.decode([int(each) for each in ids], skip_special_tokens=False)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         beside = {"companions": self.companions.describe()} if self.companions else {}
         return {"type": "subword", "end_of_text": self.end_of_text, **beside}
 
@@ -282,7 +284,7 @@ class SubwordTokenizer(Tokenizer):
         return {FILE: self.definition, **(self.companions.files if self.companions else {})}
 
 
-def load(folder: Path, values: dict[str, Any]) -> Tokenizer:
+def load(folder: Path, values: JsonObject) -> Tokenizer:
     if values["type"] == "char":
         return CharTokenizer(values["characters"], values["has_unknown"])
     if values["type"] == "subword":

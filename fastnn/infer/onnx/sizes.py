@@ -90,7 +90,7 @@ def _same_constant(first: Tensor, other: object) -> bool:
     return other is first or (isinstance(other, Tensor) and np.array_equal(first.numpy(), other.numpy()))
 
 
-def _outline(program: Program) -> list[Any]:
+def _outline(program: Program) -> list[object]:
     """Which op reads which result."""
     places = {value: place for place, value in enumerate(v for node in program.nodes for v in node.outputs)}
     calls = [(node.op.name, [places.get(value) for value in node.inputs]) for node in program.nodes]

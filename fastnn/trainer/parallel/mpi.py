@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -38,7 +39,7 @@ class RankFailedError(RunError):
         self.status = status
 
 
-def _load_mpi() -> Any:
+def _load_mpi() -> ModuleType:
     require("mpi4py", "training under mpiexec or srun").rc.thread_level = "funneled"
     try:
         from mpi4py import MPI
