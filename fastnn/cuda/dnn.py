@@ -87,6 +87,10 @@ class _GraphDescriptor(Launchable):
     def output_count(self) -> int:
         return 1
 
+    @property
+    def wants_tensor_cores(self) -> bool:
+        return False
+
     def connect(self, graph: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         raise NotImplementedError
 
@@ -112,15 +116,22 @@ class _GraphDescriptor(Launchable):
 
     def build(self, runtime: Runtime) -> Plan:
         require_version(runtime.capability)
+        plan = self._first_plan(runtime, on_tensor_cores=True) if self.wants_tensor_cores else None
+        if not (plan := plan or self._first_plan(runtime)):
+            raise RunError(f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit")
+        return plan
+
+    def _first_plan(self, runtime: Runtime, on_tensor_cores: bool = False) -> Plan | None:
         cudnn = _library()
-        refusal = f"cuDNN has no kernel for {self}: set compute.{self.label.split()[0]} to explicit"
         try:
             graph = self.describe(handle=_handle(runtime.index, threading.get_ident()))
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        except cudnn.cudnnGraphNotSupportedError as error:
-            raise RunError(refusal) from error
+        except cudnn.cudnnGraphNotSupportedError:
+            return None
         self.restrict(graph)
+        if on_tensor_cores:
+            graph.select_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
 
         def run(index: int, pointers: Sequence[int], workspace: int, stream: Stream) -> None:
             handle = _handle(runtime.index, stream.ptr)
@@ -133,7 +144,7 @@ class _GraphDescriptor(Launchable):
             except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ValueError):
                 continue  # ruled out, or the engine declines on a closer look
             return Plan(functools.partial(run, index), graph.get_workspace_size_plan_at_index(index))
-        raise RunError(refusal)
+        return None
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,11 @@ class ConvolutionDescriptor(_GraphDescriptor):
     @property
     def label(self) -> str:
         return f"convolution {self.direction}"
+
+    @property
+    def wants_tensor_cores(self) -> bool:
+        """For a wide dilation or few channels, cuDNN's heuristic puts a plan first that is many times slower."""
+        return self.layouts[0].dtype in dtypes.HALVES or self.tf32
 
     @property
     def flops(self) -> int:
