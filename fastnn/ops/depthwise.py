@@ -91,6 +91,7 @@ class DepthwiseConv2d(Conv2d):
     def cases(cls) -> Iterator[Case]:
         yield Case(cls(Window((3, 3), (2, 2), (1, 1)), 8), image(2, 8, 5, 4), image(8, 1, 3, 3), (8,))
         yield Case(cls(Window((2, 3), (1, 2), (2, 0), (2, 1)), 3), (2, 3, 4, 7), (3, 1, 2, 3), None)
+        yield Case(cls(Window((1, 11), (1, 2), (0, 4)), 8), image(2, 8, 1, 19), image(8, 1, 1, 11), (8,))
 
     @classmethod
     def bench_cases(cls) -> Iterator[Case]:

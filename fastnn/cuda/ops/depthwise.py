@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Shape
 from fastnn.cuda.array import DeviceArray
@@ -21,6 +23,15 @@ def _strip(height: int, most: int) -> int:
     return blocks_for(height, blocks_for(height, most))
 
 
+def _lies_flat(images: Shape, window: Window) -> bool:
+    """Strips run down the image, so the one row of a 1-D convolution is stood upright."""
+    return images[1] == window.size[0] == window.dilation[1] == 1 < images[2] and not window.padding[0]
+
+
+def _turned(window: Window) -> Window:
+    return Window(*(pair[::-1] for pair in astuple(window)))
+
+
 def _geometry(window: Window, images: Shape) -> list[str]:
     sizes = sizes_for(window, images)
     return [
@@ -31,6 +42,8 @@ def _geometry(window: Window, images: Shape) -> list[str]:
 
 @depthwise.filter_channels.cuda
 def filter_channels(images: DeviceArray, filters: DeviceArray, bias: DeviceArray | None, window: Window) -> DeviceArray:
+    if _lies_flat(images.shape, window):
+        return filter_channels(images.swapaxes(1, 2), filters, bias, _turned(window)).swapaxes(1, 2)
     sizes, channels = sizes_for(window, images.shape), images.shape[3]
     result = arrays.empty(images, (len(images), sizes.out_height, sizes.out_width, channels))
     bias = None if bias is None else arrays.contiguous(bias)
@@ -44,6 +57,8 @@ def filter_channels(images: DeviceArray, filters: DeviceArray, bias: DeviceArray
 @depthwise.unfilter_channels.cuda
 def unfilter_channels(g: DeviceArray, filters: DeviceArray, window: Window, shape: Shape) -> DeviceArray:
     (count, height, width, channels), stride = shape, window.stride[0]
+    if _lies_flat(shape, window):
+        return unfilter_channels(g.swapaxes(1, 2), filters, _turned(window), (count, width, 1, channels)).swapaxes(1, 2)
     vector, strip = _vector(channels, g, filters), _strip(blocks_for(height, stride), _STRIP)
     result, strips = arrays.empty(g, shape), blocks_for(height, strip * stride) * stride
     threads = count * strips * width * channels // vector
@@ -54,8 +69,12 @@ def unfilter_channels(g: DeviceArray, filters: DeviceArray, window: Window, shap
 
 @depthwise.correlate_channels.cuda
 def correlate_channels(g: DeviceArray, images: DeviceArray, window: Window) -> DeviceArray:
+    if _lies_flat(images.shape, window):
+        return correlate_channels(g.swapaxes(1, 2), images.swapaxes(1, 2), _turned(window))
     count, height, width, channels = g.shape
     vector, strip = _vector(channels, g, images), _strip(height, _SUMMING_STRIP)
+    if window.size[0] > _MOST_TAPS:  # the registers go to one channel's sums, and to a strip that reuses its loads
+        vector, strip = 1, _strip(height, _STRIP)
     columns = window.size[1] if window.taps <= _MOST_TAPS else 1
     strips, runs, layers = count * blocks_for(height, strip) * width, channels // vector, window.size[1] // columns
     # Arithmetic counts here, so no lane may idle: a block's width divides the channels.
