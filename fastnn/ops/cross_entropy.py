@@ -142,7 +142,7 @@ class LinearCrossEntropy(FusedOp):
     name = "linear_cross_entropy"
     autocast = True
     loss: CrossEntropy
-    chunk_bytes: int = 512 << 20
+    chunk_bytes: int = 1 << 30  # smaller chunks make the GEMMs slower
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None, targets: Spec) -> tuple[Spec, ...]:
         logits = linear_spec(self, x, weight, bias)

@@ -28,8 +28,7 @@ if TYPE_CHECKING:
 
 _SHARED_BYTES = 7 * 2 * SIDE * 128 + SPARE_BYTES  # five stages and two tiles
 _HELD_REGISTERS = 56  # for the epilogue's other inputs
-_LONGEST_INNER = 1024  # K of a matrix
-_LONGEST_PATCH = 2304  # K of a convolution
+_LONGEST_INNER = 1152  # K, from the table in docs/compiler.md
 _LEAST_FILL = 0.85  # of the tiles of the last wave's blocks, and of the others
 
 
@@ -48,10 +47,10 @@ def _pays(gemm: Operands, multiprocessors: int) -> bool:
     """NVIDIA's main loops are the faster, so the passes that are saved must be worth more than that."""
     waves = blocks_for(blocks_for(gemm.rows, SIDE) * blocks_for(gemm.columns, SIDE), multiprocessors)
     fill = gemm.rows * gemm.columns / (waves * multiprocessors * SIDE**2)
-    if not gemm.window:
-        return fill >= _LEAST_FILL and gemm.inner <= _LONGEST_INNER
     padded = arrays.round_up(gemm.inner, DEPTH)
-    return fill * gemm.inner / padded >= _LEAST_FILL and gemm.taps * padded <= _LONGEST_PATCH
+    if gemm.window:  # it is bound by arithmetic, so the zeros in each tap count too
+        fill *= gemm.inner / padded
+    return fill >= _LEAST_FILL and gemm.taps * padded <= _LONGEST_INNER
 
 
 def _fits(loop: Loop, place: int, columns: int) -> bool:
