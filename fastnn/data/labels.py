@@ -120,7 +120,7 @@ def checked(labels: np.ndarray, classes: int, place: str, key: Key = ("data", "p
         sample = int(wrong.argmax())
         raise UserError(
             f"{place}: sample {sample} has the label {labels[sample]}, and {classes} classes are numbered 0 to "
-            f"{classes - 1}",
+            f"{classes - 1}. Renumber them",
             key,
         )
     return labels.astype(np.int64)

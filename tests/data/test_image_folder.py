@@ -68,6 +68,13 @@ def test_litter_and_a_wrapping_folder_change_nothing(tmp_path):
     assert photos(tmp_path / "unzipped").fingerprint == photos(clean).fingerprint
 
 
+def test_prediction_names_the_files_that_it_skips(tmp_path, caplog):
+    caplog.set_level("INFO", "fastnn")
+    fitted = photos(fill(tmp_path)).preprocessor
+    (tmp_path / "a/scan.jp2").write_bytes(b"\0")
+    assert len(read_all(fitted, tmp_path / "a")[0]) == len(list(tmp_path.glob("a/*"))) - 1 and "scan.jp2" in caplog.text
+
+
 def test_train_may_be_a_class(tmp_path):
     assert photos(fill(tmp_path, ["bus", "train"])).preprocessor.class_names == ["bus", "train"]
 

@@ -62,6 +62,11 @@ def test_prediction_takes_a_table_of_file_names_in_its_order(tmp_path):
     (tmp_path / "new.csv").write_text("file\n007\nphotos/all/002.png\n")
     names, inputs = read_all(fitted, tmp_path / "new.csv")
     assert (names[0], inputs[:, 0, 0, 0].round().tolist()) == (str(tmp_path / "photos/all/007.png"), [7, 2])
+    (tmp_path / "other.csv").write_text("name\nall/003.png\n")
+    with pytest.raises(UserError, match=r"data\.root=FOLDER"):
+        read_all(fitted.reading_with(image="name"), tmp_path / "other.csv")
+    names, _ = read_all(fitted.reading_with(image="name", root=tmp_path / "photos"), tmp_path / "other.csv")
+    assert names == [str(tmp_path / "photos/all/003.png")]
 
 
 def test_folds_of_groups_cover_every_photo_once_and_a_test_table_is_apart(tmp_path):

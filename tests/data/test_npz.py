@@ -134,6 +134,12 @@ def test_a_doubtful_task_is_named_with_its_key(npz, caplog, y, task):
     assert npz(y=y).info.task == task and f"this is {task}. If it is not, set data.task" in caplog.text
 
 
+def test_a_split_under_another_name_is_pointed_out(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", x_train=X, y_train=Y, x_valid=X, y_valid=Y)
+    opened(type="npz", path=tmp_path / "a.npz")
+    assert "not using x_valid, y_valid" in caplog.text
+
+
 def test_a_few_years_as_targets_are_pointed_out(npz, caplog):
     npz(y=2000 + Y)
     assert "most of its classes are empty" in caplog.text

@@ -234,3 +234,20 @@ def test_another_archive_is_no_workbook(tmp_path):
         archive.writestr("a.csv", "x,y\n1,2\n")
     with pytest.raises(UserError, match="unpack it"):
         read_table(tmp_path / "a.zip", ["y"])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_lists_are_labels_and_never_pass_for_vectors(tmp_path, suffix):
+    def open_with(x, y, **settings):
+        return opened(
+            type="table", path=save(tmp_path / f"a.{suffix}", {"x": x * 6, "y": y * 6}), target="y", **settings
+        )
+
+    assert open_with([1, 2], [["a", "b"], ["c"]]).preprocessor.class_names == ["a", "b", "c"]
+    assert open_with([1, 2], [[0, 2], [1]]).info.task == "multi_label"
+    for vectors in [[0, 1, 1], [1, 0, 0]], [[0.5, 2.0], [1.5, 3.0]]:
+        with pytest.raises(UserError, match="y holds vectors"):
+            open_with([1, 2], vectors)
+        with pytest.raises(UserError, match=r"'x' .* holds lists"):
+            open_with(vectors, ["a", "b"])
+    assert open_with(vectors, ["a", "b"], categorical=["x"]).info.input_shape == (2,)

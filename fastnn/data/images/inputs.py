@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fastnn.core.cpu import usable_cores
-from fastnn.data import paths
+from fastnn.data import labels, paths
 from fastnn.data.arrays import numbered_batches, read_inputs
 from fastnn.data.base import Sample
 from fastnn.data.images.frames import Frames
@@ -37,7 +37,7 @@ def named_pixels(
                 yield from numbered_batches(name, _as_kept(read_inputs(Path(name)), how, name), batch_size)
         else:
             _require_photos(how, "a .npy file")
-            files = [file for name in names for file in _image_files(name, how.file_column, skip_unreadable)]
+            files = [file for name in names for file in _image_files(name, how, skip_unreadable)]
             yield from _photo_batches(files, Frames(how.framing), batch_size, skip_unreadable)
 
 
@@ -50,16 +50,20 @@ def _require_photos(how: ImagePreprocessor, instead: str) -> None:
         raise UserError(f"this model was trained on arrays that are not 8-bit pictures: give {instead} like them")
 
 
-def _image_files(name: str, column: str | None, skip_unreadable: bool) -> list[str]:
-    if column and os.path.isfile(name) and not is_image(name):
+def _image_files(name: str, how: ImagePreprocessor, skip_unreadable: bool) -> list[str]:
+    if how.file_column and os.path.isfile(name) and not is_image(name):
         from fastnn.data.images.table import files_in_table  # these import pyarrow, which is slow
         from fastnn.data.tables.reading import SUFFIXES as TABLE_SUFFIXES
 
         if name.lower().endswith(TABLE_SUFFIXES):
-            return files_in_table(Path(name), column, skip_unreadable)
-    found = [name] if os.path.isfile(name) else [str(f) for f in paths.matching(Path(name)) if is_image(f.name)]
-    if not found:
+            return files_in_table(Path(name), how.file_column, how.file_root, skip_unreadable)
+    if os.path.isfile(name):
+        return [name]
+    files = list(map(str, paths.matching(Path(name))))
+    if not (found := list(filter(is_image, files))):
         raise UserError(f"{name} holds no images ({' '.join(SUFFIXES)})")
+    if len(found) < len(files):
+        logger.info("Skipped, as not images: %s.", labels.listed([file for file in files if not is_image(file)], 3))
     return found
 
 

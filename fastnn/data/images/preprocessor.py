@@ -50,6 +50,7 @@ class ImagePreprocessor(Preprocessor):
     # As fastnn 0.1 did: JPEGs are decoded at reduced size, and random crops come from within `kept`.
     legacy: bool = False
     rounds_down: bool = False  # where the middle lies between two pixels, as transformers' processors do
+    file_root: str | None = None  # given to `predict`, and not stored
 
     @classmethod
     def load(cls, folder: Path, values: JsonObject) -> ImagePreprocessor:
@@ -86,7 +87,17 @@ class ImagePreprocessor(Preprocessor):
         return replace(self, **changes)
 
     def files(self) -> dict[str, bytes]:
-        return stored.files("image", **asdict(self))
+        return stored.files("image", **{name: value for name, value in asdict(self).items() if name != "file_root"})
+
+    def reading_with(self, **keys: object) -> Preprocessor:
+        """For a table of file names: `image` is their column, and `root` the folder that they start from."""
+        names = {"image": "file_column", "root": "file_root"}
+        if others := {key: value for key, value in keys.items() if key not in names}:
+            return super().reading_with(**others)
+        changes: dict[str, Any] = {names[key]: str(value) for key, value in keys.items()}
+        if not (changed := replace(self, **changes)).file_column:
+            raise UserError("root is for a table of file names: name their column too, as data.image", ("data", "root"))
+        return changed
 
     @property
     def channels(self) -> int:

@@ -50,10 +50,12 @@ def open_image_table(
     return photos.dataset(rows, targets, samples.get("test"), images, finder.root)
 
 
-def files_in_table(path: Path, column: str, skip_missing: bool) -> list[str]:
-    """For `predict`. The photos are in or below the table's folder."""
+def files_in_table(path: Path, column: str, root: str | None, skip_missing: bool) -> list[str]:
+    """For `predict`. The photos are in or below `root`, or else the table's folder."""
     missing: list[str] = []
-    files, _ = _found(read_table(path, [column], _IMAGE), column, Finder(path.parent), missing)
+    files, _ = _found(read_table(path, [column], _IMAGE), column, Finder(Path(root or path.parent)), missing)
+    if not files:
+        raise UserError(f"no row's photo is found: {missing[0]}. Give their folder, as data.root=FOLDER")
     report_unreadable(missing, skip_missing, "pass --skip-unreadable")
     return files
 
@@ -68,7 +70,7 @@ def _found(table: Table, column: str, finder: "Finder", missing: list[str]) -> t
     column, files, rows = table.find(column, _IMAGE), [], []
     for row, cell in enumerate(table.texts(column)):
         if len(found := finder.files(cell)) > 1:
-            problem = f"{cell!r} could be {labels.listed(found, 3)}. Give its path from {finder.root}"
+            problem = f"{cell!r} could be {labels.listed(found, 3)}. Give its path from {finder.root}, or set data.root"
             raise UserError(f"{table.place(column, row)}: {problem}", _IMAGE)
         if found:
             files += found

@@ -39,6 +39,11 @@ class Pair(NamedTuple):
 def open_npz(settings: NpzSettings, needs: ModelNeeds, seed: int, fitted: Preprocessor | None) -> Dataset:
     found = arrays.load(settings.path, lambda name: name.startswith(("x_", "y_")) or name == settings.group)
     pairs = _pairs(found, settings)
+    read = {settings.group, *(f"{side}_{split}" for side in "xy" for split in _SPLITS if f"x_{split}" in found)}
+    if unused := [name for name in found if name not in read]:
+        logger.warning(
+            "%s: not using %s. The splits are named train, val and test.", settings.path, labels.listed(unused)
+        )
     whole, known = pairs["train"], _known_targets(fitted)
     pixels = _channels_last(whole.x, settings)
     size = None if pixels is None else pixels.shape[1:3]

@@ -99,6 +99,12 @@ def fitted(
     """Columns as the rows `train` have them, and the codes of all rows."""
     columns, codes = [], []
     for name in names:
+        if name in cells.table.nested and name not in categorical:
+            raise UserError(
+                f"the column {name!r} of {cells.table.path} holds lists or objects: give each value a column of its "
+                "own, or list it in data.ignore or data.categorical",
+                PATH,
+            )
         kind, stray = Survey("category") if name in categorical else cells.survey(name)
         if stray is not None:
             message = "%s has many cells that are not %ss, such as %r, so it is a category. To change that, %s."

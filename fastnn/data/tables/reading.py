@@ -30,6 +30,7 @@ def read_table(
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is past the limit of {MAX_BYTES >> 30} GiB for a table: use data.type npz", PATH)
     table = _read(path, names, key, delimiters, encoding, sheet)
+    pa.default_memory_pool().release_unused()  # or the parser's buffers would lie beside NumPy's arrays for a while
     for name, cells in table.columns.items():
         if pa.types.is_string(cells.type) and cells.nbytes > MAX_FIELD:
             lengths = pc.binary_length(table.cells(name)).to_numpy()

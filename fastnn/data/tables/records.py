@@ -98,7 +98,8 @@ def read_parquet(path: Path) -> Table:
             raise UserError(f"{path}: two columns are called {name!r}. Rename one", PATH)
         if not name.startswith(_PANDAS_INDEX):
             columns[name] = _as_in_csv(cells)
-    return Table(path, columns, 1 + np.arange(table.num_rows), unit="row")
+    nested = frozenset(name for name, cells in columns.items() if pa.types.is_nested(cells.type))
+    return Table(path, columns, 1 + np.arange(table.num_rows), unit="row", nested=nested)
 
 
 def _as_in_csv(chunks: pa.ChunkedArray) -> pa.Array:
@@ -115,16 +116,20 @@ def read_json(path: Path, encoding: str | None) -> Table:
     """A field that a record lacks is an empty cell."""
     columns: dict[str, list[str]] = {}
     lines: list[int] = []
-    with_fractions, unit = set(), "record" if ".json" in path.suffixes[-2:] else "line"
+    with_fractions, nested, unit = set(), set(), "record" if ".json" in path.suffixes[-2:] else "line"
     for record in read_records(path, encoding):
         for name, value in record.fields.items():
             cells = columns.setdefault(name, [])
             cells += [""] * (len(lines) - len(cells)) + [as_text(value)]
             if isinstance(value, float):
                 with_fractions.add(name)
+            elif isinstance(value, list | dict):
+                nested.add(name)
         check_width(path, len(columns))
         lines.append(record.line)
     if not columns:
         raise UserError(f"{path} is empty", PATH)
     arrays = {name: pa.array(cells + [""] * (len(lines) - len(cells)), pa.string()) for name, cells in columns.items()}
-    return Table(path, arrays, np.array(lines), unit=unit, typed_numbers=frozenset(with_fractions))
+    return Table(
+        path, arrays, np.array(lines), unit=unit, typed_numbers=frozenset(with_fractions), nested=frozenset(nested)
+    )

@@ -37,6 +37,7 @@ class Table:
     unit: str = "line"
     footer: Mapping[int, Note] = field(default_factory=dict)  # by line. Whether they are data depends on their use.
     typed_numbers: frozenset[str] = frozenset()  # columns of text that we wrote from numbers, with a decimal point
+    nested: frozenset[str] = frozenset()  # columns of lists or objects
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -43,7 +43,7 @@ def chosen_task(cells: Interpreter, names: Sequence[str], settings: LabelledTabl
         what = "all yes or no" if are_flags else "amounts"
         logger.info("%s are %s, so this is %s (see data.task).", labels.listed(names), what, task)
         return task
-    if pa.types.is_nested(cells.table.columns[name].type):
+    if name in cells.table.nested and not are_words:
         return "multi_label"
     survey = cells.survey(name)
     if are_words or survey.kind != "number" or (survey.stray and _are_few(cells.table, name)):
@@ -163,20 +163,31 @@ def _label_sets(name: str, cells: Sequence[str], separator: str | None) -> list[
     sets = []
     for cell in cells:
         found = _as_list(cell)
+        if found and _is_vector(found):
+            raise UserError(
+                f"{name} holds vectors, such as {cell[:60]}, and a list must name its row's labels: do that, or give "
+                "each number a column, and list those in data.target",
+                TARGET,
+            )
         if found is None and separator is None and cell:
             raise UserError(
                 f"set data.label_separator to what stands between the labels in {name}, as in {cell[:60]!r}", _TASK
             )
         found = cell.split(separator) if found is None else found
-        sets.append([label for label in map(labels.name_of, found) if label])
+        sets.append([label for each in found if (label := labels.name_of(str(each)))])
     return sets
 
 
-def _as_list(cell: str) -> list[str] | None:
+def _is_vector(items: Sequence[object]) -> bool:
+    """Amounts, or a 0 or a 1 for each label."""
+    return any(isinstance(each, float) for each in items) or (len(items) > 2 and all(each in (0, 1) for each in items))
+
+
+def _as_list(cell: str) -> Sequence[object] | None:
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, SyntaxError):
             # NumPy prints no commas, and Python would join the strings.
-            return [str(each) for each in ast.literal_eval(re.sub(r"'\s+'", "', '", cell))]
+            return list(ast.literal_eval(re.sub(r"'\s+'", "', '", cell)))
     return None
 
 
