@@ -118,3 +118,11 @@ def test_the_peer_compiles_with_no_graph_break(name):
     torch.compiler.reset()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.compile(model, backend="aot_eager", fullgraph=True)(inputs).isfinite().all()
+
+
+def test_a_users_model_compiles_as_the_peer():
+    small = ["model.depth=1", "model.dim=16", "model.heads=2", "model.context=8", "device=cpu"]
+    spec = describe_for_peer(assemble_source("own-masked", True, small))
+    with torch.device("meta"):
+        model, ids = models.build_model(spec["model"], spec["info"]), torch.zeros(2, 8, dtype=torch.long)
+    assert torch.compile(model, backend="eager", fullgraph=True)(ids).shape == (2, 8, 50304)

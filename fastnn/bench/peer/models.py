@@ -3,9 +3,11 @@
 import builtins
 import inspect
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from types import SimpleNamespace as Options
 from typing import Any
 
@@ -281,7 +283,9 @@ def own_model(model: Options, info: Options) -> nn.Module:
     def swapped(name: str, *others: Any, **options: Any) -> Any:
         return __import__(re.sub(r"^fastnn\b", "torch", name), *others, **options)
 
-    names = {"__name__": "own_model", "__builtins__": {**vars(builtins), "__import__": swapped}}
+    # torch.compile imports the module of each class by its name.
+    names = vars(sys.modules.setdefault("own_model", ModuleType("own_model")))
+    names["__builtins__"] = {**vars(builtins), "__import__": swapped}
     exec(compile(Path(model.file).read_bytes(), model.file, "exec"), names)
     factory: Any = names[model.options["class"]]
     offered = {"input_shape": tuple(info.input_shape), "outputs": info.outputs, "vocabulary": info.vocabulary}
