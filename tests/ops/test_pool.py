@@ -43,3 +43,8 @@ def test_an_infinity_stays_in_its_own_average():
     x = np.ones((1, 1, 4, 4))
     x[0, 0, 0, 0] = np.inf
     assert_like_torch(lambda F, x: F.avg_pool2d(x, 2), x)
+
+
+def test_a_large_window_gives_a_tie_to_its_first_element():
+    levels = np.random.default_rng(0).integers(0, 12, (2, 3, 9, 8)).astype(float)
+    assert_like_torch(lambda F, x: F.max_pool2d(x, (5, 7), 1, (2, 3)), levels)

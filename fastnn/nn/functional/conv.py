@@ -43,7 +43,11 @@ def conv2d(
     if (left, top) != (right, bottom):
         input, left, top = pad(input, (left, right, top, bottom)), 0, 0
     window = Window(pair(weight.shape[2:]), pair(stride), (top, left), pair(dilation))
-    depthwise = groups > 1 and weight.shape[:2] == (groups, 1) and not modes.explicit_convolution
+    depthwise = groups > 1 and weight.shape[1] == 1 and not modes.explicit_convolution
+    if depthwise and input.shape[1:2] == (groups,) and len(weight) > groups and len(weight) % groups == 0:
+        pixels = input.movedim(1, -1).repeat_interleave(len(weight) // groups, -1)  # a channel for each of its filters
+        input, groups = pixels.movedim(-1, 1), len(weight)
+    depthwise = depthwise and len(weight) == groups
     return apply((DepthwiseConv2d if depthwise else Conv2d)(window, groups), input, weight, bias)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fastnn.core.tensor import Tensor, apply
@@ -16,6 +17,7 @@ from fastnn.ops.window import Pair, Window, pair
 OutputSize = int | Sequence[int | None]
 Setting = tuple[int | None, OutputSize]  # its value for an axis that is left alone, and the one given
 Pooled = Any  # a tensor; with `return_indices`, a pair of it and each winner's place in its flattened image
+_SEPARATE_FROM = 5  # taps a side
 
 
 def _window(kernel_size: Size, stride: Size | None, padding: Size, dilation: Size = 1) -> Window:
@@ -34,6 +36,14 @@ def _overhang(x: Tensor, window: Window) -> Pair:
         return 0 if last >= size + padding else last + span - size - 2 * padding
 
     return along(0), along(1)
+
+
+def _separated(window: Window) -> list[Window]:
+    """Large windows that overlap cost less across and then down, which picks the same element in a tie."""
+    if min(window.size) < _SEPARATE_FROM or window.stride != (1, 1):
+        return [window]
+    (height, width), (top, left) = window.size, window.padding
+    return [replace(window, size=(1, width), padding=(0, left)), replace(window, size=(height, 1), padding=(top, 0))]
 
 
 def _max_at(x: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +69,10 @@ def max_pool2d(
     below, right = _overhang(input, window) if ceil_mode or return_indices else (0, 0)
     below, right = (below, right) if ceil_mode else (0, 0)
     if not return_indices:
-        return apply(MaxPool2d(window), pad(input, (0, right, 0, below), value=-math.inf) if below or right else input)
+        input = pad(input, (0, right, 0, below), value=-math.inf) if below or right else input
+        for part in _separated(window):
+            input = apply(MaxPool2d(part), input)
+        return input
     rows, columns = (
         (arange(count, device=input.device) * window.stride[axis] - window.padding[axis]).unsqueeze(1)
         + arange(window.size[axis], device=input.device) * window.dilation[axis]

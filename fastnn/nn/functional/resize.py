@@ -101,11 +101,14 @@ def _resampled(x: Tensor, axis: int, length: int, step: float, mode: str, corner
             return x.repeat_interleave(length // old, axis)
         centres = places.astype(np.float32) + 0.5 * (mode == "nearest-exact")
         nearest = np.floor(centres * np.float32(step))  # in float32, to choose the pixels that PyTorch does
-        return x.index_select(axis, tensor(np.clip(nearest, 0, old - 1), np.int64, x.device))
-    exact = places * (old - 1) / max(length - 1, 1) if corners else (places + 0.5) * step - 0.5
-    sources = np.floor(exact)[:, None] + ((-1, 0, 1, 2) if mode == "bicubic" else (0, 1))
-    distance = np.abs(sources - exact[:, None])
-    weights = _cubic(distance) if mode == "bicubic" else 1 - distance
+        if not x.is_floating_point():
+            return x.index_select(axis, tensor(np.clip(nearest, 0, old - 1), np.int64, x.device))
+        sources, weights = nearest[:, None], np.ones((length, 1))
+    else:
+        exact = places * (old - 1) / max(length - 1, 1) if corners else (places + 0.5) * step - 0.5
+        sources = np.floor(exact)[:, None] + ((-1, 0, 1, 2) if mode == "bicubic" else (0, 1))
+        distance = np.abs(sources - exact[:, None])
+        weights = _cubic(distance) if mode == "bicubic" else 1 - distance
     tables = tables_for(np.clip(sources, 0, old - 1).astype(np.int64), weights, old)
     kinds = [dtypes.int32, dtypes.accumulator(x.dtype)] * 2
     return apply(Resample(axis), x, *(tensor(table, kind, x.device) for table, kind in zip(tables, kinds, strict=True)))
