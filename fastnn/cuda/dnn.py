@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _OLDEST, _OLDEST_ON_BLACKWELL = "9.15.1", "9.18.1"
 _WORKSPACE_BYTES = 1 << 30  # for a convolution
+_LEAST_CHANNEL_PAIRS = 64  # inputs × outputs: with fewer, tensor cores work mostly on padding
 _loading = threading.Lock()
 
 
@@ -165,7 +166,8 @@ class ConvolutionDescriptor(_GraphDescriptor):
     @property
     def wants_tensor_cores(self) -> bool:
         """For a wide dilation or few channels, cuDNN's heuristic puts a plan first that is many times slower."""
-        return self.layouts[0].dtype in dtypes.HALVES or self.tf32
+        filters = self.layouts[2 if self.direction == "filters" else 1]
+        return (filters.dtype in dtypes.HALVES or self.tf32) and math.prod(filters.shape[:2]) >= _LEAST_CHANNEL_PAIRS
 
     @property
     def flops(self) -> int:
