@@ -5,6 +5,7 @@
 // between them, so that it is read once however many passes it takes; LANES is then a power of two or whole warps.
 #pragma once
 #include "random.cuh"
+#include "rows.cuh"
 #include "special.cuh"
 
 template <typename Index, i64 COLUMNS, int V, int LANES, int DOWN, int ITEMS, bool WHOLE_ROWS, bool OUTER> struct Tile {
@@ -52,21 +53,8 @@ template <typename Index, i64 COLUMNS, int V, int LANES, int DOWN, int ITEMS, bo
         }
     }
 
-    // Combine along the row, in a fixed order. Every thread of the block must call it, and gets the result.
-    template <typename How, typename R> static R across(R value) {
-        UNROLL for (int distance = (LANES < 32 ? LANES : 32) / 2; distance; distance /= 2) {
-            value = How::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
-        }
-        if constexpr (LANES > 32) {
-            __shared__ R warps[DOWN][LANES / 32];
-            __syncthreads();
-            if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
-            __syncthreads();
-            value = warps[threadIdx.y][0];
-            UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = How::of(value, warps[threadIdx.y][warp]);
-        }
-        return value;
-    }
+    // Combine along the row. Every thread of the block must call it, and gets the result.
+    template <typename How, typename R> static R across(R value) { return combine_lanes<How, LANES, DOWN>(value); }
 
     // Combine down the block, in a fixed order. The top threads get the result.
     template <typename How, typename R, int N> static Vec<R, N> down(Vec<R, N> values) {

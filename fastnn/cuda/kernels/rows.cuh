@@ -5,6 +5,22 @@
 #pragma once
 #include "common.cuh"
 
+// Over the LANES threads of each of a block's ROWS, in a fixed order. Every thread must call it, and gets the result.
+template <typename How, int LANES, int ROWS, typename R> inline R combine_lanes(R value) {
+    UNROLL for (int distance = (LANES < 32 ? LANES : 32) / 2; distance; distance /= 2) {
+        value = How::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    }
+    if constexpr (LANES > 32) {
+        __shared__ R warps[ROWS][LANES / 32];
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
+        __syncthreads();
+        value = warps[threadIdx.y][0];
+        UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = How::of(value, warps[threadIdx.y][warp]);
+    }
+    return value;
+}
+
 template <int V_, int LANES_, int ITEMS_> struct Row {
     static constexpr int V = V_, LANES = LANES_, ITEMS = ITEMS_;
     static constexpr int PER_BLOCK = LANES >= 128 ? 1 : 128 / LANES, THREADS = PER_BLOCK * LANES;
@@ -19,21 +35,7 @@ template <int V_, int LANES_, int ITEMS_> struct Row {
         }
     }
 
-    // Combine over the row, in a fixed order. Every thread of the block must call it, and gets the result.
-    template <typename How, typename R> static R combine(R value) {
-        UNROLL for (int distance = (LANES < 32 ? LANES : 32) / 2; distance; distance /= 2) {
-            value = How::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
-        }
-        if constexpr (LANES > 32) {
-            __shared__ R warps[PER_BLOCK][LANES / 32];
-            __syncthreads();
-            if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
-            __syncthreads();
-            value = warps[threadIdx.y][0];
-            UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = How::of(value, warps[threadIdx.y][warp]);
-        }
-        return value;
-    }
+    template <typename How, typename R> static R combine(R value) { return combine_lanes<How, LANES, PER_BLOCK>(value); }
 };
 
 // For values of type T: 16-bit results cannot tell the hardware's exponential from the exact one.
