@@ -63,8 +63,8 @@ class OpGraph:
         """Put `new` where `at` is, and drop `old`, unless that could change a result."""
         if self.can_merge(old):
             made = {value for node in new for value in node.outputs}
-            skipped = [node for node in sorted(old, key=self.place.__getitem__) if node.outputs[0] not in made]
-            new[0].replaces = [_without_effects(node) for node in skipped]
+            gone = [each for node in sorted(old, key=self.place.__getitem__) for each in (*node.replaces, node)]
+            new[0].replaces = [_without_effects(node) for node in gone if node.outputs[0] not in made]
             self._replacements.update({**{node: [] for node in old}, at: list(new)})
 
     def merge_as(self, old: Sequence[Node], at: Node, build: Callable[[], Tensor]) -> None:

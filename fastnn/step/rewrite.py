@@ -3,7 +3,9 @@
 All fusion of pointwise work and reductions is the compiler's. Models stay plain layers, and checkpoints see no change.
 """
 
+import functools
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from fastnn.core import dtypes
 from fastnn.core.arrays import is_scalar
 from fastnn.core.backend import Array
 from fastnn.core.expression import Expr, argument, from_expr
-from fastnn.core.op import FusedOp
+from fastnn.core.op import FusedOp, Op
 from fastnn.core.tensor import Tensor, apply
 from fastnn.ops.batch_norm import BatchNorm
 from fastnn.ops.conv import Conv2d
@@ -20,7 +22,7 @@ from fastnn.ops.convert import Cast
 from fastnn.ops.cross_entropy import CrossEntropy, LinearCrossEntropy
 from fastnn.ops.joined_linear import MOST_JOINED, JoinedLinear, side_by_side
 from fastnn.ops.matmul import Linear, Matmul
-from fastnn.ops.pointwise import Pointwise, Relu
+from fastnn.ops.pointwise import Add, Pointwise, Relu
 from fastnn.ops.pool import MaxPool2d
 from fastnn.ops.pooled_norm import PooledNorm
 from fastnn.ops.shape import Permute, Reshape
@@ -35,21 +37,22 @@ _WORTH_STACKING = 4  # times as many inputs as weights, from which copying the w
 
 def rewrite(program: Program, constant_buffers: bool = False) -> Program:
     """With `constant_buffers`, a buffer that the program does not write is taken to keep its values."""
+    attention = functools.partial(recognise_attention, constant_buffers=constant_buffers)
+    rules: list[tuple[type[Op], Callable[[OpGraph, Node], None]]] = [
+        (Softmax, attention),
+        (Matmul, _matmul_as_linear),
+        (Linear, _added_bias),
+        (Conv2d, _convolution_as_linear),
+        (BatchNorm, _pooled_norm),
+        (CrossEntropy, _linear_cross_entropy),
+    ]
+    for kind, rule in rules:  # each sees what those before it made
+        if nodes := [node for node in program.nodes if type(node.op) is kind]:
+            graph = OpGraph(program)
+            for node in nodes:
+                rule(graph, node)
+            program = graph.rewritten()
     graph = OpGraph(program)
-    for node in program.nodes:
-        if type(node.op) is Softmax:
-            recognise_attention(graph, node, constant_buffers)
-    for node in program.nodes:
-        if type(node.op) is Matmul:
-            _matmul_as_linear(graph, node)
-    graph = OpGraph(program := graph.rewritten())
-    for node in program.nodes:
-        if type(node.op) is BatchNorm:
-            _pooled_norm(graph, node)
-        elif type(node.op) is Conv2d:
-            _convolution_as_linear(graph, node)
-        elif type(node.op) is CrossEntropy:
-            _linear_cross_entropy(graph, node)
     for value, readers in graph.readers.items():
         _join_linears(graph, value, readers)
     return graph.rewritten()
@@ -60,11 +63,24 @@ def count_fusions(program: Program) -> dict[str, int]:
 
 
 def _matmul_as_linear(graph: OpGraph, matmul: Node) -> None:
-    """`x @ weight.T`, as a tied head is often written."""
-    turn = graph.before(matmul.inputs[1], Permute)
+    """`x @ weight.T`, as a tied head is often written; and a matrix whose widths need a linear layer's padding."""
+    (x, matrix), turn = matmul.inputs, graph.before(matmul.inputs[1], Permute)
     if turn and turn.op.order == (1, 0):
-        linear = replace(matmul, op=Linear(), inputs=[matmul.inputs[0], turn.inputs[0], None])
-        graph.merge([turn, matmul], matmul, linear)
+        graph.merge([turn, matmul], matmul, replace(matmul, op=Linear(), inputs=[x, turn.inputs[0], None]))
+    elif matmul.half and matrix.ndim == 2 and any(size % 8 for size in matrix.shape):
+        graph.merge_as([matmul], matmul, lambda: apply(Linear(), x, matrix.T, None))
+
+
+def _added_bias(graph: OpGraph, linear: Node) -> None:
+    (x, weight, bias), add = linear.inputs, graph.after(linear, Add)
+    others = [each for each in add.inputs if each is not linear.outputs[0]] if add and bias is None else []
+    fits = (
+        others
+        and isinstance(bias := others[0], Tensor)
+        and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)
+    )
+    if fits and add.outputs[0].dtype == linear.outputs[0].dtype:
+        graph.merge([linear, add], add, replace(add, op=linear.op, inputs=[x, weight, bias]))
 
 
 def _pooled_norm(graph: OpGraph, norm: Any) -> None:

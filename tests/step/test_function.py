@@ -175,3 +175,21 @@ def test_a_cache_that_fills_once_is_then_compiled(caplog):
     compiled = CompiledFunction(shifted, recompute=False)
     assert [compiled(fastnn.full((3,), float(value))).sum().item() for value in range(1, 5)] == [0, 3, 6, 9]
     assert not compiled.is_eager and not caplog.text
+
+
+def test_what_rewrites_skipped_one_after_another_can_still_be_returned():
+    results = []
+    for wrap in (lambda function: function, fastnn.compile):
+        fastnn.manual_seed(0)
+        weight, bias = fastnn.randn(5, 4, requires_grad=True), fastnn.randn(5, requires_grad=True)
+
+        def step(x, y, weight=weight, bias=bias):
+            turned = weight.T
+            plain = x @ turned
+            F.cross_entropy(plain + bias, y).backward()
+            return turned * 2, plain * 2
+
+        outputs = wrap(step)(fastnn.randn(6, 4), fastnn.arange(6) % 5)
+        results.append([each.detach().numpy() for each in (*outputs, weight.grad, bias.grad)])
+    for eager, compiled in zip(*results, strict=True):
+        np.testing.assert_allclose(compiled, eager, rtol=1e-5, atol=1e-6)

@@ -108,6 +108,7 @@ HEAD = {"linear_cross_entropy": 1}
         (Projection, (3, 4, 5, 5), 3, {}),
         (capped, (6, 4), 6, {}),
         (lambda: Tied(lambda x, weight: x @ weight.T), (2, 3, 4), 6, HEAD),
+        (lambda: Tied(lambda x, weight: weight.sum(1) + x @ weight.T), (2, 3, 4), 6, HEAD),
         (lambda: Tied(lambda x, weight: fastnn.einsum("btd,vd->btv", x, weight)), (2, 3, 4), 6, HEAD),
     ],
 )
@@ -238,3 +239,17 @@ def test_other_spellings_of_attention_keep_their_values_and_gradients(name):
         results.append([y, *(each.grad for each in inputs)])
     for plain, rewritten in zip(*results, strict=True):
         np.testing.assert_allclose(rewritten.numpy(), plain.numpy(), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.gpu
+def test_a_matrix_of_odd_widths_is_padded_as_a_linear_layer_is():
+    matrix, x = fastnn.randn(7, 5, device="cuda", requires_grad=True), fastnn.randn(3, 7, device="cuda")
+    with fastnn.autocast(dtype=fastnn.bfloat16):
+        program = trace(lambda x: ((x @ matrix).float().square().sum(),), x)
+        gradients = []
+        for each in (program, rewrite(program)):
+            each(x)[0].backward()
+            gradients.append(matrix.grad.numpy())
+            matrix.grad = None
+    assert any(node.op.name == "linear" for node in each.nodes)
+    np.testing.assert_allclose(*gradients, rtol=2e-2, atol=1e-2)
