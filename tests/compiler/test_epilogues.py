@@ -59,16 +59,6 @@ def test_the_kernel(activation, sizes):
     assert [each.tobytes() for each in ours] == [each.tobytes() for each in again]
 
 
-@pytest.mark.gpu
-def test_the_kernel_in_panels(monkeypatch):
-    monkeypatch.setattr(gemm_epilogue, "_PANEL_BYTES", 4 * 128 * 16 * 2)
-    assert gemm_epilogue._panel(1016, 16) == 4
-    ours, expected = (
-        run_mlp(*how, "gelu", 300, 16, 1016)[0] for how in (("cuda", fastnn.float16), ("cpu", fastnn.float64))
-    )
-    assert_close(ours, expected, 3e-3)
-
-
 # The images' shape, and the arguments of a convolution between two others that keep the size.
 CONVOLUTIONS = {
     "oblong": ((3, 72, 9, 7), {"kernel_size": (3, 2), "padding": (2, 0), "dilation": (2, 1)}),

@@ -37,12 +37,12 @@ template <typename Window, int HEIGHT, int WIDTH> struct Patches {
 
 // K is INNER values at each of A's taps. b is (N, taps, INNER) in memory or, if B_BY_ROWS, (INNER, taps in reverse, N):
 // the same filters, for a convolution and for its images' gradient. Past INNER, a is zero, so b may be anything finite.
-template <typename T, typename A, int COLUMNS, int INNER, bool B_BY_ROWS, int PANEL, int CLUSTER> struct MainLoop {
+template <typename T, typename A, int COLUMNS, int INNER, bool B_BY_ROWS, int CLUSTER> struct MainLoop {
     static constexpr int ACROSS = (COLUMNS + SIDE - 1) / SIDE, DEEP = (INNER + DEPTH - 1) / DEPTH, STEPS = A::TAPS * DEEP;
     u32 start = aligned_shared();
-    int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128, down;
+    int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128, jobs;
 
-    MainLoop(i64 rows) : down((rows + CLUSTER * SIDE - 1) / (CLUSTER * SIDE)) {
+    MainLoop(i64 rows) : jobs((rows + CLUSTER * SIDE - 1) / (CLUSTER * SIDE) * ACROSS) {
         if (threadIdx.x == 0) {
             for (int stage = 0; stage < STAGES; stage++) filled(stage).init(1), emptied(stage).init(4 * CLUSTER);
             publish_shared();
@@ -55,12 +55,11 @@ template <typename T, typename A, int COLUMNS, int INNER, bool B_BY_ROWS, int PA
     Barrier filled(int number) const { return {stage(STAGES + 2) + 8 * number}; }
     Barrier emptied(int number) const { return filled(STAGES + number); }
 
-    // A block's tiles are numbered by turns. All blocks go down one PANEL of columns, whose b stays in the L2 cache.
+    // A block's tiles are numbered by turns.
     int job(int turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
-    bool has(int turn) const { return job(turn) < down * ACROSS; }
-    int panel(int turn) const { return PANEL == ACROSS ? 0 : job(turn) / (down * PANEL); }
-    int row(int turn) const { return ((job(turn) / PANEL - panel(turn) * down) * CLUSTER + blockIdx.x % CLUSTER) * SIDE; }
-    int column(int turn) const { return (panel(turn) * PANEL + job(turn) % PANEL) * SIDE; }
+    bool has(int turn) const { return job(turn) < jobs; }
+    int row(int turn) const { return (job(turn) / ACROSS * CLUSTER + blockIdx.x % CLUSTER) * SIDE; }
+    int column(int turn) const { return job(turn) % ACROSS * SIDE; }
 
     void load(const TensorMap& a, const TensorMap& b) const {
         for (int turn = 0, count = 0; self == 0 && has(turn); turn++) {

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 _SHARED_BYTES = 7 * 2 * SIDE * 128 + SPARE_BYTES  # five stages and two tiles
 _HELD_REGISTERS = 56  # for the epilogue's other inputs
 _LONGEST_INNER = 1152  # K, from the table in docs/compiler.md
-_BUSY_LOOP = 4  # large reads and writes, from which a loop is worth twice that K
-_PANEL_BYTES = 8 << 20  # of b
 _LEAST_FILL = 0.85  # of the tiles of the last wave's blocks, and of the others
 
 
@@ -42,21 +40,17 @@ def takes(backend: CudaBackend, call: Call, loop: Loop, place: int) -> bool:
 
     assert isinstance(call.function, Kernel)
     gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View))
-    if not (gemm and _fits(loop, place, gemm.columns)):
-        return False
-    passes = 1 + sum(each.dtype.itemsize > 1 for each in _streams(loop, place))
-    passes += sum(each.level is Level.ELEMENT and not each.access.is_bits for each in loop.outputs)
-    return _pays(gemm, _LONGEST_INNER * (2 if passes >= _BUSY_LOOP else 1), backend.runtime.multiprocessors)
+    return gemm is not None and _pays(gemm, backend.runtime.multiprocessors) and _fits(loop, place, gemm.columns)
 
 
-def _pays(gemm: Operands, longest: int, multiprocessors: int) -> bool:
+def _pays(gemm: Operands, multiprocessors: int) -> bool:
     """NVIDIA's main loops are the faster, so the passes that are saved must be worth more than that."""
     waves = blocks_for(blocks_for(gemm.rows, SIDE) * blocks_for(gemm.columns, SIDE), multiprocessors)
     fill = gemm.rows * gemm.columns / (waves * multiprocessors * SIDE**2)
     padded = arrays.round_up(gemm.inner, DEPTH)
     if gemm.window:  # it is bound by arithmetic, so the zeros in each tap count too
         fill *= gemm.inner / padded
-    return fill >= _LEAST_FILL and gemm.taps * padded <= longest
+    return fill >= _LEAST_FILL and gemm.taps * padded <= _LONGEST_INNER
 
 
 def _fits(loop: Loop, place: int, columns: int) -> bool:
@@ -85,13 +79,6 @@ class _EpilogueWriter(codegen.KernelWriter):
         return "\n".join(f"prefetch(a{each.array} + Offset({self.at.text(each.at)}));" for each in streams)
 
 
-def _panel(columns: int, inner: int) -> int:
-    """In tiles. Narrower than four, reading a again would cost more than it saves."""
-    across = blocks_for(columns, SIDE)
-    widths = [tiles for tiles in range(4, across) if across % tiles == 0 and 2 * tiles * SIDE * inner <= _PANEL_BYTES]
-    return widths[-1] if widths and 2 * columns * inner > _PANEL_BYTES else across
-
-
 @functools.lru_cache(1024)
 def _kernel(
     loop: Loop, place: int, dtype: DType, operands: str, columns: int, inner: int, cluster: int
@@ -105,7 +92,7 @@ def _kernel(
     source = writer.source(
         "gemm.cu",
         element=C_TYPES[dtype],
-        main=f"{operands}, {_panel(columns, inner)}, {cluster}",
+        main=f"{operands}, {cluster}",
         columns=columns,
         blocks=cluster,
         cluster=f"__cluster_dims__({cluster})" * (cluster > 1),
