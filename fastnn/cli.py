@@ -53,7 +53,8 @@ def _notices_shown(debug: bool) -> Iterator[None]:
 def _note_debug(context: click.Context, option: click.Parameter, wanted: bool) -> None:
     if wanted:
         context.meta["debug"] = True
-        log.setLevel(logging.DEBUG)
+        if context.parent:  # before a command's name, `_notices_shown` has yet to save the level
+            log.setLevel(logging.DEBUG)
 
 
 def _debug_option() -> click.Option:

@@ -1,4 +1,5 @@
 import errno
+import logging
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import fastnn
-from fastnn.cli import cli
+from fastnn.cli import cli, log
 from fastnn.commands import schema
 from fastnn.errors import RunError, UserError
 
@@ -53,6 +54,7 @@ def test_debug_shows_the_traceback_and_keeps_the_status(failing, arguments):
     result = failing(UserError("wrong key"), *arguments)
     assert result.exit_code == 2
     assert "Traceback" in result.stderr
+    assert log.level == logging.NOTSET
 
 
 def test_every_command_has_help():
