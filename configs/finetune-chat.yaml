@@ -1,7 +1,6 @@
 # Fine-tune SmolLM2 on your own conversations, with LoRA: give data.path=FILE.
 # Then talk to the result with `fastnn chat`.
-# On the output of examples/shakespeare_chats.py, with data.val_fraction=0.02, 12 steps of 2 rows on a CPU take the
-# held-out loss from the base model's 4.03 to 3.46.
+# To try it, examples/shakespeare_chats.py makes such a file.
 name: finetune-chat
 model:
   pretrained: "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
