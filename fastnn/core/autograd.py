@@ -96,9 +96,8 @@ def backward(
     contexts = _reachable(root.context)
     uses = Counter(id(source) for context in contexts for source in context.sources)
     pending: dict[Output, list[Array]] = {root: [gradient]}
-    backends = {
-        backend_of(spec) for context in contexts for spec in context.inputs if spec
-    }  # a graph may cross devices
+    # A graph may cross devices.
+    backends = {backend_of(spec) for context in contexts for spec in context.inputs if spec}
     try:
         for context in contexts:
             terms = [pending.pop(Output(context, position), []) for position in range(context.output_count)]

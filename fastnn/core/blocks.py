@@ -34,13 +34,6 @@ def blockwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndar
     return in_blocks
 
 
-def row_sums(rows: np.ndarray) -> np.ndarray:
-    """(rows, 1). NumPy's own sum is several times slower on short rows."""
-    if rows.shape[1] > 4 * _ROWS_AT_ONCE:
-        return rows.sum(1, keepdims=True)
-    return (rows @ np.ones(rows.shape[1], rows.dtype))[:, None]
-
-
 def column_sums(rows: np.ndarray) -> np.ndarray:
     if len(rows) <= _ROWS_AT_ONCE:
         return np.ones(len(rows), rows.dtype) @ rows

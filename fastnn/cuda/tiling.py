@@ -33,11 +33,6 @@ def tile_columns(rows: int, runs: int, most_blocks: int, least_rows: int, thread
     return Columns((tiles, max(parts, 1)), (across, down))
 
 
-def summing_columns(like: DeviceArray, rows: int, runs: int, resident: int = SUM_BLOCKS) -> Columns:
-    """One wave, of as many blocks as a multiprocessor's registers hold: a second, partial wave would idle most."""
-    return tile_columns(rows, runs, resident * like.backend.runtime.multiprocessors, least_rows=8)
-
-
 def tile_partial_sums(rows: int, columns: int) -> Columns:
     """For the few rows that blocks leave. Only latency counts, so each thread gets one batch of loads."""
     down = min(_power_of_two_from(blocks_for(rows, 8)), 128)

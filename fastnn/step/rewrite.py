@@ -72,14 +72,11 @@ def _matmul_as_linear(graph: OpGraph, matmul: Node) -> None:
 
 
 def _added_bias(graph: OpGraph, linear: Node) -> None:
-    (x, weight, bias), add = linear.inputs, graph.after(linear, Add)
-    others = [each for each in add.inputs if each is not linear.outputs[0]] if add and bias is None else []
-    fits = (
-        others
-        and isinstance(bias := others[0], Tensor)
-        and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)
-    )
-    if fits and add.outputs[0].dtype == linear.outputs[0].dtype:
+    (x, weight, own_bias), result, add = linear.inputs, linear.outputs[0], graph.after(linear, Add)
+    if not add or own_bias is not None or add.outputs[0].dtype != result.dtype:
+        return
+    bias = next((each for each in add.inputs if each is not result), None)
+    if isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype):
         graph.merge([linear, add], add, replace(add, op=linear.op, inputs=[x, weight, bias]))
 
 

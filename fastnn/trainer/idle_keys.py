@@ -55,18 +55,19 @@ def _reset(block: Block, key: tuple[str, ...]) -> Block:
 
 def _idle_keys(config: RunConfig, dataset: Dataset) -> Iterator[_Idle]:
     values, sample = vars(config.data), config.train.sample
+    is_pretrained = config.model.pretrained or config.model.pretrained_run
     if not TASKS[dataset.info.task].writes_text and sample.max_tokens:
         yield _Idle("train.sample", "prompt max_tokens temperature", "data.type", "this is not a language model")
     if not sample.max_tokens:
         yield _Idle("train.sample", "prompt temperature", "train.sample.max_tokens", "max_tokens is 0")
     if config.distill and dataset.info.target.holds == "amounts":
         yield _Idle("distill", "temperature", "data.task", "a regression has no logits")
-    if not (config.model.pretrained or config.model.pretrained_run):
+    if not is_pretrained:
         yield _Idle("data", "allow_other_tokenizer", "model.pretrained", "the model is not pretrained")
     if "text" in values and not values["text"]:
         yield _Idle("data", "tokenizer vocab_size context", "data.text", "data.text names no column")
     elif "tokenizer" in values and config.data.type != "tokens":
-        by_default = config.data.type == "chat" and not (config.model.pretrained or config.model.pretrained_run)
+        by_default = config.data.type == "chat" and not is_pretrained
         if (values["tokenizer"] or (by_default and "bpe")) != "bpe":
             yield _Idle("data", "vocab_size", "data.tokenizer", "data.tokenizer is not bpe")
     if values.get("text"):
