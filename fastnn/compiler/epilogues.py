@@ -3,64 +3,23 @@
 The result is then never read back, and is not written either unless something else needs it.
 """
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
 
 from fastnn.compiler import index as indices
 from fastnn.compiler.fuse import Level
-from fastnn.compiler.graph import Buffer, Call, Memory, View, substituted, views_in, whole
+from fastnn.compiler.gemm_step import GemmStep, without_result
+from fastnn.compiler.graph import Buffer, whole
 from fastnn.compiler.hazards import overlap
-from fastnn.compiler.loop import Loop, LoopArguments, Output
-from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
-from fastnn.core import trees
-from fastnn.core.backend import Backend, Kernel
+from fastnn.compiler.loop import Output
+from fastnn.compiler.lower import Lowered
+from fastnn.compiler.plan import is_external
+from fastnn.compiler.steps import LoopStep, Step
+from fastnn.core.backend import Backend
 
 _REACH = 8  # steps that a GEMM may move down
-
-
-@Kernel
-def gemm_into_loop(
-    anchor: np.ndarray,
-    kernel: Kernel[..., Any],
-    operands: Mapping[str, object],
-    loop: Loop,
-    arguments: LoopArguments[np.ndarray],
-    place: int,
-) -> None:
-    """The loop's array number `place` is the result of `kernel`."""
-    given = [*arguments.arrays[:place], kernel.by_name(operands).reshape(-1), *arguments.arrays[place + 1 :]]
-    run_loop(anchor, loop, arguments._replace(arrays=given))
-
-
-@dataclass(eq=False)
-class GemmStep(LoopStep):
-    call: Call  # of a linear layer or a convolution, with nowhere to put its result
-    place: int
-
-    def run(self, arrays: Arrays, backend: Backend) -> None:
-        assert isinstance(self.call.function, Kernel)
-        own = {each: arrays[each] for each in self.buffers}
-        anchor = next(iter(own.values()))
-        given = self.arguments({self.lowered.arrays[self.place][0]: anchor, **own}, backend)
-        operands = trees.mapped(lambda view: array_of(view, arrays), self.call.arguments, View)
-        gemm_into_loop(anchor, self.call.function, operands, self.lowered.loop, given, self.place)
-
-    @property
-    def read_across_threads(self) -> list[Buffer]:
-        return [view.buffer for view in views_in(self.call.arguments)]
-
-    def _renamed_work(self, rename: Callable[[Buffer], Buffer]) -> dict[str, Any]:
-        call = replace(self.call, arguments=substituted(self.call.arguments, rename))
-        return {**super()._renamed_work(rename), "call": call}
-
-    def __str__(self) -> str:
-        return f"gemm+{super().__str__()}"
+_MOST_BANDS = 2  # of the result's columns, that a loop may walk side by side, as a gate does
 
 
 def fuse_epilogues(steps: Sequence[Step], backend: Backend) -> list[Step]:
@@ -71,7 +30,7 @@ def fuse_epilogues(steps: Sequence[Step], backend: Backend) -> list[Step]:
             assert isinstance(step, LoopStep)
             merged, between = _merged(result[-back], step, uses), result[len(result) - back + 1 :]
             is_free = merged and not any(_depends(each, result[-back]) for each in between)
-            if merged and is_free and backend.takes_epilogue(merged.call, merged.lowered.loop, merged.place):
+            if merged and is_free and backend.fuses_gemm(merged.call, None, merged.epilogue):
                 del result[-back]
                 step = merged
                 break
@@ -85,38 +44,50 @@ def _depends(later: Step, gemm: Step) -> bool:
 
 
 def _merged(gemm: Step, step: LoopStep, uses: Counter[Buffer]) -> GemmStep | None:
-    if not isinstance(gemm, CallStep) or not getattr(gemm.call.function, "is_gemm", False) or gemm.side:
+    if not (found := without_result(gemm)):
         return None
-    given, (loop, places, *_) = dict(gemm.call.arguments), step.lowered
-    out, adds = given.pop("out", None) or (gemm.call.results[0], False)
-    result, space, in_order = out.buffer, loop.space, indices.identity(loop.space.size)
-    reads = [access for access in loop.loads if places[access.array][0] is result]
-    if not reads or adds or result.dtype != views_in(given)[0].buffer.dtype:
-        return None
+    (call, out), space = found, step.lowered.loop.space
+    result = out.buffer
+    loads = _loads_of_bands(step.lowered, result, out.shape[-1])
     if (
-        not isinstance(result, Memory)
-        or result.external
-        or not out.read == whole(result)._replace(at=in_order) == whole(result)
-        or any((access.at, access.guards, places[access.array][1]) != (in_order, (), 0) for access in reads)
+        not loads
+        or is_external(result)
         or not space.reduces <= {Level.COLUMN}
-        or (space.outer, space.columns) not in ((1, 0), (1, out.shape[-1]))
+        or (space.outer, space.columns) not in ((1, 0), (1, out.shape[-1] // len(loads)))
         or any(overlap(target, source) for target in step.targets for source in gemm.sources)
     ):
         return None
-    targets, lowered = step.targets, step.lowered
-    if uses[result] > 2:  # something else reads it too
-        value = next(
-            number for number, each in enumerate(loop.instructions) if each.detail == reads[0] and each.op == "load"
-        )
-        outputs = (*loop.outputs, Output(reads[0]._replace(array=len(places)), value, Level.ELEMENT, False))
-        loop = Loop(space, loop.instructions, outputs, loop.finishes_on_side)
-        targets, lowered = [*targets, whole(result)], lowered._replace(loop=loop, arrays=[*places, (result, 0)])
+    is_kept = uses[result] > 2  # something else reads it too
     return GemmStep(
-        lowered,
-        Call(gemm.call.function, given),
-        reads[0].array,
+        _storing(step.lowered, loads) if is_kept else step.lowered,
+        call,
+        tuple(step.lowered.loop.instructions[number].detail.array for number in loads),
         origin=step.origin._replace(op=f"{gemm.origin.op.removesuffix(' backward')}+{step.origin.op}"),
         sources=[each for each in (*gemm.sources, *step.sources) if each.buffer is not result],
-        targets=targets,
+        targets=[*step.targets, *[whole(result)] * is_kept],
         is_backward=gemm.is_backward,
     )
+
+
+def _loads_of_bands(lowered: Lowered, matrix: Buffer, columns: int) -> list[int]:
+    """The instructions that load it, from the left, if they walk equal bands of its columns in order."""
+    loop, places = lowered.loop, lowered.arrays
+    loads = [(n, each.detail) for n, each in enumerate(loop.instructions) if each.op == "load"]
+    own = sorted((places[at.array][1], number, at) for number, at in loads if places[at.array][0] is matrix)
+    if not 1 <= len(own) <= _MOST_BANDS or columns % len(own) or loop.space.size * len(own) != matrix.size:
+        return []
+    width = columns // len(own)
+    in_order = indices.canonical(indices.strided((matrix.size // columns, width), (columns, 1)))
+    fits = all((start, at.at, at.guards) == (band * width, in_order, ()) for band, (start, _, at) in enumerate(own))
+    return [number for _, number, _ in own] if fits else []
+
+
+def _storing(lowered: Lowered, loads: Sequence[int]) -> Lowered:
+    """The loop, which now also stores those values where it used to load them."""
+    loop, places = lowered.loop, list(lowered.arrays)
+    for number in loads:
+        access = loop.instructions[number].detail
+        output = Output(access._replace(array=len(places)), number, Level.ELEMENT, False)
+        loop = replace(loop, outputs=(*loop.outputs, output), _hash=[])
+        places.append(places[access.array])
+    return lowered._replace(loop=loop, arrays=places)

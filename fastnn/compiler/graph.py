@@ -92,6 +92,11 @@ class View:
     def read(self) -> Read:
         return Read(self.buffer, indices.strided(self.shape, self.strides, self.offset))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer, in order."""
+        return self.read == whole(self.buffer)
+
 
 @dataclass(eq=False, repr=False)
 class Memory(Buffer):

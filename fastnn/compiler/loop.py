@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
 
+from fastnn.compiler import index as indices
 from fastnn.compiler.fuse import Level, Space
 from fastnn.compiler.graph import Guard
-from fastnn.compiler.index import Index
-from fastnn.core.backend import A_co
+from fastnn.compiler.index import Index, canonical
+from fastnn.core import dtypes
+from fastnn.core.backend import A_co, Shape
 from fastnn.core.dtypes import DType
 from fastnn.core.random import Noise
 
@@ -95,3 +98,11 @@ class LoopArguments(NamedTuple, Generic[A_co]):
     offsets: Sequence[int]
     scalars: Sequence[float]
     noises: Sequence[Noise[A_co]]
+
+
+def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int) -> Loop:
+    """From its array 0, which has that layout, to its array 1."""
+    size = math.prod(shape)
+    source = Access(0, dtype, canonical(indices.strided(shape, strides)), math.gcd(address, 16))
+    output = Output(Access(1, dtype, indices.identity(size), 16), 0, Level.ELEMENT, False)
+    return Loop(Space(size), (Instruction("load", dtypes.accumulator(dtype), (), source),), (output,), False)

@@ -16,6 +16,7 @@ from fastnn.compiler.graph import Buffer, Graph, Memory, Node, View
 from fastnn.compiler.lend import lend
 from fastnn.compiler.partition import partition
 from fastnn.compiler.plan import plan
+from fastnn.compiler.prologues import fuse_prologues
 from fastnn.compiler.quantization import fuse_quantization
 from fastnn.compiler.recompute import recompute as with_recomputation
 from fastnn.compiler.record import KernelRecorder
@@ -41,7 +42,8 @@ def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) ->
     if graph.backend.packs_bits:
         keep_bits(graph, groups, choices)
     steps = steps_of(groups, choices, c_expressions=graph.backend.device != "cpu")
-    steps = fuse_epilogues(fuse_quantization(steps, graph.backend), graph.backend)
+    for move_loops in (fuse_quantization, fuse_epilogues, fuse_prologues):
+        steps = move_loops(steps, graph.backend)
     if recompute:
         steps = with_recomputation(steps, choices.bits)
     plan(steps, choices.bits)

@@ -6,7 +6,6 @@ scale, and is repeated if that turns out wrong. The results never depend on the 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler import index as indices
-from fastnn.compiler.fuse import Level, Space
-from fastnn.compiler.graph import Buffer, Memory, View, substituted, whole
+from fastnn.compiler.fuse import Level
+from fastnn.compiler.graph import Buffer, Memory, View, substituted
 from fastnn.compiler.index import canonical
-from fastnn.compiler.loop import Access, Instruction, Loop, LoopArguments, Output
+from fastnn.compiler.loop import Loop, LoopArguments, Output, copying_loop
 from fastnn.compiler.lower import Lowered
 from fastnn.compiler.plan import is_external
 from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
 from fastnn.core import arrays as kernels
-from fastnn.core import dtypes, fp8, trees
-from fastnn.core.backend import Array, Backend, Kernel, Shape
+from fastnn.core import fp8, trees
+from fastnn.core.backend import Array, Backend, Kernel
 from fastnn.core.dtypes import DType
 
 _MOST_BANDS = 2  # each takes a tile of shared memory
@@ -69,14 +68,6 @@ def with_bands_in(loop: Loop, dtype: DType) -> Loop:
     )
 
 
-def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int) -> Loop:
-    """From its array 0, which has that layout, to its array 1."""
-    size = math.prod(shape)
-    source = Access(0, dtype, canonical(indices.strided(shape, strides)), math.gcd(address, 16))
-    output = Output(Access(1, dtype, indices.identity(size), 16), 0, Level.ELEMENT, False)
-    return Loop(Space(size), (Instruction("load", dtypes.accumulator(dtype), (), source),), (output,), False)
-
-
 def fuse_quantization(steps: Sequence[Step], backend: Backend) -> list[Step]:
     uses = Counter(buffer for step in steps for buffer in step.buffers)
     makers = {target.buffer: step for step in steps for target in step.targets}
@@ -119,7 +110,7 @@ def _makes_only(step: LoopStep, x: View) -> bool:
         return False
     width = columns // len(bands)
     return (
-        x.read == whole(x.buffer)
+        x.is_whole
         and space.reduces <= {Level.COLUMN}
         and (space.size, space.outer, space.columns or width) == (rows * width, 1, width)
         and all(source.buffer is not x.buffer for source in step.sources)

@@ -186,8 +186,8 @@ class Backend(ABC):
     def can_fuse(self, formula: Formula) -> bool:
         return formula.is_traceable
 
-    def takes_epilogue(self, call: Any, loop: Any, place: int) -> bool:
-        """Whether one kernel for a GEMM and the fused loop that reads its result, as array `place`, beats two."""
+    def fuses_gemm(self, call: Any, prologue: Any, epilogue: Any) -> bool:
+        """Whether one kernel for a GEMM and these loops beats one for each. See `compiler/gemm_step.py`."""
         return False
 
     def without_memory(self, empty: Callable[[Shape, DType], Array]) -> AbstractContextManager[None]:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.graph import Call
-from fastnn.compiler.loop import Loop
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Array, Backend, Kernel, MemoryInfo, R, Shape, Timing, inverse, memory_order
 from fastnn.core.expression import Formula
@@ -24,7 +24,7 @@ from fastnn.core.strided import Slot
 from fastnn.cuda import ops
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import launch
-from fastnn.cuda.ops import gemm_epilogue
+from fastnn.cuda.ops import fused_gemm
 from fastnn.cuda.plan import Event, Launchable, Plan
 from fastnn.errors import HostReadError
 from fastnn.ops.embedding import out_of_range
@@ -200,9 +200,8 @@ class CudaBackend(Backend):
     def can_fuse(self, formula: Formula) -> bool:
         return True
 
-    def takes_epilogue(self, call: Call, loop: Loop, place: int) -> bool:
-        is_hopper = self.runtime.generation.capability == self.runtime.capability == 90
-        return is_hopper and gemm_epilogue.takes(self, call, loop, place)
+    def fuses_gemm(self, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
+        return self.runtime.generation.capability == 90 and fused_gemm.takes(self, call, prologue, epilogue)
 
     @contextmanager
     def without_memory(self, empty: Callable[[Shape, dtypes.DType], Array]) -> Iterator[None]:

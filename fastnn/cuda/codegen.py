@@ -261,7 +261,7 @@ class KernelWriter(ValueWriter):
                 )
                 continue
             self.results.lines += [
-                f"{name}[{item}] = tile.down<{how}>({name}[{item}]);" for item in range(self.geometry.items)
+                f"{name}[{n}] = tile.template down<{how}>({name}[{n}]);" for n in range(self.geometry.items)
             ]
             if not is_whole:
                 line = (
@@ -320,7 +320,7 @@ class KernelWriter(ValueWriter):
             {name: textwrap.indent("\n".join(lines), " " * indents.get(name, 4)) for name, lines in sections.items()},
             functions="\n".join(dict.fromkeys(self.functions)),
             bounds=f"{geometry.lanes * geometry.down}{f', {geometry.resident}' * bool(geometry.resident)}",
-            parameters=", ".join([*parameters_of(self.loop), *self._share_parameters(), "i64 rows", "u32 parts"]),
+            parameters=", ".join([*parameters_of(self.loop), *self.share_parameters(), "i64 rows", "u32 parts"]),
             **others,
             index="u32" if is_small else "u64",
             offset="int" if is_small else "i64",
@@ -328,7 +328,7 @@ class KernelWriter(ValueWriter):
             walk=f"{geometry.depth}, {str(geometry.reversed).lower()}",
         )
 
-    def _share_parameters(self) -> list[str]:
+    def share_parameters(self) -> list[str]:
         return [f"{self.kind(number)}* shares{number}" for number in self.loop.reductions(*_REDUCED)]
 
 

@@ -87,7 +87,7 @@ class KernelInstance(Launchable):
 @functools.cache
 def _parameters(launchable: KernelInstance) -> list[tuple[str, str, bool]]:
     """Each parameter's name, its type with the template filled in, and whether it is a pointer."""
-    pattern = r"(?:template <([^>]*)>\s*)?__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?" + launchable.name
+    pattern = r"(?:template <([^>]*)>\s*)?__global__ void\s+(?:__\w+__\([^)]*\)\s+)*" + launchable.name
     match = re.search(pattern + r"\(([^)]*)\)", compiler.source_of(launchable.file))
     if match is None:
         raise LookupError(f"{launchable.file} has no kernel {launchable.name}")

@@ -12,8 +12,8 @@ from fastnn.cuda import compiler, generations
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionDescriptor, ConvolutionDescriptor
 from fastnn.cuda.launch import KernelInstance
-from tests.compiler import test_epilogues
-from tests.cuda import steps, test_attention, test_recurrent
+from tests.compiler import test_fused_gemms
+from tests.cuda import steps, test_attention, test_recurrent, test_split_gemm
 from tests.cuda.test_parity import LARGER, evaluate
 from tests.emulator import IdleRuntime
 
@@ -29,7 +29,9 @@ def launchables():
         cases = [case for name, op in OPS.items() if name != "transfer" for case in op.cases()]
         for case in [*cases, *LARGER.values(), *test_attention.CASES.values(), *test_recurrent.CASES.values()]:
             evaluate(case, "cuda", fastnn.bfloat16, fastnn.bfloat16)
-        test_epilogues.run_convolutions("cuda", fastnn.bfloat16, "oblong")
+        test_fused_gemms.run_convolutions("cuda", fastnn.bfloat16, "oblong")
+        test_fused_gemms.run_bottlenecks("cuda", fastnn.bfloat16)
+        test_split_gemm.gradient_of("padded")
         steps.touch_the_other_kernels()
         patch.setattr(generations, "_chosen", "ampere")
         for name in ("wide", "padding"):
@@ -54,9 +56,7 @@ def test_every_kernel_and_formula_compiles(launchables):
     declared = {
         (path.name, name)
         for path in compiler.KERNELS.glob("*.cu")
-        for name in re.findall(
-            r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(?:\$\S+ )?(\w+)", path.read_text()
-        )
+        for name in re.findall(r"__global__ void\s+(?:__\w+__\([^)]*\)\s+)*(\w+)", path.read_text())
     }
     assert {key[:2] for key in kernels} == declared
     rules = {each.template: each for each in launchables if getattr(each, "name", "") == "apply_update"}

@@ -17,7 +17,8 @@ inline u64 operand_at(u32 address, int box_bytes = 16, int group_bytes = 1024) {
     return (address & 0x3ffff) >> 4 | u64(box_bytes >> 4) << 16 | u64(group_bytes >> 4) << 32 | 1ull << 62;
 }
 
-inline u64 advanced(u64 operand, int bytes) { return operand + (bytes >> 4); }
+// A sum in 32 bits is one instruction, and the tensor cores wait for those between two WGMMAs.
+inline u64 advanced(u64 operand, int bytes) { return operand >> 32 << 32 | u32(u32(operand) + (bytes >> 4)); }
 
 #ifdef __CUDA_ARCH__  // the tests' emulator has its own
 template <typename V> inline V& shared_at(u32 address) { return *static_cast<V*>(__cvta_shared_to_generic(address)); }

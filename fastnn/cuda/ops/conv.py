@@ -8,7 +8,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
-from fastnn.cuda.ops import narrow_conv
+from fastnn.cuda.ops import narrow_conv, split_gemm
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import conv
 from fastnn.ops.conv import ExplicitForm, ImplicitForm
@@ -75,6 +75,8 @@ def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm,
 def convolve_to_filters(g: DeviceArray, images: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
     if narrow_conv.takes(images, shape, form.window):
         return narrow_conv.filter_gradient(g, images, form.window, shape)
+    if form.groups == 1 and arrays.is_contiguous(g) and split_gemm.takes(arrays.as_matrix(g), images, form.window):
+        return split_gemm.parts_of_gradient(arrays.as_matrix(g), images, form.window).reshape((-1, *shape))
     return _in_cudnn("filters", images, g, form.window, shape)[None]
 
 

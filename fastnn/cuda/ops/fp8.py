@@ -8,7 +8,7 @@ import ml_dtypes
 
 from fastnn.compiler import quantization
 from fastnn.compiler.fuse import Level
-from fastnn.compiler.loop import Loop, LoopArguments, Output
+from fastnn.compiler.loop import Loop, LoopArguments, Output, copying_loop
 from fastnn.core import arrays, dtypes, fp8
 from fastnn.core.arrays import Destination
 from fastnn.cuda import codegen
@@ -86,7 +86,7 @@ def quantize_loop(
 def quantize(x: DeviceArray, out: fp8.Quantized[DeviceArray]) -> None:
     """Outside a compiled step there is no last run to guess from."""
     x = aligned(x)
-    loop = quantization.copying_loop(x.shape, x.element_strides, x.dtype, x.pointer)
+    loop = copying_loop(x.shape, x.element_strides, x.dtype, x.pointer)
     arguments = LoopArguments([x.reshape(-1), out.plain.reshape(-1)], [0, 0], [], [])
     quantize_loop(arrays.assign(arrays.empty_like(out.scale), 1), loop, arguments, out)
 

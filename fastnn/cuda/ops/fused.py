@@ -67,7 +67,7 @@ class LoopRun:
             for each in loop.instructions
             if each.op == "scalar"
         ]
-        self._values = [
+        self.values = [
             *(ctypes.c_void_p(array.pointer + offset * array.dtype.itemsize) for array, offset in places),
             *(kind(scalar) for kind, scalar in zip(kinds, arguments.scalars, strict=True)),
             *(ctypes.c_void_p(noise.key.pointer) for noise in arguments.noises[:1]),
@@ -76,7 +76,7 @@ class LoopRun:
         ]
 
     def values_for(self, geometry: Geometry) -> list[object]:
-        return [*self._values, ctypes.c_int64(geometry.rows), ctypes.c_uint32(geometry.parts)]
+        return [*self.values, ctypes.c_int64(geometry.rows), ctypes.c_uint32(geometry.parts)]
 
     def start(self, launchable: KernelInstance, geometry: Geometry, touched: Sequence[DeviceArray]) -> None:
         extents = (geometry.blocks, 1, 1), (geometry.lanes, geometry.down, 1)

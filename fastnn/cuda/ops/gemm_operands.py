@@ -1,4 +1,4 @@
-"""The operands of our own GEMM as TMA loads them: matrices, or a convolution's patches. See `kernels/gemm.cuh`."""
+"""The operands of our own GEMM as TMA loads them: matrices, or a convolution's patches: `kernels/gemm_jobs.cuh`."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,45 @@ from typing import Any, NamedTuple
 from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Kernel
 from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.launch import blocks_for, c_name
 from fastnn.cuda.ops.window import sliding
 from fastnn.cuda.tensor_map import TensorMap, fits_im2col, im2col_map, tensor_map
 from fastnn.ops import conv
 from fastnn.ops.window import Window
 
 SIDE, DEPTH = 128, 64  # of a tile, and of a step along K
+
+_BOX_BYTES = 64 * 128
+_RING_BYTES = 224 << 10
+_MOST_STAGES = 8
+
+
+class Ring(NamedTuple):
+    """How a block of `kernels/gemm.cuh` shares out its warpgroups and its shared memory."""
+
+    boxes: int  # of 64 columns, in a tile
+    consumers: int
+    feeders: int = 0
+    tiles: int = 1  # in shared memory, for each consumer
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + max(self.feeders, 1))
+
+    @property
+    def stages(self) -> int:
+        return min((_RING_BYTES - self._bytes_with(0)) // ((2 + self.boxes) * _BOX_BYTES), _MOST_STAGES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_with(self.stages) + 2048  # room to align the boxes, and barriers
+
+    @property
+    def template(self) -> str:
+        return f"{self.consumers}, {self.feeders}, {self.stages}"
+
+    def _bytes_with(self, stages: int) -> int:
+        return (stages * (2 + self.boxes) + self.consumers * self.tiles * 2 * self.boxes) * _BOX_BYTES
 
 
 class Operands(NamedTuple):
@@ -24,6 +57,7 @@ class Operands(NamedTuple):
     columns: int
     bias: DeviceArray | None = None
     window: Window | None = None
+    bands: int = 1  # of columns, which the epilogue walks side by side
 
     @property
     def rows(self) -> int:
@@ -39,23 +73,40 @@ class Operands(NamedTuple):
         return self.a.shape[-1]
 
     @property
-    def template(self) -> str:
-        """The arguments of `MainLoop` that describe them."""
-        left = "Rows"
-        if self.window:
-            height, width = self.window.output_size(self.a.shape[1:3])
-            left = f"Patches<{sliding(self.window)}, {height}, {width}>"
-        return f"{left}, {self.columns}, {self.inner}, {str(self.b_by_rows).lower()}"
+    def flops(self) -> int:
+        return 2 * self.rows * self.columns * self.taps * self.inner
+
+    @property
+    def band_columns(self) -> int:
+        return self.columns // self.bands
+
+    @property
+    def boxes(self) -> int:
+        return 1 + (self.columns > 64 or self.bands > 1)
+
+    @property
+    def tiles_across(self) -> int:
+        return blocks_for(self.band_columns, 64 * self.boxes // self.bands)
+
+    def job(self, cluster: int) -> str:
+        sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, cluster)
+        return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
     def tensor_maps(self) -> tuple[TensorMap, TensorMap]:
         left = im2col_map(self.a, self.window, SIDE) if self.window else tensor_map(self.a, (SIDE, DEPTH))
         return left, tensor_map(self.b, (SIDE // 2, DEPTH))
 
 
-def operands_of(kernel: Kernel[..., Any], given: Mapping[str, Any]) -> Operands | None:
+def rows_of(a: DeviceArray, window: Window | None) -> str:
+    """The type that loads them."""
+    return "Patches<{}, {}, {}>".format(sliding(window), *window.output_size(a.shape[1:3])) if window else "Rows"
+
+
+def operands_of(kernel: Kernel[..., Any], given: Mapping[str, Any], bands: int) -> Operands | None:
     """Of a call of a kernel that `is_gemm`. None if TMA cannot load them."""
     found = _of_gemm(**given) if kernel is arrays.gemm else _of_convolution(kernel, given)
-    return found if found and _fits_tma(found.a) and _fits_tma(found.b) and found.columns % 8 == 0 else None
+    fits = found and fits_tma(found.a) and fits_tma(found.b) and found.columns % (8 * bands) == 0
+    return found._replace(bands=bands) if found and fits and 0 < found.rows < 1 << 30 else None
 
 
 def _of_gemm(a: DeviceArray, b: DeviceArray, bias: DeviceArray | None = None, scale: float = 1) -> Operands | None:
@@ -76,7 +127,7 @@ def _of_convolution(kernel: Kernel[..., Any], given: Mapping[str, Any]) -> Opera
     return Operands(images, filters.reshape((len(filters), -1)), not is_forward, columns, window=window)
 
 
-def _fits_tma(array: DeviceArray) -> bool:
+def fits_tma(array: DeviceArray) -> bool:
     *across, along = array.element_strides
     in_runs = along == 1 and all(stride > 0 and stride % 8 == 0 for stride in across)
     return array.dtype in dtypes.HALVES and in_runs and array.pointer % 16 == 0

@@ -1,0 +1,77 @@
+"""CUDA source for a fused loop that is a GEMM's prologue or epilogue: the holes of `kernels/gemm_loop.cu`."""
+
+import functools
+import textwrap
+from typing import Literal
+
+from fastnn.compiler.fuse import Level
+from fastnn.compiler.gemm_step import Joined
+from fastnn.compiler.loop import Access, Output
+from fastnn.cuda import codegen
+from fastnn.cuda.addressing import Addressing
+from fastnn.cuda.geometry import Geometry, is_streamed
+from fastnn.cuda.launch import C_TYPES, blocks_for
+
+Role = Literal["prologue", "epilogue"]
+
+_TILE_ROWS = 128
+_MOST_STREAMS = 4
+_HELD_REGISTERS = {"prologue": 36, "epilogue": 36}  # for the inputs that are on their way
+
+
+def _streams(joined: Joined) -> list[Access]:
+    """The large inputs that come from memory."""
+    return [each for each in joined.loop.loads if each.array not in joined.places and is_streamed(each, joined.loop)]
+
+
+def fits(joined: Joined, columns: int) -> bool:
+    loop, streams = joined.loop, _streams(joined)
+    at = Addressing(loop.space.size, 1, columns, 8)
+    stores = [output.access for output in loop.outputs if output.level is Level.ELEMENT]
+    narrow = all(each.dtype.itemsize < 8 or each.op == "index" for each in loop.instructions)
+    return narrow and len(streams) <= _MOST_STREAMS and all(at.is_aligned(each.at) for each in (*streams, *stores))
+
+
+class _Writer(codegen.KernelWriter):
+    """The arrays that the loop shares with the GEMM are in the tile."""
+
+    def __init__(self, joined: Joined, geometry: Geometry) -> None:
+        super().__init__(joined.loop, geometry)
+        self.joined = joined
+
+    def load(self, number: int, access: Access) -> str:
+        if access.array not in self.joined.places:
+            return super().load(number, access)
+        band = self.joined.places.index(access.array)
+        self.run.lines.append(f"Packed<{C_TYPES[access.dtype]}, 8> v{number} = tile.at(nth, {band});")
+        return self.run.names.setdefault(number, f"v{number}[i]")
+
+    def store_run(self, output: Output, after: list[str], condition: str, keep: str = "") -> None:
+        is_shared = output.access.array in self.joined.places
+        super().store_run(output, after if self.joined.stores or not is_shared else [], condition, keep)
+        after += [f"tile.put(nth, out{output.access.array});"] * is_shared
+
+    def prefetches(self) -> str:
+        streams = [each for each in _streams(self.joined) if not each.guards]
+        lines = [f"prefetch(a{s.array} + Offset({self.at.text(s.at)}){' / 8' * s.is_bits});" for s in streams]
+        return textwrap.indent("\n".join(lines), " " * 12)
+
+
+@functools.lru_cache(1024)
+def source_of(joined: Joined, role: Role, columns: int) -> tuple[str, Geometry]:
+    """It defines `Loop`, in a namespace named for the role. Its members are the values of a `LoopRun`."""
+    loop, rows = joined.loop, joined.loop.space.size // columns
+    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, _TILE_ROWS))
+    writer = _Writer(joined, geometry)
+    writer.write_passes()
+    writer.write_shares(Level.COLUMN, is_whole=False)
+    held = sum(1 if each.is_bits else 2 * each.dtype.itemsize for each in _streams(joined))
+    hoisted = sum(not writer.variances[n].row and each.op == "load" for n, each in enumerate(loop.instructions))
+    room = _HELD_REGISTERS[role] - 8 * max(0, hoisted - 4) * (role == "prologue")
+    return writer.source(
+        "gemm_loop.cu",
+        role=role,
+        members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
+        batch=4 if 4 * held <= room else 2,
+        prefetches=writer.prefetches(),
+    ), geometry

@@ -1,0 +1,46 @@
+// The template of a GEMM's prologue or epilogue. The holes are those of `fused.cu`.
+#include "hopper.cuh"
+#include "gemm_tile.cuh"
+
+namespace ${role} {
+${functions}
+struct Loop {
+    using Index = ${index};
+    using Offset = ${offset};
+    static constexpr int BATCH = ${batch};  // rows that a thread fetches at once, a batch ahead of their use
+    static constexpr Index outer = 0;
+    ${members};
+
+    struct Inputs {
+${inputs}
+    };
+
+    template <typename Tile> void start_fetching(const Tile& tile) const {
+        UNROLL for (int nth = 0; nth < Tile::ROWS; nth++) {
+            Index row = tile.row(nth), column = tile.first_column;
+${prefetches}
+        }
+    }
+
+    template <typename Tile> void run(Tile tile) const {
+        Inputs next[BATCH];
+        auto read = [&](Index row, Inputs& in) {
+${loads}
+        };
+        UNROLL for (int nth = 0; nth < BATCH; nth++) read(tile.row(nth), next[nth]);
+${constants}
+        // Unrolled, this would outgrow the instruction cache: with so few warps, nothing hides a miss there.
+        _Pragma("unroll 1") for (int first = 0; first < Tile::ROWS; first += BATCH) {
+            UNROLL for (int place = 0; place < BATCH; place++) {
+                int nth = first + place;
+                Index row = tile.row(nth);
+                bool live = tile.is_live(nth);
+                [[maybe_unused]] Inputs in = next[place];
+                if (first + BATCH < Tile::ROWS) read(tile.row(nth + BATCH), next[place]);
+${passes}
+            }
+        }
+${results}
+    }
+};
+}

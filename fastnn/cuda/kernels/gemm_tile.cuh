@@ -1,0 +1,64 @@
+// What `Tile` is to other generated kernels, for a GEMM's prologue and epilogue: WIDTH columns of 128 rows of a matrix,
+// with their values in shared memory. A warp has 32 of the rows, and a thread 8 columns of some of those.
+#pragma once
+#include "fused.cuh"
+#include "gemm.cuh"
+
+template <typename T, int ALL_ROWS, int COLUMNS, int WIDTH> struct GemmTile {
+    static constexpr int LANES = WIDTH / 8, APART = 32 / LANES, ROWS = 32 / APART;
+    u32 boxes, top, first_column, self = threadIdx.x % 128, reductions = 0;
+    bool inside, stores, is_top = self < LANES;
+
+    GemmTile(u32 boxes, int top, int left, bool stores = true)
+        : boxes(boxes), top(top), first_column(left + threadIdx.x % LANES * 8),
+          inside(COLUMNS % WIDTH == 0 || first_column < COLUMNS), stores(stores) {
+        if (!inside) first_column = 0;
+    }
+
+    template <typename Visit> void each(Visit visit) const { visit(0, first_column); }
+
+    u32 row_in_tile(int nth) const { return self / 32 * 32 + self % 32 / LANES + nth * APART; }
+    bool has(int nth) const { return ALL_ROWS % SIDE == 0 || top + row_in_tile(nth) < ALL_ROWS; }
+    u32 row(int nth) const { return has(nth) ? top + row_in_tile(nth) : ALL_ROWS - 1; }
+    bool is_live(int nth) const { return stores && inside && has(nth); }
+
+    Packed<T, 8>& at(int nth, int band) const {
+        return shared_at<Packed<T, 8>>(swizzled(boxes + (band + self % LANES / 8) * PAIR_BYTES, row_in_tile(nth), self % 8));
+    }
+
+    template <typename R> void put(int nth, const Vec<R, 8>& values) const {
+        Packed<T, 8> packed;
+        packed.set(values);
+        at(nth, 0) = inside ? packed : Packed<T, 8>{};
+    }
+
+    // From the tensor cores' registers. A warp writes its own rows.
+    template <int COUNT> void put(const Vec<Vec<float, COUNT>, 2>& sums) const {
+        UNROLL for (int run = 0; run < COUNT / 4; run++) {  // of 8 columns
+            Vec<u32, 4> quarters;
+            UNROLL for (int i = 0; i < 4; i++) {
+                const float* two = &sums[i % 2][4 * run + i / 2 * 2];
+                quarters[i] = narrow_pair<T>(two[0], two[1]);
+            }
+            store_quarters_at<false>(swizzled(boxes + run / 8 * PAIR_BYTES, self, run % 8), quarters);
+        }
+        __syncwarp();
+    }
+
+    // Each warp leaves its share in its own rows, which it is done with: in two places by turns, so one barrier will do.
+    template <typename How> Vec<float, 8> down(Vec<float, 8> values) {
+        u32 place = boxes + reductions++ % 2 * 512 + self % LANES * 32;
+        UNROLL for (int apart = LANES; apart < 32; apart *= 2) {
+            UNROLL for (int i = 0; i < 8; i++) values[i] = How::of(values[i], __shfl_xor_sync(0xffffffffu, values[i], apart));
+        }
+        if (self % 32 < LANES) shared_at<Vec<float, 8>>(place + self / 32 * 32 * 128) = values;
+        sync_named(GROUP + threadIdx.x / 128, 128);
+        UNROLL for (int warp = 1; is_top && warp < 4; warp++) {
+            Vec<float, 8> share = load<8>(&shared_at<float>(place + warp * 32 * 128));
+            UNROLL for (int i = 0; i < 8; i++) values[i] = How::of(values[i], share[i]);
+        }
+        return values;
+    }
+
+    i64 place_of_part(u32 column) const { return i64(top / SIDE) * COLUMNS + column; }
+};

@@ -1,0 +1,95 @@
+"""Our own GEMM, for Hopper cards, with fused loops as its prologue and epilogue: `kernels/gemm.cu`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastnn.compiler import gemm_step
+from fastnn.compiler.gemm_step import Joined
+from fastnn.compiler.graph import Call, Memory, View
+from fastnn.compiler.loop import LoopArguments
+from fastnn.core import trees
+from fastnn.core.backend import Kernel
+from fastnn.cuda import gemm_loops
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.launch import C_TYPES, KernelInstance, aligned, blocks_for, c_name, parameter_block
+from fastnn.cuda.ops import fused, gemm_costs
+from fastnn.cuda.ops.gemm_operands import SIDE, Operands, Ring, operands_of
+
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+_LONG_INNER = 1024  # K, from which an epilogue is over within the next tile's turn
+_FED = (2, 2)
+
+
+def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
+    def stand_in(view: View) -> DeviceArray:
+        dtype, start = view.buffer.dtype, view.buffer.address if isinstance(view.buffer, Memory) else 0
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+        return DeviceArray(backend, None, start + view.offset * dtype.itemsize, view.shape, dtype, strides)
+
+    assert isinstance(call.function, Kernel)
+    gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View), len(epilogue.places))
+    return (
+        gemm is not None
+        and gemm_costs.fusing_pays(gemm, prologue, epilogue)
+        and gemm_loops.fits(epilogue, gemm.band_columns)
+        and (prologue is None or gemm_loops.fits(prologue, gemm.inner))
+    )
+
+
+def _ring(gemm: Operands, has_prologue: bool) -> Ring:
+    if has_prologue:
+        return Ring(gemm.boxes, consumers=_FED[0], feeders=_FED[1])
+    return Ring(gemm.boxes, consumers=2 if gemm.taps * gemm.inner >= _LONG_INNER else 3)
+
+
+def _structure(values: Sequence[Any]) -> ctypes.Structure:
+    return _structure_of(tuple(map(type, values)))(*values)
+
+
+@functools.cache
+def _structure_of(kinds: tuple[type, ...]) -> type[ctypes.Structure]:
+    return type("Loop", (ctypes.Structure,), {"_fields_": [(f"field{n}", kind) for n, kind in enumerate(kinds)]})
+
+
+@gemm_step.fused_gemm.cuda
+def fused_gemm(
+    anchor: DeviceArray,
+    kernel: Kernel[..., Any],
+    operands: Mapping[str, object],
+    prologue: tuple[Joined, LoopArguments[DeviceArray]] | None,
+    epilogue: tuple[Joined, LoopArguments[DeviceArray]],
+) -> None:
+    backend, (after, arguments) = anchor.backend, epilogue
+    gemm = operands_of(kernel, operands, len(after.places))
+    assert gemm, "the operands lie otherwise than when they were recorded"
+    ring = _ring(gemm, prologue is not None)
+    # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
+    cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes == 2 and not prologue else 1
+
+    source, geometry = gemm_loops.source_of(after, "epilogue", gemm.band_columns)
+    run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
+    touched = [gemm.b, *(each for place, each in enumerate(run.touched) if place not in after.places)]
+    first: object = ctypes.c_char()
+    if prologue:
+        before, feeding = prologue[0], fused.LoopRun(prologue[0].loop, prologue[1], [])
+        source += gemm_loops.source_of(before, "prologue", gemm.inner)[0]
+        touched += [each for place, each in enumerate(feeding.touched) if before.stores or place not in before.places]
+        first = _structure(feeding.values)
+    else:
+        touched.append(gemm.a)
+
+    main = f"MainLoop<{C_TYPES[gemm.a.dtype]}, {gemm.job(cluster)}, {ring.template}>"
+    template = (main, c_name(gemm.bias is not None), "prologue::Loop" if prologue else "NoLoop", "epilogue::Loop")
+    launchable = KernelInstance("gemm.cu", "fused_gemm", template, source, ring.shared_bytes, gemm.flops)
+    bias = None if gemm.bias is None else aligned(gemm.bias)
+    values = [*gemm.tensor_maps(), ctypes.c_void_p(0 if bias is None else bias.pointer), first, _structure(run.values)]
+    jobs = blocks_for(gemm.rows, cluster * SIDE) * gemm.tiles_across
+    blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
+    backend.execute(launchable, ((blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)
+    run.finish()

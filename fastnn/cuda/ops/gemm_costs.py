@@ -1,0 +1,46 @@
+"""Whether our GEMM or NVIDIA's is the faster, from shapes alone. Times are in µs, and rates are in docs/compiler.md."""
+
+from fastnn.compiler.gemm_step import Joined
+from fastnn.compiler.loop import Access
+from fastnn.cuda.launch import blocks_for
+from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands
+
+_BYTES = 4.0e6  # that memory moves in a µs
+_NVIDIA_FLOPS = 7.4e8  # in a µs
+_LAUNCH = 2.0
+_FILLING = 4.0  # before our first WGMMA and after our last
+_STEP = (0.30, 0.38)  # along K, of a tile of one box and of two
+_FED_STEP = 0.8  # the same, with a prologue
+_TILE = (0.7, 1.2)  # the least from one tile to the next
+
+
+def _bytes(access: Access) -> float:
+    return access.at.distinct * (1 / 8 if access.is_bits else access.dtype.itemsize)
+
+
+def _own_bytes(joined: Joined) -> tuple[float, bool]:
+    """What the loop moves besides the array that it shares, and whether it stores that too."""
+    loop = joined.loop
+    shared = {n for n, each in enumerate(loop.instructions) if each.op == "load" and each.detail.array in joined.places}
+    own = [*loop.loads, *(each.access for each in loop.outputs if each.value not in shared)]
+    stores = joined.stores or any(each.value in shared for each in loop.outputs)
+    return sum(_bytes(each) for each in own if each.array not in joined.places), stores
+
+
+def _ours(gemm: Operands, step: float, moved: float) -> float:
+    waves = blocks_for(blocks_for(gemm.rows, SIDE) * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
+    tile = max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, _TILE[gemm.boxes - 1])
+    return _FILLING + max(waves * tile, moved / _BYTES)
+
+
+def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bool:
+    a, b, result = gemm.a.nbytes, gemm.b.nbytes, gemm.rows * gemm.columns * gemm.a.dtype.itemsize
+    after, keeps_result = _own_bytes(epilogue)
+    apart = _LAUNCH + max(gemm.flops / _NVIDIA_FLOPS, (a + b + result) / _BYTES)
+    apart += (_LAUNCH + (result + after) / _BYTES) * (after > 0)
+    behind = b + after + result * keeps_result
+    joined = _ours(gemm, _STEP[gemm.boxes - 1], a + behind)
+    if prologue is None:
+        return joined < apart
+    before, keeps_a = _own_bytes(prologue)
+    return _ours(gemm, _FED_STEP, before + a * keeps_a + behind) < min(joined, apart) + _LAUNCH + (before + a) / _BYTES

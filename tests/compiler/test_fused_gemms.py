@@ -1,0 +1,176 @@
+"""GEMMs that run fused loops as their prologue and epilogue."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import fastnn
+import fastnn.nn.functional as F
+from fastnn import nn
+from fastnn.compiler.gemm_step import GemmStep
+from fastnn.core.backend import get_backend
+from fastnn.core.cpu import CpuBackend
+from fastnn.cuda import tensor_map
+from fastnn.cuda.ops import gemm_costs
+from fastnn.step import compile as compiling
+from fastnn.step.compile import Compiled
+from tests.compiler.programs import assert_close, schedules_of
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "dropout": lambda x: F.dropout(x.tanh(), 0.3),
+    "gate": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def is_hopper():
+    return get_backend("cuda").runtime.generation.capability == 90
+
+
+def always(gemm, prologue, epilogue):
+    return True
+
+
+def epilogues_alone(gemm, prologue, epilogue):
+    return prologue is None
+
+
+def gemms_of(block):
+    return [step for each in schedules_of(block) for step in each.steps if isinstance(step, GemmStep)]
+
+
+def run_mlp(device, dtype, activation="gelu", rows=250, width=72, hidden=248, compiled=True, pays=epilogues_alone):
+    """The output and the gradients, and the GEMMs that have loops."""
+    fastnn.manual_seed(0)
+    up, down = (
+        nn.Linear(*sizes).to(device, fastnn.float64 if device == "cpu" else None)
+        for sizes in ((width, hidden * (1 + (activation == "gate"))), (hidden, width))
+    )
+    values = np.random.default_rng(0).normal(size=(2, rows, width)).astype(fastnn.bfloat16)
+    x, seed = fastnn.tensor(values[0], dtype, device, requires_grad=True), fastnn.tensor(values[1], dtype, device)
+    block = Compiled(lambda x: x + down(ACTIVATIONS[activation](up(x))), fusion=compiled)
+    with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm_costs, "fusing_pays", pays)
+        (y,) = block(x)
+    y.backward(seed)
+    results = [each.numpy().astype(float) for each in (y, x.grad, up.weight.grad, up.bias.grad, down.weight.grad)]
+    return results, gemms_of(block)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_pass_changes_no_result(activation, interpreted, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "fuses_gemm", lambda *arguments: True)
+    ours, fused = run_mlp("cpu", fastnn.float64, activation)
+    assert len(fused) >= 3 and max(len(step.places) for step in fused) == 1 + (activation == "gate")
+    assert_close(ours, run_mlp("cpu", fastnn.float64, activation, compiled=False)[0], 1e-12)
+
+
+FULL = pytest.param((9000, 328, 1288), marks=pytest.mark.real_gpu)  # several tiles for each warpgroup
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(250, 72, 248), (900, 40, 136), FULL], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_kernel(activation, sizes):
+    ours, fused = run_mlp("cuda", fastnn.float16, activation, *sizes)
+    assert len(fused) >= 3 if is_hopper() else not fused
+    assert_close(ours, run_mlp("cpu", fastnn.float64, activation, *sizes, compiled=False)[0], 3e-3)
+    again, _ = run_mlp("cuda", fastnn.float16, activation, *sizes)
+    assert [each.tobytes() for each in ours] == [each.tobytes() for each in again]
+
+
+# The images' shape, and the arguments of a convolution between two others that keep the size.
+CONVOLUTIONS = {
+    "oblong": ((3, 72, 9, 7), {"kernel_size": (3, 2), "padding": (2, 0), "dilation": (2, 1)}),
+    "strided": ((2, 72, 11, 14), {"kernel_size": (2, 3), "padding": (0, 1), "stride": (1, 2)}),
+}
+
+
+def run_convolutions(device, dtype, name, repeats=1, compiled=True, pays=epilogues_alone):
+    """The same, with a bias, BatchNorm's sums and a residual sum to fuse, forward and backward."""
+    fastnn.manual_seed(0)
+    (count, channels, *size), options = CONVOLUTIONS[name]
+    layers = nn.Sequential(
+        nn.Conv2d(channels, 136, **options),
+        nn.Tanh(),
+        nn.Conv2d(136, channels, (1, 3), padding=(0, 1), bias=False),
+        nn.BatchNorm2d(channels),
+    ).to(device, fastnn.float64 if device == "cpu" else None)
+    values = np.random.default_rng(0).normal(size=(count * repeats, channels, *size)).astype(fastnn.bfloat16)
+    x = fastnn.tensor(values, dtype, device, requires_grad=True)
+    block = Compiled(lambda x: layers(x.sin()).sin(), fusion=compiled)
+    with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm_costs, "fusing_pays", pays)
+        patch.setattr(tensor_map, "_LEAST_IM2COL_BYTES", 0 if repeats == 1 else tensor_map._LEAST_IM2COL_BYTES)
+        (y,) = block(x)
+        y.backward(fastnn.ones_like(y))
+    results = [each.numpy().astype(float) for each in (y, x.grad, *(each.grad for each in layers.parameters()))]
+    return results, {step.call.function.name for step in gemms_of(block)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("repeats", [1, pytest.param(301, marks=pytest.mark.real_gpu)])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_kernel_as_an_implicit_gemm(name, repeats, request):
+    if repeats == 1 and not request.config.getoption("--emulate"):
+        repeats = 13  # a real driver needs larger images
+    ours, kernels = run_convolutions("cuda", fastnn.float16, name, repeats)
+    assert kernels == ({"convolve", "convolve_to_images"} if is_hopper() else set())
+    assert_close(ours, run_convolutions("cpu", fastnn.float64, name, repeats, compiled=False)[0], 3e-3)
+
+
+def run_bottlenecks(device, dtype, rows=290, wide=136, narrow=24, compiled=True):
+    """Residual blocks of linear layers, whose norms and activations become prologues, forward and backward."""
+    fastnn.manual_seed(0)
+    sizes = [(wide, narrow), (narrow, wide)] * 2
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(*each, bias=False), nn.BatchNorm1d(each[1])) for each in sizes)
+    layers.to(device, fastnn.float64 if device == "cpu" else None)
+
+    def blocks(x):
+        for down, up in (layers[:2], layers[2:]):
+            x = F.softplus(x + up(down(x).tanh()))
+        return x
+
+    values = np.random.default_rng(0).normal(size=(2, rows, wide)).astype(fastnn.bfloat16)
+    x, seed = fastnn.tensor(values[0], dtype, device, requires_grad=True), fastnn.tensor(values[1], dtype, device)
+    block = Compiled(blocks, fusion=compiled)
+    with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm_costs, "fusing_pays", always)
+        (y,) = block(x)
+        y.backward(seed)
+    results = [each.numpy().astype(float) for each in (y, x.grad, *(each.grad for each in layers.parameters()))]
+    return results, [step for step in gemms_of(block) if step.prologue]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_prologues_change_no_result(recompute, interpreted, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "fuses_gemm", lambda *arguments: True)
+    monkeypatch.setattr(compiling, "CompiledProgram", functools.partial(compiling.CompiledProgram, recompute=recompute))
+    ours, fused = run_bottlenecks("cpu", fastnn.float64)
+    assert {step.is_backward for step in fused} == {False, True}
+    assert_close(ours, run_bottlenecks("cpu", fastnn.float64, compiled=False)[0], 1e-11)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [(430, 136, 24), pytest.param((57_000, 328, 136), marks=pytest.mark.real_gpu)], ids=str
+)
+def test_the_kernel_with_a_prologue(sizes):
+    ours, fused = run_bottlenecks("cuda", fastnn.float16, *sizes)
+    assert len(fused) >= 6 if is_hopper() else not fused
+    assert_close(ours, run_bottlenecks("cpu", fastnn.float64, *sizes, compiled=False)[0], 3e-3)
+    again, _ = run_bottlenecks("cuda", fastnn.float16, *sizes)
+    assert [each.tobytes() for each in ours] == [each.tobytes() for each in again]
+
+
+@pytest.mark.gpu
+def test_a_prologue_stores_nothing_that_only_its_gemm_reads(monkeypatch):
+    monkeypatch.setattr(gemm_costs, "fusing_pays", always)
+    x, weight = (np.random.default_rng(0).normal(size=(rows, 200)).astype(np.float16) for rows in (300, 40))
+    block = Compiled(lambda x, weight: F.linear(x.tanh(), weight))
+    with fastnn.no_grad():
+        (y,) = block(*(fastnn.tensor(each, device="cuda") for each in (x, weight)))
+    assert [step.prologue.stores for step in gemms_of(block)] == [False] * is_hopper()
+    assert_close([y.numpy().astype(float)], [np.tanh(x.astype(float)) @ weight.T.astype(float)], 3e-3)

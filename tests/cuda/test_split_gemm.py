@@ -1,0 +1,47 @@
+"""Weights' gradients in our own main loop."""
+
+import numpy as np
+import pytest
+
+import fastnn
+import fastnn.nn.functional as F
+from fastnn.cuda import tensor_map
+from fastnn.cuda.ops import split_gemm
+from tests.compiler.programs import assert_close
+
+# The input's shape less its batch, the weight's, and a convolution's arguments.
+LAYERS = {
+    "linear": ((70, 200), (136, 200), None),
+    "narrow": ((70, 24), (40, 24), None),
+    "padded": ((72, 9, 7), (136, 72, 3, 2), {"padding": (2, 0), "dilation": (2, 1)}),
+    "strided": ((64, 11, 14), (48, 64, 3, 3), {"padding": 1, "stride": 2}),
+}
+
+
+def gradient_of(name, batch=3, device="cuda"):
+    """After two passes, so that the second adds to it; and how many of those ran in our loop."""
+    shape, weight_shape, options = LAYERS[name]
+    rng, dtype, calls = np.random.default_rng(0), fastnn.bfloat16 if device == "cuda" else fastnn.float64, []
+    x = fastnn.tensor(rng.normal(size=(batch, *shape)).astype(fastnn.bfloat16), dtype, device)
+    weight = fastnn.zeros(weight_shape, dtype=fastnn.float32 if device == "cuda" else dtype, device=device)
+    weight.requires_grad_()
+    with fastnn.autocast(dtype=fastnn.bfloat16, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(split_gemm, "_pays", lambda *arguments: calls.append(arguments) or True)
+        patch.setattr(tensor_map, "_LEAST_IM2COL_BYTES", 0 if batch == 3 else tensor_map._LEAST_IM2COL_BYTES)
+        for _ in range(2):
+            y = F.conv2d(x, weight, **options) if options else F.linear(x, weight)
+            y.backward(fastnn.tensor(rng.normal(size=y.shape).astype(fastnn.bfloat16), dtype, device))
+    return weight.grad.numpy().astype(float), len(calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [3, pytest.param(501, marks=pytest.mark.real_gpu)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_gradient_has_the_precision_of_float32(name, batch, request):
+    if batch == 3 and not request.config.getoption("--emulate"):
+        batch = 17  # a real driver needs larger images
+    ours, calls = gradient_of(name, batch)
+    is_hopper = tensor_map.is_hopper(fastnn.zeros(1, device="cuda").array)
+    assert calls == 2 * is_hopper
+    assert_close([ours], [gradient_of(name, batch, "cpu")[0]], 1e-5 if is_hopper else 8e-3)  # cuDNN's is in 16 bits
+    assert ours.tobytes() == gradient_of(name, batch)[0].tobytes()
