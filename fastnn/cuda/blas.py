@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from fastnn.cuda.runtime import Runtime
 
 _WORKSPACE_BYTES = 32 << 20
-_SUGGESTIONS = 24
-_LEAST_CHOSEN_FLOPS, _LONGEST_CHOSEN = 4e9, 4096  # the GEMMs, by work and by K, that were measured
+_SUGGESTIONS = 8
+_LEAST_CHOSEN_FLOPS, _LONGEST_CHOSEN = 4e9, 2048  # the GEMMs, by work and by K, on which choosing pays
 _STORE_COST = 140  # storing a tile takes as long as this much of K
 # From library_types.h and cublas_api.h.
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
@@ -185,7 +185,9 @@ class GemmDescriptor(Launchable):
 
         if not tilings[0].rows or tilings[0].splits > 1:
             return 0
-        return min([0, *(place for place, tiling in enumerate(tilings) if tiling.overlaps)], key=cost)
+        widest = 128 if self.has_bias else 176  # a bias slows the wider ones
+        others = [place for place, each in enumerate(tilings) if each.overlaps and max(each[:2]) <= widest]
+        return min([0, *others], key=cost)
 
     def _layout(self, matrix: Matrix) -> int:
         lt = _library()

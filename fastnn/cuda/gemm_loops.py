@@ -2,6 +2,7 @@
 
 import functools
 import textwrap
+from collections.abc import Sequence
 from typing import Literal
 
 from fastnn.compiler.fuse import Level
@@ -16,12 +17,21 @@ Role = Literal["prologue", "epilogue"]
 
 _TILE_ROWS = 128
 _MOST_STREAMS = 4
-_HELD_REGISTERS = {"prologue": 36, "epilogue": 36}  # for the inputs that are on their way
+_MOST_STAGED = 2
+_HELD_REGISTERS = 36  # for the inputs that are on their way
 
 
 def _streams(joined: Joined) -> list[Access]:
     """The large inputs that come from memory."""
     return [each for each in joined.loop.loads if each.array not in joined.places and is_streamed(each, joined.loop)]
+
+
+def staged_inputs(prologue: Joined) -> list[Access]:
+    """Those that TMA brings to it, since they lie as `a` does. None if another is larger than a mask of bits."""
+    a = next(each.access for each in prologue.loop.outputs if each.access.array in prologue.places)
+    large = [each for each in _streams(prologue) if not each.is_bits]
+    like_a = all(each._replace(array=a.array) == a._replace(alignment=16) for each in large)
+    return large if like_a and len(large) <= _MOST_STAGED else []
 
 
 def fits(joined: Joined, columns: int) -> bool:
@@ -35,14 +45,15 @@ def fits(joined: Joined, columns: int) -> bool:
 class _Writer(codegen.KernelWriter):
     """The arrays that the loop shares with the GEMM are in the tile."""
 
-    def __init__(self, joined: Joined, geometry: Geometry) -> None:
+    def __init__(self, joined: Joined, geometry: Geometry, in_tile: Sequence[int]) -> None:
         super().__init__(joined.loop, geometry)
-        self.joined = joined
+        self.joined, self.in_tile = joined, in_tile
+        self.streams = [each for each in _streams(joined) if each.array not in in_tile]
 
     def load(self, number: int, access: Access) -> str:
-        if access.array not in self.joined.places:
+        if access.array not in self.in_tile or not is_streamed(access, self.loop):
             return super().load(number, access)
-        band = self.joined.places.index(access.array)
+        band = self.in_tile.index(access.array)
         self.run.lines.append(f"Packed<{C_TYPES[access.dtype]}, 8> v{number} = tile.at(nth, {band});")
         return self.run.names.setdefault(number, f"v{number}[i]")
 
@@ -52,9 +63,9 @@ class _Writer(codegen.KernelWriter):
         after += [f"tile.put(nth, out{output.access.array});"] * is_shared
 
     def prefetches(self) -> str:
-        streams = [each for each in _streams(self.joined) if not each.guards]
+        streams = [each for each in self.streams if not each.guards]
         lines = [f"prefetch(a{s.array} + Offset({self.at.text(s.at)}){' / 8' * s.is_bits});" for s in streams]
-        return textwrap.indent("\n".join(lines), " " * 12)
+        return textwrap.indent("\n".join(lines), " " * 8)
 
 
 @functools.lru_cache(1024)
@@ -62,16 +73,15 @@ def source_of(joined: Joined, role: Role, columns: int) -> tuple[str, Geometry]:
     """It defines `Loop`, in a namespace named for the role. Its members are the values of a `LoopRun`."""
     loop, rows = joined.loop, joined.loop.space.size // columns
     geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, _TILE_ROWS))
-    writer = _Writer(joined, geometry)
+    in_tile = joined.places if role == "epilogue" else [each.array for each in staged_inputs(joined)]
+    writer = _Writer(joined, geometry, in_tile)
     writer.write_passes()
     writer.write_shares(Level.COLUMN, is_whole=False)
-    held = sum(1 if each.is_bits else 2 * each.dtype.itemsize for each in _streams(joined))
-    hoisted = sum(not writer.variances[n].row and each.op == "load" for n, each in enumerate(loop.instructions))
-    room = _HELD_REGISTERS[role] - 8 * max(0, hoisted - 4) * (role == "prologue")
+    held = sum(1 if each.is_bits else 2 * each.dtype.itemsize for each in writer.streams)
     return writer.source(
         "gemm_loop.cu",
         role=role,
         members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
-        batch=4 if 4 * held <= room else 2,
+        batch=8 if role == "prologue" and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),
     ), geometry

@@ -1,4 +1,4 @@
-"""Weights' gradients in our own main loop."""
+"""Filters' gradients in our own main loop."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,7 @@ from tests.compiler.programs import assert_close
 
 # The input's shape less its batch, the weight's, and a convolution's arguments.
 LAYERS = {
-    "linear": ((70, 200), (136, 200), None),
-    "narrow": ((70, 24), (40, 24), None),
+    "one pixel": ((200, 13, 9), (136, 200, 1, 1), {"stride": 2}),
     "padded": ((72, 9, 7), (136, 72, 3, 2), {"padding": (2, 0), "dilation": (2, 1)}),
     "strided": ((64, 11, 14), (48, 64, 3, 3), {"padding": 1, "stride": 2}),
 }
@@ -29,7 +28,7 @@ def gradient_of(name, batch=3, device="cuda"):
         patch.setattr(split_gemm, "_pays", lambda *arguments: calls.append(arguments) or True)
         patch.setattr(tensor_map, "_LEAST_IM2COL_BYTES", 0 if batch == 3 else tensor_map._LEAST_IM2COL_BYTES)
         for _ in range(2):
-            y = F.conv2d(x, weight, **options) if options else F.linear(x, weight)
+            y = F.conv2d(x, weight, **options)
             y.backward(fastnn.tensor(rng.normal(size=y.shape).astype(fastnn.bfloat16), dtype, device))
     return weight.grad.numpy().astype(float), len(calls)
 

@@ -2,6 +2,9 @@
 #include "hopper.cuh"
 #include "gemm_tile.cuh"
 
+#ifndef PACED_FROM
+#define PACED_FROM 4
+#endif
 struct NoLoop {};
 
 template <typename Main> typename Main::Sums starting_from(const typename Main::T* bias, const typename Main::Job& job) {
@@ -15,46 +18,57 @@ template <typename Main> typename Main::Sums starting_from(const typename Main::
     return sums;
 }
 
-// A prologue makes a as it is needed. The jobs on the left also store what it writes.
-template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue, const TensorMap& b) {
+// Only the jobs on the left store what a prologue writes.
+template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue) {
     using Job = typename Main::Job;
-    auto tile_of = [&](u32 count, u32 stage) {
-        const Job job(main.job(count / Job::STEPS));
-        return GemmTile<typename Main::T, Job::ROWS, Job::INNER, DEPTH>(stage, job.top, count % Job::STEPS * DEPTH, job.left == 0);
-    };
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
-        if (u32 next = count + Main::FEEDERS; main.has(next / Job::STEPS)) prologue.start_fetching(tile_of(next, 0));
-        main.feed(count, b, [&](u32 stage) { prologue.run(tile_of(count, stage)); });
+        const Job job(main.job(count / Job::STEPS));
+        main.feed(count, [&](u32 stage, auto wait) {
+            using Tile = GemmTile<typename Main::T, Job::ROWS, Job::INNER, DEPTH>;
+            prologue.run(Tile(stage, job.top, count % Job::STEPS * DEPTH, job.left == 0), wait);
+        });
     }
 }
 
-// epilogue(prologue() × b + bias), with the loops of `gemm_loop.cu`. With no prologue, TMA loads a.
+template <bool BIASED, typename Main, typename Epilogue>
+void run_tile(const Main& main, int turn, const typename Main::T* bias, const Epilogue& epilogue) {
+    using Job = typename Main::Job;
+    using Tile = GemmTile<typename Main::T, Job::ROWS, Job::COLUMNS, Job::WIDTH>;
+    const Job job(main.job(turn));
+    const Tile tile(main.own_tile(), job.top, job.left);
+    const bool has_rows = Job::ROWS % (Job::CLUSTER * SIDE) == 0 || job.top < Job::ROWS;  // or the cluster has too few
+    // The epilogue's inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
+    constexpr int AT_ONCE = Job::STEPS > PACED_FROM ? divided_up(Tile::ROWS, Job::STEPS > 2 ? Job::STEPS - 2 : 1) : 0;
+    UNROLL for (int nth = 0; !AT_ONCE && nth < Tile::ROWS; nth++) epilogue.start_fetching(tile, nth);
+    typename Main::Sums sums = {};
+    if constexpr (BIASED) sums = starting_from<Main>(bias, job);
+    main.template multiply_tile<BIASED>(turn, sums, [&](int step) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (step * AT_ONCE + i < Tile::ROWS) epilogue.start_fetching(tile, step * AT_ONCE + i);
+        }
+    });
+    main.take_tile(turn);
+    tile.put(sums);
+    if (has_rows) epilogue.run(tile, [] {});
+    main.leave_tile(turn);
+}
+
+// epilogue(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
 template <typename Main, bool BIASED, typename Prologue, typename Epilogue>
 __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUSTER) fused_gemm(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const typename Main::T* bias,
+    const __grid_constant__ Sources a, const __grid_constant__ TensorMap b, const typename Main::T* bias,
     const __grid_constant__ Prologue prologue, const __grid_constant__ Epilogue epilogue) {
-    using Job = typename Main::Job;
-    constexpr int ALL_REGISTERS = 65536 / Main::THREADS / 8 * 8 * Main::THREADS / 128;
-    constexpr int PRODUCER_REGISTERS = Main::FEEDERS ? (ALL_REGISTERS - 160 * Main::CONSUMERS) / Main::PRODUCERS / 8 * 8 : 32;
+    constexpr int WORKERS = Main::CONSUMERS + Main::FEEDERS, REGISTERS = WORKERS == 3 ? 160 : 232;
     const Main main;
-    if (main.group >= Main::CONSUMERS) {
-        give_up_registers<PRODUCER_REGISTERS>();
-        if constexpr (Main::FEEDERS) run_prologue(main, prologue, b);
-        else main.load(a, b);
-    } else {
-        take_registers<(ALL_REGISTERS - Main::PRODUCERS * PRODUCER_REGISTERS) / Main::CONSUMERS / 8 * 8>();
-        for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) {
-            const Job job(main.job(turn));
-            const GemmTile<typename Main::T, Job::ROWS, Job::COLUMNS, Job::WIDTH> tile(main.own_tile(), job.top, job.left);
-            const bool has_rows = job.top < Job::ROWS;  // the last cluster may have a block too many
-            if (has_rows) epilogue.start_fetching(tile);
-            typename Main::Sums sums = {};
-            if constexpr (BIASED) sums = starting_from<Main>(bias, job);
-            main.template multiply_tile<BIASED>(turn, sums);
-            tile.put(sums);
-            if (has_rows) epilogue.run(tile);
-            __syncwarp();
-        }
+    if (main.group == WORKERS) {
+        give_up_registers<32>();
+        main.load(a, b);
+    } else if (main.group < Main::CONSUMERS) {
+        take_registers<REGISTERS>();
+        for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogue);
+    } else if constexpr (Main::FEEDERS) {
+        take_registers<REGISTERS>();
+        run_prologue(main, prologue);
     }
     sync_cluster<Main::CLUSTER>();  // no block may leave while another can still signal it
 }
@@ -62,14 +76,14 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
 // A weight's gradient, as `parts` of (COLUMNS, taps, INNER) that are still to be added up.
 template <typename Main>
 __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUSTER) split_gemm(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, float* parts) {
+    const __grid_constant__ Sources a, const __grid_constant__ TensorMap b, float* parts) {
     using Job = typename Main::Job;
     const Main main;
     if (main.group) main.load(a, b);
     for (int turn = 0; !main.group && main.has(turn); turn++) {
         const Job job(main.job(turn));
         typename Main::Sums sums = {};
-        main.template multiply_tile<false>(turn, sums);
+        main.template multiply_tile<false>(turn, sums, [](int) {});
         UNROLL for (int i = 0; i < 4; i++) {
             int half = i / 2, inner = job.inner_of(half) + main.self / 32 * 16 + main.self % 32 / 4 + i % 2 * 8;
             int left = job.left + main.self % 4 * 2;

@@ -1,20 +1,24 @@
 // The main loop of our GEMMs, on Hopper. `gemm.cu` has the kernels around it.
 //
 // Blocks are persistent. Their first warpgroups are consumers, which take turns: one multiplies a tile with WGMMA while
-// the others run the epilogues of the tiles before. The rest fill a ring of stages: either one thread orders TMA's
-// loads, or FEEDERS warpgroups compute a, a step each.
+// the others run the epilogues of the tiles before. A thread of the last orders TMA's loads into a ring of stages.
+// With a prologue, those bring its INPUTS in place of a, and FEEDERS warpgroups turn them into a, a stage each.
 #pragma once
 #include "gemm_jobs.cuh"
 
-enum Named { TURN = 1, GROUP = 4 };  // barrier names, one of each for each consumer
+enum Named { TURN = 1, GROUP = 4, TILE_FREE = 7 };  // barrier names, one of each for each consumer
 
-template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int STAGES> struct MainLoop {
+// The matrices that TMA brings for a: itself, or a prologue's large inputs.
+struct Sources { TensorMap of[2]; };
+
+template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, int STAGES, int TILES> struct MainLoop {
     using T = T_;
     using Job = Job_;
     using Sums = Vec<Vec<float, 32 * Job::BOXES>, 2>;  // of 64 rows each
     static constexpr int CONSUMERS = CONSUMERS_, FEEDERS = FEEDERS_, CLUSTER = Job::CLUSTER, STEPS = Job::STEPS;
-    static constexpr int PRODUCERS = FEEDERS ? FEEDERS : 1, THREADS = 128 * (CONSUMERS + PRODUCERS);
-    static constexpr int B_BYTES = Job::BOXES * BOX_BYTES, STAGE_BYTES = PAIR_BYTES + B_BYTES;
+    static constexpr int THREADS = 128 * (CONSUMERS + FEEDERS + 1);
+    static constexpr int A_BYTES = INPUTS * PAIR_BYTES, STAGE_BYTES = A_BYTES + Job::BOXES * BOX_BYTES;
+    static_assert(!FEEDERS || STAGES % FEEDERS == 0, "a stage keeps its feeder, or a wait could pass a round early");
 
     // A step's place in the ring, and whether that is on an odd round.
     struct Slot {
@@ -31,56 +35,69 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int STAGES> 
 
     MainLoop() {
         if (threadIdx.x == 0) {
-            for (int at = 0; at < STAGES; at++) filled(at).init(FEEDERS ? 5 : 1), emptied(at).init(4 * CLUSTER);
+            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * CLUSTER);
             publish_shared();
         }
         sync_cluster<CLUSTER>();
     }
 
     u32 stage(u32 number) const { return start + number * STAGE_BYTES; }
-    u32 own_tile() const { return stage(STAGES) + group * Job::BOXES * PAIR_BYTES; }
-    Barrier filled(u32 number) const { return {barriers + 8 * number}; }
-    Barrier emptied(u32 number) const { return filled(STAGES + number); }
+    u32 own_tile() const { return stage(STAGES) + (TILES > 1) * group * Job::BOXES * PAIR_BYTES; }
+    Barrier landed(u32 number) const { return {barriers + 8 * number}; }
+    Barrier fed(u32 number) const { return landed(STAGES + number); }
+    Barrier emptied(u32 number) const { return landed(2 * STAGES + number); }
 
     // A block's jobs are numbered by turns.
     u32 job(u32 turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
     bool has(u32 turn) const { return job(turn) < Job::COUNT; }
 
-    void load(const TensorMap& a, const TensorMap& b) const {
+    void load(const Sources& a, const TensorMap& b) const {
         Slot slot(0);
         for (int turn = 0; self == 0 && has(turn); turn++) {
             const Job own(job(turn));
             _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, slot.advance()) {
+                const u32 to = stage(slot.stage);
+                const Barrier arrival = landed(slot.stage);
                 emptied(slot.stage).wait(slot.parity ^ 1);
-                filled(slot.stage).arrive_expecting(STAGE_BYTES);
-                own.load_a(stage(slot.stage), a, step, filled(slot.stage));
-                load_b(own, b, step, slot);
+                arrival.arrive_expecting(STAGE_BYTES);
+                UNROLL for (int input = 0; input < INPUTS; input++) own.load_a(to + input * PAIR_BYTES, a.of[input], step, arrival);
+                UNROLL for (int box = 0; box < Job::BOXES; box++) {
+                    if (box % CLUSTER == blockIdx.x % CLUSTER) own.load_b(to + A_BYTES + box * BOX_BYTES, b, step, box, arrival);
+                }
             }
         }
     }
 
-    // The block's step number `count`, for which `compute(address)` writes a.
-    template <typename Compute> void feed(u32 count, const TensorMap& b, Compute compute) const {
+    // For the block's step number `count`, `compute(stage, wait)` writes a over the first input.
+    template <typename Compute> void feed(u32 count, Compute compute) const {
         const Slot slot(count);
-        emptied(slot.stage).wait(slot.parity ^ 1);
-        if (self == 0) filled(slot.stage).arrive_expecting(B_BYTES), load_b(Job(job(count / STEPS)), b, count % STEPS, slot);
-        compute(stage(slot.stage));
+        compute(stage(slot.stage), [&] { landed(slot.stage).wait(slot.parity); });
         publish_shared();
         __syncwarp();
-        if (self % 32 == 0) filled(slot.stage).arrive();
+        if (self % 32 == 0) fed(slot.stage).arrive();
+    }
+
+    // Consumers may share one tile, to make room for a stage.
+    void take_tile(int turn) const {
+        if (TILES < CONSUMERS && turn) sync_named(TILE_FREE + group, 256);
+    }
+
+    void leave_tile(int turn) const {
+        if (TILES < CONSUMERS && has(turn + 1)) arrive_named(TILE_FREE + (group + 1) % CONSUMERS, 256);
+        __syncwarp();
     }
 
     // Where a is stored along K, the halves of the sums take its groups of 8 rows by turns, so that a warp's rows adjoin.
-    template <bool ADDS> void multiply_tile(int turn, Sums& sums) const {
+    template <bool ADDS, typename Meanwhile> void multiply_tile(int turn, Sums& sums, Meanwhile meanwhile) const {
         constexpr int A_SLICE = Job::A_BY_ROWS ? 16 * 128 : 32, B_SLICE = Job::B_BY_ROWS ? 16 * 128 : 32;
         const u64 first_a = Job::A_BY_ROWS ? operand_at(start) : operand_at(start, 16, 2048);
-        const u64 first_b = operand_at(start + PAIR_BYTES, Job::B_BY_ROWS ? BOX_BYTES : 16);
+        const u64 first_b = operand_at(start + A_BYTES, Job::B_BY_ROWS ? BOX_BYTES : 16);
         Slot slot(turn * STEPS);
         u32 last = 0;
         if (turn) sync_named(TURN + group, CONSUMERS > 1 ? 256 : 128);
         _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, last = slot.stage, slot.advance()) {
             u64 a = advanced(first_a, slot.stage * STAGE_BYTES), b = advanced(first_b, slot.stage * STAGE_BYTES);
-            filled(slot.stage).wait(slot.parity);
+            (FEEDERS ? fed(slot.stage) : landed(slot.stage)).wait(slot.parity);
             pin(sums[0]), pin(sums[1]);
             wgmma_fence();
             UNROLL for (int i = 0; i < 2 * DEPTH / 16; i++) {
@@ -91,6 +108,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int STAGES> 
             wgmma_commit();
             wgmma_wait<1>();
             if (step) release(last);
+            meanwhile(step);
         }
         if (CONSUMERS > 1 && has(turn + 1)) arrive_named(TURN + (group + 1) % CONSUMERS, 256);
         wgmma_wait<0>();
@@ -99,13 +117,6 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int STAGES> 
     }
 
   private:
-    void load_b(const Job& own, const TensorMap& b, int step, Slot slot) const {
-        UNROLL for (int box = 0; box < Job::BOXES; box++) {
-            if (box % CLUSTER != blockIdx.x % CLUSTER) continue;
-            own.load_b(stage(slot.stage) + PAIR_BYTES + box * BOX_BYTES, b, step, box, filled(slot.stage));
-        }
-    }
-
     void release(u32 number) const {
         if (self % 32 < CLUSTER) emptied(number).template arrive_in<CLUSTER>(self % 32);
     }

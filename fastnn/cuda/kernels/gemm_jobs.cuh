@@ -71,7 +71,7 @@ template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_
 template <typename A, int INNER_, int COLUMNS_, int PARTS, int STEPS_, int CLUSTER_> struct SplitProduct {
     static constexpr int TAPS = A::TAPS, INNER = INNER_, COLUMNS = COLUMNS_, STEPS = STEPS_, CLUSTER = CLUSTER_;
     static constexpr bool A_BY_ROWS = true, B_BY_ROWS = true;
-    static constexpr int BOXES = COLUMNS > 64 ? 2 : 1, DEEP = divided_up(INNER, 64);
+    static constexpr int BOXES = 2, DEEP = divided_up(INNER, 64);
     static constexpr int DOWN = divided_up(TAPS * DEEP, 2 * CLUSTER), ACROSS = divided_up(COLUMNS, 64 * BOXES);
     static constexpr int COUNT = PARTS * DOWN * ACROSS;
     u32 part, first_box, left;

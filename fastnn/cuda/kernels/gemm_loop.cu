@@ -15,20 +15,20 @@ struct Loop {
 ${inputs}
     };
 
-    template <typename Tile> void start_fetching(const Tile& tile) const {
-        UNROLL for (int nth = 0; nth < Tile::ROWS; nth++) {
-            Index row = tile.row(nth), column = tile.first_column;
+    template <typename Tile> void start_fetching(const Tile& tile, int nth) const {
+        [[maybe_unused]] Index row = tile.row(nth), column = tile.first_column;
 ${prefetches}
-        }
     }
 
-    template <typename Tile> void run(Tile tile) const {
+    // The tile has its values once `wait()` returns.
+    template <typename Tile, typename Wait> void run(Tile tile, Wait wait) const {
         Inputs next[BATCH];
         auto read = [&](Index row, Inputs& in) {
 ${loads}
         };
         UNROLL for (int nth = 0; nth < BATCH; nth++) read(tile.row(nth), next[nth]);
 ${constants}
+        wait();
         // Unrolled, this would outgrow the instruction cache: with so few warps, nothing hides a miss there.
         _Pragma("unroll 1") for (int first = 0; first < Tile::ROWS; first += BATCH) {
             UNROLL for (int place = 0; place < BATCH; place++) {

@@ -76,7 +76,7 @@ def convolve_to_filters(g: DeviceArray, images: DeviceArray, form: ExplicitForm,
     if narrow_conv.takes(images, shape, form.window):
         return narrow_conv.filter_gradient(g, images, form.window, shape)
     if form.groups == 1 and arrays.is_contiguous(g) and split_gemm.takes(arrays.as_matrix(g), images, form.window):
-        return split_gemm.parts_of_gradient(arrays.as_matrix(g), images, form.window).reshape((-1, *shape))
+        return split_gemm.filter_gradient(arrays.as_matrix(g), images, form.window)
     return _in_cudnn("filters", images, g, form.window, shape)[None]
 
 
@@ -145,6 +145,14 @@ class OnePixelForm(ExplicitForm):
         arrays.gemm(arrays.as_matrix(g).T, pixels, out=out.viewed(lambda filters: filters[:, 0, 0]))
 
 
+@dataclass(frozen=True)
+class StridedPixelForm(ImplicitForm):
+    """A strided 1×1 convolution reads its pixels where they lie. The images' gradient is a GEMM, spread out."""
+
+    def image_gradient(self, g: A, filters: A, shape: Shape) -> A:
+        return ExplicitForm.image_gradient(self, g, filters, shape)
+
+
 @conv.fastest_form.cuda
 def fastest_form(filters: DeviceArray, window: Window, groups: int) -> ExplicitForm:
     channels, half = filters.shape[3], filters.dtype in dtypes.HALVES
@@ -156,7 +164,10 @@ def fastest_form(filters: DeviceArray, window: Window, groups: int) -> ExplicitF
     ):
         return ExplicitForm(window, groups)
     if groups == 1 and window.taps == 1:
-        return OnePixelForm(window, groups)
+        picks_pixels = (
+            half and not stem and len(filters) % 8 == 0 and window.stride != (1, 1) and not any(window.padding)
+        )
+        return StridedPixelForm(window, groups) if picks_pixels else OnePixelForm(window, groups)
     if stem and half and channels <= 4 and window.stride == (2, 2) and window.dilation == (1, 1):
         return StemForm(window, groups)
     return ImplicitForm(window, groups, _NARROW if groups == 1 and not stem else 0)

@@ -1,4 +1,6 @@
-from typing import cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.cuda.plan import Event
 from fastnn.ops import crops as op
+
+if TYPE_CHECKING:
+    from fastnn.cuda.uplink import Uplink
 
 _ALIGNMENT = 256  # of a decoded JPEG
 _BATCHES_IN_A_BLOCK = 8
@@ -23,20 +28,32 @@ def resize_crops(packed: DeviceArray, crops: DeviceArray, interpolation: str, ou
 class _Store:
     """Decoded JPEGs that stay for later epochs, as long as half of the device's memory is left free."""
 
-    def __init__(self, backend: Backend, is_open: bool) -> None:
-        self._backend, self._is_open = backend, is_open
+    def __init__(self, backend: Backend, uplink: Uplink, is_open: bool) -> None:
+        self._backend, self._uplink, self._is_open = backend, uplink, is_open
         self.addresses: dict[tuple[int, ...], int] = {}
         self._blocks: list[DeviceArray] = []
+        self._spare: tuple[DeviceArray, Event] | None = None
         self._next = self._end = 0
+
+    def _allocate(self, size: int) -> tuple[DeviceArray, Event] | None:
+        """The pool hands out memory that the main stream may be using until that event."""
+        memory = self._backend.memory_info()
+        self._is_open = self._is_open and memory.free - size > memory.total / 2
+        if not self._is_open:
+            return None
+        return cast(DeviceArray, self._backend.empty((size,), dtypes.uint8)), self._backend.runtime.mark(
+            self._backend.runtime.main
+        )
 
     def reserve(self, size: int) -> int | None:
         """The address of so many bytes."""
-        if self._is_open and self._next + size > self._end:
-            memory = self._backend.memory_info()
-            self._is_open = memory.free - _BATCHES_IN_A_BLOCK * size > memory.total / 2
-            if self._is_open:
-                self._blocks.append(block := _unused(self._backend, _BATCHES_IN_A_BLOCK * size))
-                self._next, self._end = block.pointer, block.pointer + block.size
+        if size and self._next + 2 * size > self._end and self._is_open and not self._spare:
+            self._spare = self._allocate(_BATCHES_IN_A_BLOCK * size)  # a batch early, so that nothing waits for it
+        if self._next + size > self._end and self._spare:
+            (block, unused), self._spare = self._spare, None
+            self._uplink.wait_for(unused)
+            self._blocks.append(block)
+            self._next, self._end = block.pointer, block.pointer + block.size
         if self._next + size > self._end:
             return None
         self._next += size
@@ -50,7 +67,7 @@ class CropFeed:
         self._out, self._interpolation, self._backend = out, interpolation, out.backend
         self._uplink = self._backend.runtime.uplink(decode_jpegs)
         self.decodes_jpegs = self._uplink.decoder is not None
-        self._store = _Store(self._backend, keep)
+        self._store = _Store(self._backend, self._uplink, keep)
         self._landings: list[tuple[DeviceArray, Event | None]] = [
             (self._backend.empty((1,), dtypes.uint8), None)
         ] * 2  # each with the event of its last use
@@ -110,7 +127,7 @@ class CropFeed:
 
     def close(self) -> None:
         self._uplink.close()
-        self._store = _Store(self._backend, False)
+        self._store = _Store(self._backend, self._uplink, False)
 
 
 def _unused(backend: Backend, size: int) -> DeviceArray:

@@ -22,8 +22,8 @@ from fastnn.cuda.ops.gemm_operands import SIDE, Operands, Ring, operands_of
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
 
-_LONG_INNER = 1024  # K, from which an epilogue is over within the next tile's turn
-_FED = (2, 2)
+_LONG_INNER = 512  # K, from which more stages are worth more than a third consumer
+_LONGER_INNER = 99999
 
 
 def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
@@ -36,16 +36,25 @@ def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: J
     gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View), len(epilogue.places))
     return (
         gemm is not None
+        and (prologue is None or bool(gemm_loops.staged_inputs(prologue)))
         and gemm_costs.fusing_pays(gemm, prologue, epilogue)
         and gemm_loops.fits(epilogue, gemm.band_columns)
         and (prologue is None or gemm_loops.fits(prologue, gemm.inner))
     )
 
 
-def _ring(gemm: Operands, has_prologue: bool) -> Ring:
-    if has_prologue:
-        return Ring(gemm.boxes, consumers=_FED[0], feeders=_FED[1])
-    return Ring(gemm.boxes, consumers=2 if gemm.taps * gemm.inner >= _LONG_INNER else 3)
+def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
+    inner = gemm.taps * gemm.inner
+    if prologue:
+        return Ring(gemm.boxes, consumers=1, tiles=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
+    if inner < _LONG_INNER:
+        return Ring(gemm.boxes, consumers=3, tiles=3)
+    return Ring(gemm.boxes, consumers=2, tiles=2 if inner < _LONGER_INNER else 1)
+
+
+def _like(a: DeviceArray, arguments: LoopArguments[DeviceArray], place: int) -> DeviceArray:
+    start = arguments.offsets[place]
+    return arguments.arrays[place][start : start + a.size].reshape(a.shape)
 
 
 def _structure(values: Sequence[Any]) -> ctypes.Structure:
@@ -68,7 +77,7 @@ def fused_gemm(
     backend, (after, arguments) = anchor.backend, epilogue
     gemm = operands_of(kernel, operands, len(after.places))
     assert gemm, "the operands lie otherwise than when they were recorded"
-    ring = _ring(gemm, prologue is not None)
+    ring = _ring(gemm, prologue[0] if prologue else None)
     # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
     cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes == 2 and not prologue else 1
 
@@ -76,11 +85,13 @@ def fused_gemm(
     run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
     touched = [gemm.b, *(each for place, each in enumerate(run.touched) if place not in after.places)]
     first: object = ctypes.c_char()
+    inputs = [gemm.a]
     if prologue:
         before, feeding = prologue[0], fused.LoopRun(prologue[0].loop, prologue[1], [])
         source += gemm_loops.source_of(before, "prologue", gemm.inner)[0]
         touched += [each for place, each in enumerate(feeding.touched) if before.stores or place not in before.places]
         first = _structure(feeding.values)
+        inputs = [_like(gemm.a, prologue[1], each.array) for each in gemm_loops.staged_inputs(before)]
     else:
         touched.append(gemm.a)
 
@@ -88,7 +99,12 @@ def fused_gemm(
     template = (main, c_name(gemm.bias is not None), "prologue::Loop" if prologue else "NoLoop", "epilogue::Loop")
     launchable = KernelInstance("gemm.cu", "fused_gemm", template, source, ring.shared_bytes, gemm.flops)
     bias = None if gemm.bias is None else aligned(gemm.bias)
-    values = [*gemm.tensor_maps(), ctypes.c_void_p(0 if bias is None else bias.pointer), first, _structure(run.values)]
+    values = [
+        *gemm.tensor_maps(inputs),
+        ctypes.c_void_p(0 if bias is None else bias.pointer),
+        first,
+        _structure(run.values),
+    ]
     jobs = blocks_for(gemm.rows, cluster * SIDE) * gemm.tiles_across
     blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
     backend.execute(launchable, ((blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)

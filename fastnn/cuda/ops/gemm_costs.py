@@ -5,13 +5,16 @@ from fastnn.compiler.loop import Access
 from fastnn.cuda.launch import blocks_for
 from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands
 
-_BYTES = 4.0e6  # that memory moves in a µs
+_BYTES = 4.0e6  # that a pass over memory moves in a µs
+_OUR_BYTES = 3.6e6  # the same, tile by tile
 _NVIDIA_FLOPS = 7.4e8  # in a µs
+_CUDNN_GRADIENT_FLOPS = 5.9e8
 _LAUNCH = 2.0
 _FILLING = 4.0  # before our first WGMMA and after our last
-_STEP = (0.30, 0.38)  # along K, of a tile of one box and of two
-_FED_STEP = 0.8  # the same, with a prologue
-_TILE = (0.7, 1.2)  # the least from one tile to the next
+_STEP = (0.32, 0.37)  # along K, of a tile of one box and of two
+_FED_STEP = 0.9  # the same, with a prologue
+_SPLIT_STEP = 0.35  # and in the filters' gradient
+_TILE = (1.1, 1.5)  # the least from one tile to the next
 
 
 def _bytes(access: Access) -> float:
@@ -27,10 +30,11 @@ def _own_bytes(joined: Joined) -> tuple[float, bool]:
     return sum(_bytes(each) for each in own if each.array not in joined.places), stores
 
 
-def _ours(gemm: Operands, step: float, moved: float) -> float:
+def _ours(gemm: Operands, step: float, moved: float, has_streams: bool) -> float:
     waves = blocks_for(blocks_for(gemm.rows, SIDE) * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
-    tile = max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, _TILE[gemm.boxes - 1])
-    return _FILLING + max(waves * tile, moved / _BYTES)
+    step = max(step, 0.75 * bool(gemm.inner % DEPTH))  # TMA is slow on rows that straddle lines
+    least = _TILE[gemm.boxes - 1] * (1.3 if has_streams else 1) * (1.25 if gemm.band_columns % 64 else 1)
+    return _FILLING + max(waves * max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, least), moved / _OUR_BYTES)
 
 
 def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bool:
@@ -39,8 +43,15 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bo
     apart = _LAUNCH + max(gemm.flops / _NVIDIA_FLOPS, (a + b + result) / _BYTES)
     apart += (_LAUNCH + (result + after) / _BYTES) * (after > 0)
     behind = b + after + result * keeps_result
-    joined = _ours(gemm, _STEP[gemm.boxes - 1], a + behind)
+    has_streams = any(each.array not in epilogue.places and _bytes(each) > result / 2 for each in epilogue.loop.loads)
+    joined = _ours(gemm, _STEP[gemm.boxes - 1], a + behind, has_streams)
     if prologue is None:
         return joined < apart
     before, keeps_a = _own_bytes(prologue)
-    return _ours(gemm, _FED_STEP, before + a * keeps_a + behind) < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
+    fed = _ours(gemm, _FED_STEP, before + a * keeps_a + behind, has_streams)
+    return fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
+
+
+def splitting_pays(steps: int, partial_sums: int, flops: int) -> bool:
+    """For the filters' gradient. cuDNN leaves it in 16 bits, so there too a second kernel follows."""
+    return steps * _SPLIT_STEP + 4 * partial_sums / _OUR_BYTES < flops / _CUDNN_GRADIENT_FLOPS

@@ -1,7 +1,8 @@
 """The operands of our own GEMM as TMA loads them: matrices, or a convolution's patches: `kernels/gemm_jobs.cuh`."""
 
+import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastnn.core import arrays, dtypes
@@ -25,16 +26,18 @@ class Ring(NamedTuple):
 
     boxes: int  # of 64 columns, in a tile
     consumers: int
+    tiles: int  # of results, in shared memory
     feeders: int = 0
-    tiles: int = 1  # in shared memory, for each consumer
+    inputs: int = 1  # that a stage holds for a
 
     @property
     def threads(self) -> int:
-        return 128 * (self.consumers + max(self.feeders, 1))
+        return 128 * (self.consumers + self.feeders + 1)
 
     @property
     def stages(self) -> int:
-        return min((_RING_BYTES - self._bytes_with(0)) // ((2 + self.boxes) * _BOX_BYTES), _MOST_STAGES)
+        most = min((_RING_BYTES - self._bytes_with(0)) // (self._bytes_with(1) - self._bytes_with(0)), _MOST_STAGES)
+        return most - most % max(self.feeders, 1)
 
     @property
     def shared_bytes(self) -> int:
@@ -42,10 +45,14 @@ class Ring(NamedTuple):
 
     @property
     def template(self) -> str:
-        return f"{self.consumers}, {self.feeders}, {self.stages}"
+        return f"{self.consumers}, {self.feeders}, {self.inputs}, {self.stages}, {self.tiles}"
 
     def _bytes_with(self, stages: int) -> int:
-        return (stages * (2 + self.boxes) + self.consumers * self.tiles * 2 * self.boxes) * _BOX_BYTES
+        return (stages * (2 * self.inputs + self.boxes) + self.tiles * 2 * self.boxes) * _BOX_BYTES
+
+
+class Sources(ctypes.Structure):
+    _fields_ = (("first", TensorMap), ("second", TensorMap))
 
 
 class Operands(NamedTuple):
@@ -92,9 +99,10 @@ class Operands(NamedTuple):
         sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, cluster)
         return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
-    def tensor_maps(self) -> tuple[TensorMap, TensorMap]:
-        left = im2col_map(self.a, self.window, SIDE) if self.window else tensor_map(self.a, (SIDE, DEPTH))
-        return left, tensor_map(self.b, (SIDE // 2, DEPTH))
+    def tensor_maps(self, inputs: Sequence[DeviceArray]) -> tuple[Sources, TensorMap]:
+        """`inputs` are `a`, or arrays that lie as it does."""
+        left = [im2col_map(x, self.window, SIDE) if self.window else tensor_map(x, (SIDE, DEPTH)) for x in inputs]
+        return Sources(*left), tensor_map(self.b, (SIDE // 2, DEPTH))
 
 
 def rows_of(a: DeviceArray, window: Window | None) -> str:

@@ -6,7 +6,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.blas import GemmArguments, GemmDescriptor, Matrix
 from fastnn.cuda.launch import aligned
-from fastnn.cuda.ops import skinny_gemm, split_gemm
+from fastnn.cuda.ops import skinny_gemm
 
 
 def _as_matrices(array: DeviceArray) -> Matrix | None:
@@ -58,9 +58,6 @@ def gemm(
     plain = scale == 1 and not out.add and all(each is None or each.dtype == a.dtype for each in (bias, out.array))
     if plain and skinny_gemm.takes(a, b.T) and arrays.is_contiguous(out.array):
         return skinny_gemm.linear(a, b.T, bias, out.array)
-    if a.ndim == 2 and bias is None and scale == 1 and split_gemm.takes(a.T, b):
-        arrays.reduce(split_gemm.parts_of_gradient(a.T, b), "sum", (0,), out.viewed(lambda array: array[None]))
-        return out.array
     layout = _as_matrices(out.array) if out.array.size else None
     if not (a.size and b.size):
         arrays.store(out, 0)
