@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
     from fastnn.cuda.runtime import Runtime
 
 _WORKSPACE_BYTES = 32 << 20
-_SUGGESTIONS = 8
-_LEAST_CHOSEN_FLOPS, _LONGEST_CHOSEN = 4e9, 2048  # the GEMMs, by work and by K, on which choosing pays
-_STORE_COST = 140  # storing a tile takes as long as this much of K
 # From library_types.h and cublas_api.h.
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _FP8_TYPES = {dtypes.float8_e4m3: 28, dtypes.float8_e5m2: 29}
@@ -56,41 +52,6 @@ class Matrix(NamedTuple):
     stride: int
     batch_stride: int
     alignment: int
-
-
-class Tiling(NamedTuple):
-    """Of one of cuBLASLt's kernels. The tile is 0 × 0 if it does not say."""
-
-    columns: int
-    rows: int
-    splits: int
-    is_paired: bool  # in clusters of two
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether one warpgroup holds the tile, so that another can multiply while it stores."""
-        return self.splits == 1 and self.is_paired and min(self[:2]) == 128 and max(self[:2]) <= 176
-
-
-def _tiling_of(suggestion: np.ndarray) -> Tiling:
-    lt = _library()
-
-    def read(name: str, value: ctypes.c_int32 | ctypes.c_uint16) -> int:
-        written = ctypes.c_size_t()
-        place = ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)
-        lt.matmul_algo_config_get_attribute(suggestion.ctypes.data, lt.MatmulAlgoConfigAttribute[name], *place)
-        return value.value
-
-    columns, rows = _tiles().get(read("TILE_ID", ctypes.c_int32()), (0, 0))
-    pairs = lt.ClusterShape.SHAPE_2x1x1, lt.ClusterShape.SHAPE_1x2x1
-    is_paired = read("CLUSTER_SHAPE_ID", ctypes.c_uint16()) in pairs
-    return Tiling(columns, rows, read("SPLITK_NUM", ctypes.c_int32()), is_paired)
-
-
-@functools.cache
-def _tiles() -> dict[int, tuple[int, int]]:
-    named = {each.value: re.fullmatch(r"TILE_(\d+)x(\d+)", each.name) for each in _library().MatmulTile}
-    return {number: (int(size[1]), int(size[2])) for number, size in named.items() if size}
 
 
 class GemmArguments(NamedTuple):
@@ -145,17 +106,14 @@ class GemmDescriptor(Launchable):
         for pointer in pointers.values():
             configure(pointer, ctypes.c_void_p(256))  # the heuristic looks only at its alignment
         b, a, out = (self._layout(matrix) for matrix in (self.b, self.a, self.out))
-        count = _SUGGESTIONS if runtime.generation.capability == 90 and self._may_overlap else 1
-        results, found = np.zeros(count, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        result, found = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         preference = self._preference()
         lt.matmul_algo_get_heuristic(
-            handle, operation, b, a, out, out, preference, count, results.ctypes.data, ctypes.addressof(found)
+            handle, operation, b, a, out, out, preference, 1, result.ctypes.data, ctypes.addressof(found)
         )
         lt.matmul_preference_destroy(preference)
         if not found.value:
             raise RunError(f"cuBLASLt has no kernel for {self}")
-        suggested = [results[place : place + 1] for place in range(found.value)]
-        result = suggested[self.choose([*map(_tiling_of, suggested)], runtime.multiprocessors) if count > 1 else 0]
         size = int(result["workspace_size"][0])
 
         def run(given: GemmArguments, workspace: int, stream: Stream) -> None:
@@ -168,26 +126,6 @@ class GemmDescriptor(Launchable):
             )
 
         return Plan(run, size)
-
-    @property
-    def _may_overlap(self) -> bool:
-        is_large = self.batch == 1 and self.flops >= _LEAST_CHOSEN_FLOPS
-        return is_large and self.a.dtype == self.out.dtype in dtypes.HALVES and self.a.columns <= _LONGEST_CHOSEN
-
-    def choose(self, tilings: Sequence[Tiling], multiprocessors: int) -> int:
-        """Among cuBLASLt's suggestions on Hopper. It ranks tiles that hide their stores behind the next too low."""
-
-        def cost(place: int) -> int:
-            tiling = tilings[place]
-            tiles = -(-self.out.columns // tiling.columns) * -(-self.out.rows // tiling.rows)
-            inner = self.a.columns + _STORE_COST * (not tiling.overlaps)
-            return -(-tiles // multiprocessors) * tiling.rows * tiling.columns * inner
-
-        if not tilings[0].rows or tilings[0].splits > 1:
-            return 0
-        widest = 128 if self.has_bias else 176  # a bias slows the wider ones
-        others = [place for place, each in enumerate(tilings) if each.overlaps and max(each[:2]) <= widest]
-        return min([0, *others], key=cost)
 
     def _layout(self, matrix: Matrix) -> int:
         lt = _library()

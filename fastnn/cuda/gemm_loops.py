@@ -11,7 +11,7 @@ from fastnn.compiler.loop import Access, Output
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.geometry import Geometry, is_streamed
-from fastnn.cuda.launch import C_TYPES, blocks_for
+from fastnn.cuda.launch import C_TYPES, blocks_for, c_name
 
 Role = Literal["prologue", "epilogue"]
 
@@ -59,7 +59,7 @@ class _Writer(codegen.KernelWriter):
 
     def store_run(self, output: Output, after: list[str], condition: str, keep: str = "") -> None:
         is_shared = output.access.array in self.joined.places
-        super().store_run(output, after if self.joined.stores or not is_shared else [], condition, keep)
+        super().store_run(output, [] if is_shared else after, condition, keep)
         after += [f"tile.put(nth, out{output.access.array});"] * is_shared
 
     def prefetches(self) -> str:
@@ -81,6 +81,7 @@ def source_of(joined: Joined, role: Role, columns: int) -> tuple[str, Geometry]:
     return writer.source(
         "gemm_loop.cu",
         role=role,
+        keeps_a=c_name(joined.stores),
         members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
         batch=8 if role == "prologue" and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),

@@ -2,9 +2,6 @@
 #include "hopper.cuh"
 #include "gemm_tile.cuh"
 
-#ifndef PACED_FROM
-#define PACED_FROM 4
-#endif
 struct NoLoop {};
 
 template <typename Main> typename Main::Sums starting_from(const typename Main::T* bias, const typename Main::Job& job) {
@@ -18,16 +15,17 @@ template <typename Main> typename Main::Sums starting_from(const typename Main::
     return sums;
 }
 
-// Only the jobs on the left store what a prologue writes.
-template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue) {
+// Of the jobs that share rows, only the one on the left stores what the prologue writes.
+template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue, const Sources& a) {
     using Job = typename Main::Job;
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
         const Job job(main.job(count / Job::STEPS));
-        main.feed(count, [&](u32 stage, auto wait) {
+        main.feed(count, Prologue::KEEPS_A && !job.left ? &a.kept : nullptr, job.top, [&](u32 stage, auto wait) {
             using Tile = GemmTile<typename Main::T, Job::ROWS, Job::INNER, DEPTH>;
-            prologue.run(Tile(stage, job.top, count % Job::STEPS * DEPTH, job.left == 0), wait);
+            prologue.run(Tile(stage, job.top, count % Job::STEPS * DEPTH, !job.left), wait);
         });
     }
+    wait_until_stores_are_done();
 }
 
 template <bool BIASED, typename Main, typename Epilogue>
@@ -38,7 +36,7 @@ void run_tile(const Main& main, int turn, const typename Main::T* bias, const Ep
     const Tile tile(main.own_tile(), job.top, job.left);
     const bool has_rows = Job::ROWS % (Job::CLUSTER * SIDE) == 0 || job.top < Job::ROWS;  // or the cluster has too few
     // The epilogue's inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
-    constexpr int AT_ONCE = Job::STEPS > PACED_FROM ? divided_up(Tile::ROWS, Job::STEPS > 2 ? Job::STEPS - 2 : 1) : 0;
+    constexpr int AT_ONCE = Job::STEPS > 4 ? divided_up(Tile::ROWS, Job::STEPS - 2) : 0;
     UNROLL for (int nth = 0; !AT_ONCE && nth < Tile::ROWS; nth++) epilogue.start_fetching(tile, nth);
     typename Main::Sums sums = {};
     if constexpr (BIASED) sums = starting_from<Main>(bias, job);
@@ -47,10 +45,9 @@ void run_tile(const Main& main, int turn, const typename Main::T* bias, const Ep
             if (step * AT_ONCE + i < Tile::ROWS) epilogue.start_fetching(tile, step * AT_ONCE + i);
         }
     });
-    main.take_tile(turn);
     tile.put(sums);
     if (has_rows) epilogue.run(tile, [] {});
-    main.leave_tile(turn);
+    __syncwarp();
 }
 
 // epilogue(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
@@ -68,7 +65,7 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogue);
     } else if constexpr (Main::FEEDERS) {
         take_registers<REGISTERS>();
-        run_prologue(main, prologue);
+        run_prologue(main, prologue, a);
     }
     sync_cluster<Main::CLUSTER>();  // no block may leave while another can still signal it
 }

@@ -6,12 +6,12 @@
 #pragma once
 #include "gemm_jobs.cuh"
 
-enum Named { TURN = 1, GROUP = 4, TILE_FREE = 7 };  // barrier names, one of each for each consumer
+enum Named { TURN = 1, GROUP = 4 };  // barrier names, one of each for each consumer
 
-// The matrices that TMA brings for a: itself, or a prologue's large inputs.
-struct Sources { TensorMap of[2]; };
+// What TMA brings for a: itself, or a prologue's large inputs. In that case, also where it may leave a.
+struct Sources { TensorMap of[2], kept; };
 
-template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, int STAGES, int TILES> struct MainLoop {
+template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, int STAGES> struct MainLoop {
     using T = T_;
     using Job = Job_;
     using Sums = Vec<Vec<float, 32 * Job::BOXES>, 2>;  // of 64 rows each
@@ -35,14 +35,15 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
 
     MainLoop() {
         if (threadIdx.x == 0) {
-            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * CLUSTER);
+            int readers = 4 * CLUSTER + 4 * bool(FEEDERS);  // warps
+            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(readers);
             publish_shared();
         }
         sync_cluster<CLUSTER>();
     }
 
     u32 stage(u32 number) const { return start + number * STAGE_BYTES; }
-    u32 own_tile() const { return stage(STAGES) + (TILES > 1) * group * Job::BOXES * PAIR_BYTES; }
+    u32 own_tile() const { return stage(STAGES) + group * Job::BOXES * PAIR_BYTES; }
     Barrier landed(u32 number) const { return {barriers + 8 * number}; }
     Barrier fed(u32 number) const { return landed(STAGES + number); }
     Barrier emptied(u32 number) const { return landed(2 * STAGES + number); }
@@ -68,23 +69,19 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         }
     }
 
-    // For the block's step number `count`, `compute(stage, wait)` writes a over the first input.
-    template <typename Compute> void feed(u32 count, Compute compute) const {
+    // For the block's step number `count`, `compute(stage, wait)` writes a over the first input. If it is to be `kept`,
+    // TMA stores it from there: the fence would wait for a thread's own stores.
+    template <typename Compute> void feed(u32 count, const TensorMap* kept, int top, Compute compute) const {
         const Slot slot(count);
         compute(stage(slot.stage), [&] { landed(slot.stage).wait(slot.parity); });
         publish_shared();
         __syncwarp();
-        if (self % 32 == 0) fed(slot.stage).arrive();
-    }
-
-    // Consumers may share one tile, to make room for a stage.
-    void take_tile(int turn) const {
-        if (TILES < CONSUMERS && turn) sync_named(TILE_FREE + group, 256);
-    }
-
-    void leave_tile(int turn) const {
-        if (TILES < CONSUMERS && has(turn + 1)) arrive_named(TILE_FREE + (group + 1) % CONSUMERS, 256);
-        __syncwarp();
+        if (self % 32 == 0) {
+            fed(slot.stage).arrive();
+            if (kept) store_box(*kept, top + self, count % STEPS * DEPTH, stage(slot.stage) + self * 128);
+            wait_until_stores_have_read();
+            emptied(slot.stage).arrive();
+        }
     }
 
     // Where a is stored along K, the halves of the sums take its groups of 8 rows by turns, so that a warp's rows adjoin.

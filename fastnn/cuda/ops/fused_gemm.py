@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
 
 _LONG_INNER = 512  # K, from which more stages are worth more than a third consumer
-_LONGER_INNER = 99999
 
 
 def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
@@ -44,12 +43,9 @@ def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: J
 
 
 def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
-    inner = gemm.taps * gemm.inner
     if prologue:
-        return Ring(gemm.boxes, consumers=1, tiles=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
-    if inner < _LONG_INNER:
-        return Ring(gemm.boxes, consumers=3, tiles=3)
-    return Ring(gemm.boxes, consumers=2, tiles=2 if inner < _LONGER_INNER else 1)
+        return Ring(gemm.boxes, consumers=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
+    return Ring(gemm.boxes, consumers=2 if gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER else 3)
 
 
 def _like(a: DeviceArray, arguments: LoopArguments[DeviceArray], place: int) -> DeviceArray:
@@ -85,7 +81,7 @@ def fused_gemm(
     run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
     touched = [gemm.b, *(each for place, each in enumerate(run.touched) if place not in after.places)]
     first: object = ctypes.c_char()
-    inputs = [gemm.a]
+    inputs = []
     if prologue:
         before, feeding = prologue[0], fused.LoopRun(prologue[0].loop, prologue[1], [])
         source += gemm_loops.source_of(before, "prologue", gemm.inner)[0]

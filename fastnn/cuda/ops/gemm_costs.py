@@ -12,7 +12,7 @@ _CUDNN_GRADIENT_FLOPS = 5.9e8
 _LAUNCH = 2.0
 _FILLING = 4.0  # before our first WGMMA and after our last
 _STEP = (0.32, 0.37)  # along K, of a tile of one box and of two
-_FED_STEP = 0.9  # the same, with a prologue
+_FED_STEP = 1.0  # the same, with a prologue
 _SPLIT_STEP = 0.35  # and in the filters' gradient
 _TILE = (1.1, 1.5)  # the least from one tile to the next
 
@@ -47,6 +47,8 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bo
     joined = _ours(gemm, _STEP[gemm.boxes - 1], a + behind, has_streams)
     if prologue is None:
         return joined < apart
+    if gemm.columns > gemm.inner:  # its one consumer would not keep up
+        return False
     before, keeps_a = _own_bytes(prologue)
     fed = _ours(gemm, _FED_STEP, before + a * keeps_a + behind, has_streams)
     return fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES

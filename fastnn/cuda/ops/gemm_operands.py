@@ -26,9 +26,9 @@ class Ring(NamedTuple):
 
     boxes: int  # of 64 columns, in a tile
     consumers: int
-    tiles: int  # of results, in shared memory
     feeders: int = 0
     inputs: int = 1  # that a stage holds for a
+    has_tiles: bool = True  # in shared memory, for the consumers' results
 
     @property
     def threads(self) -> int:
@@ -45,14 +45,14 @@ class Ring(NamedTuple):
 
     @property
     def template(self) -> str:
-        return f"{self.consumers}, {self.feeders}, {self.inputs}, {self.stages}, {self.tiles}"
+        return f"{self.consumers}, {self.feeders}, {self.inputs}, {self.stages}"
 
     def _bytes_with(self, stages: int) -> int:
-        return (stages * (2 * self.inputs + self.boxes) + self.tiles * 2 * self.boxes) * _BOX_BYTES
+        return (stages * (2 * self.inputs + self.boxes) + self.has_tiles * self.consumers * 2 * self.boxes) * _BOX_BYTES
 
 
 class Sources(ctypes.Structure):
-    _fields_ = (("first", TensorMap), ("second", TensorMap))
+    _fields_ = (("first", TensorMap), ("second", TensorMap), ("kept", TensorMap))
 
 
 class Operands(NamedTuple):
@@ -100,9 +100,12 @@ class Operands(NamedTuple):
         return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
     def tensor_maps(self, inputs: Sequence[DeviceArray]) -> tuple[Sources, TensorMap]:
-        """`inputs` are `a`, or arrays that lie as it does."""
-        left = [im2col_map(x, self.window, SIDE) if self.window else tensor_map(x, (SIDE, DEPTH)) for x in inputs]
-        return Sources(*left), tensor_map(self.b, (SIDE // 2, DEPTH))
+        """`inputs` are a prologue's, and lie as `a` does."""
+        if inputs:
+            left = Sources(*(tensor_map(each, (SIDE, DEPTH)) for each in inputs), kept=tensor_map(self.a, (32, DEPTH)))
+        else:
+            left = Sources(im2col_map(self.a, self.window, SIDE) if self.window else tensor_map(self.a, (SIDE, DEPTH)))
+        return left, tensor_map(self.b, (SIDE // 2, DEPTH))
 
 
 def rows_of(a: DeviceArray, window: Window | None) -> str:

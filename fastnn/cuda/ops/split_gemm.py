@@ -51,7 +51,7 @@ def filter_gradient(g: DeviceArray, images: DeviceArray, window: Window) -> Devi
     """Terms in float32 that add up to it."""
     split, filters, channels = _split(g, images, window), g.shape[1], images.shape[3]
     parts = arrays.empty(g, (split.parts, filters, *window.size, channels), dtypes.float32)
-    ring = Ring(boxes=2, consumers=1, tiles=0)
+    ring = Ring(boxes=2, consumers=1, has_tiles=False)
     sizes = ", ".join(map(str, (channels, filters, split.parts, split.steps, split.cluster)))
     launch(
         "gemm.split_gemm",
