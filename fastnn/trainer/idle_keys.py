@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from fastnn.config import Loaded
-from fastnn.config.loader import OVERRIDES
 from fastnn.config.problems import ConfigError, Problem
 from fastnn.data.base import Dataset
 from fastnn.tasks import TASKS
@@ -18,7 +17,7 @@ logger = logging.getLogger("fastnn")
 
 Block = TypeVar("Block", bound=BaseModel)
 
-# Files that were written for version 0.1, which passed over idle keys, must still train.
+# Files and commands that were written for version 0.1, which passed over idle keys, must still train.
 _NEWER_TYPES = ("table", "chat", "image_table", "image_masks", "python")
 _NEWER_KEYS = ("allow_other_tokenizer", "distill")
 
@@ -36,11 +35,10 @@ def check_idle_keys(loaded: Loaded[RunConfig], dataset: Dataset) -> RunConfig:
     for block, names, cause, reason in _idle_keys(config, dataset):
         path = tuple(block.split("."))
         for key in ((*path, name) for name in names.split() if is_set(functools.reduce(getattr, path, config), name)):
-            rank = loaded.rank(key)
-            is_old_file = rank < OVERRIDES and config.data.type not in _NEWER_TYPES and not {*key} & {*_NEWER_KEYS}
-            if is_old_file or rank < loaded.rank(tuple(cause.split("."))):
+            is_released = config.data.type not in _NEWER_TYPES and not {*key} & {*_NEWER_KEYS}
+            if is_released or loaded.rank(key) < loaded.rank(tuple(cause.split("."))):
                 logger.warning("%s has no effect, since %s.", ".".join(key), reason)
-                config = config if is_old_file else _reset(config, key)  # or the run's own config.yaml would be refused
+                config = config if is_released else _reset(config, key)  # or the run's own config.yaml would be refused
             else:
                 problems.append(Problem(key, f"has no effect, since {reason}: leave it out"))
     if problems:

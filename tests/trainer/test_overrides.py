@@ -58,14 +58,19 @@ def test_eval_says_when_another_split_may_hold_training_samples(table, caplog):
         ("table", "data.tokenizer", "byte", "data.text names no column"),
         ("table", "train.sample.prompt", "a", "this is not a language model"),
         ("table", "model.freeze_statistics", True, "the model has no BatchNorm"),
-        ("text", "data.vocab_size", 300, "data.tokenizer is not bpe"),
         ("text", "data.allow_other_tokenizer", True, "the model is not pretrained"),
     ],
 )
 def test_an_idle_override_is_refused(config, key, value, reason, table, tmp_path):
     with pytest.raises(UserError, match=f"{key}: has no effect, since {reason}"):
-        train(tmp_path / "run", {key: value}, table[0] if config == "table" else text_config(tmp_path, steps=1))
+        newer = table[0] | {"data": table[0]["data"] | {"type": "table"}}
+        train(tmp_path / "run", {key: value}, newer if config == "table" else text_config(tmp_path, steps=1))
     assert not (tmp_path / "run").exists()
+
+
+def test_an_idle_override_that_the_release_took_still_trains(tmp_path, caplog):
+    assert train(tmp_path / "run", {"data.vocab_size": 300}, text_config(tmp_path, steps=1)).status == "finished"
+    assert "data.vocab_size has no effect, since data.tokenizer is not bpe." in caplog.text
 
 
 def test_an_idle_key_in_a_file_is_refused_unless_the_release_took_it_or_an_override_made_it_so(table, tmp_path, caplog):

@@ -1,17 +1,17 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastnn.core import dtypes
-from fastnn.core.backend import Backend
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import THREADS, blocks_for, launch
 from fastnn.cuda.plan import Event
 from fastnn.ops import crops as op
 
 if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
     from fastnn.cuda.uplink import Uplink
 
 _ALIGNMENT = 256  # of a decoded JPEG
@@ -28,7 +28,7 @@ def resize_crops(packed: DeviceArray, crops: DeviceArray, interpolation: str, ou
 class _Store:
     """Decoded JPEGs that stay for later epochs, as long as half of the device's memory is left free."""
 
-    def __init__(self, backend: Backend, uplink: Uplink, is_open: bool) -> None:
+    def __init__(self, backend: CudaBackend, uplink: Uplink, is_open: bool) -> None:
         self._backend, self._uplink, self._is_open = backend, uplink, is_open
         self.addresses: dict[tuple[int, ...], int] = {}
         self._blocks: list[DeviceArray] = []
@@ -41,9 +41,8 @@ class _Store:
         self._is_open = self._is_open and memory.free - size > memory.total / 2
         if not self._is_open:
             return None
-        return cast(DeviceArray, self._backend.empty((size,), dtypes.uint8)), self._backend.runtime.mark(
-            self._backend.runtime.main
-        )
+        runtime = self._backend.runtime
+        return self._backend.empty((size,), dtypes.uint8), runtime.mark(runtime.main)
 
     def reserve(self, size: int) -> int | None:
         """The address of so many bytes."""
@@ -130,9 +129,9 @@ class CropFeed:
         self._store = _Store(self._backend, self._uplink, False)
 
 
-def _unused(backend: Backend, size: int) -> DeviceArray:
+def _unused(backend: CudaBackend, size: int) -> DeviceArray:
     backend.synchronize()  # the pool hands out memory that the main stream may still be using
-    return cast(DeviceArray, backend.empty((size,), dtypes.uint8))
+    return backend.empty((size,), dtypes.uint8)
 
 
 def _aligned(size: np.ndarray) -> np.ndarray:
