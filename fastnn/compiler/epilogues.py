@@ -52,6 +52,7 @@ def _merged(gemm: Step, step: LoopStep, uses: Counter[Buffer]) -> GemmStep | Non
     if (
         not loads
         or is_external(result)
+        or any(target.buffer is result for target in step.targets)
         or not space.reduces <= {Level.COLUMN}
         or (space.outer, space.columns) not in ((1, 0), (1, out.shape[-1] // len(loads)))
         or any(overlap(target, source) for target in step.targets for source in gemm.sources)

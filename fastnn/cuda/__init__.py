@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import os
 import sys
 
 from fastnn.core import dtypes
@@ -60,8 +59,6 @@ def probe() -> tuple[int, str]:
             return 0, f"{package} is not installed (the `cuda` extra brings it)"
     if driver_version() is None:
         return 0, "no NVIDIA driver is installed"
-    # With the default of 8 queues, nvJPEG's streams share theirs with the step's graph, and wait for it to end.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     from fastnn.cuda.runtime import count_devices
 
     return count_devices()

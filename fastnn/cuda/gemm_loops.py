@@ -11,7 +11,7 @@ from fastnn.compiler.loop import Access, Output
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.geometry import Geometry, is_streamed
-from fastnn.cuda.launch import C_TYPES, blocks_for, c_name
+from fastnn.cuda.launch import C_TYPES, blocks_for
 
 Role = Literal["prologue", "epilogue"]
 
@@ -21,7 +21,7 @@ _MOST_STAGED = 2
 _HELD_REGISTERS = 36  # for the inputs that are on their way
 
 
-def _streams(joined: Joined) -> list[Access]:
+def streams_of(joined: Joined) -> list[Access]:
     """The large inputs that come from memory."""
     return [each for each in joined.loop.loads if each.array not in joined.places and is_streamed(each, joined.loop)]
 
@@ -29,13 +29,13 @@ def _streams(joined: Joined) -> list[Access]:
 def staged_inputs(prologue: Joined) -> list[Access]:
     """Those that TMA brings to it, since they lie as `a` does. None if another is larger than a mask of bits."""
     a = next(each.access for each in prologue.loop.outputs if each.access.array in prologue.places)
-    large = [each for each in _streams(prologue) if not each.is_bits]
+    large = [each for each in streams_of(prologue) if not each.is_bits]
     like_a = all(each._replace(array=a.array) == a._replace(alignment=16) for each in large)
     return large if like_a and len(large) <= _MOST_STAGED else []
 
 
 def fits(joined: Joined, columns: int) -> bool:
-    loop, streams = joined.loop, _streams(joined)
+    loop, streams = joined.loop, streams_of(joined)
     at = Addressing(loop.space.size, 1, columns, 8)
     stores = [output.access for output in loop.outputs if output.level is Level.ELEMENT]
     narrow = all(each.dtype.itemsize < 8 or each.op == "index" for each in loop.instructions)
@@ -48,7 +48,7 @@ class _Writer(codegen.KernelWriter):
     def __init__(self, joined: Joined, geometry: Geometry, in_tile: Sequence[int]) -> None:
         super().__init__(joined.loop, geometry)
         self.joined, self.in_tile = joined, in_tile
-        self.streams = [each for each in _streams(joined) if each.array not in in_tile]
+        self.streams = [each for each in streams_of(joined) if each.array not in in_tile]
 
     def load(self, number: int, access: Access) -> str:
         if access.array not in self.in_tile or not is_streamed(access, self.loop):
@@ -59,7 +59,7 @@ class _Writer(codegen.KernelWriter):
 
     def store_run(self, output: Output, after: list[str], condition: str, keep: str = "") -> None:
         is_shared = output.access.array in self.joined.places
-        super().store_run(output, [] if is_shared else after, condition, keep)
+        super().store_run(output, after if self.joined.stores or not is_shared else [], condition, keep)
         after += [f"tile.put(nth, out{output.access.array});"] * is_shared
 
     def prefetches(self) -> str:
@@ -81,7 +81,6 @@ def source_of(joined: Joined, role: Role, columns: int) -> tuple[str, Geometry]:
     return writer.source(
         "gemm_loop.cu",
         role=role,
-        keeps_a=c_name(joined.stores),
         members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
         batch=8 if role == "prologue" and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),

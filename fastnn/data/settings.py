@@ -24,6 +24,11 @@ class DataType(Settings):
     opener: ClassVar[str]  # (settings, needs, seed, fitted) -> Dataset
     preprocessors: ClassVar[Mapping[str, str]] = {}  # by the `kind` in preprocessor.json
 
+    @property
+    def decodes_on_gpu(self) -> bool:
+        """Whether it may ask for nvJPEG."""
+        return False
+
 
 class SplitSettings(Settings):
     val_fraction: Fraction = 0.1

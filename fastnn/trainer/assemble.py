@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -55,6 +56,10 @@ class TrainSetup:
 def choose_device(config: RunConfig, world: World | None = None) -> Backend:
     """Under a launcher, `auto` and `cuda` give each rank of a machine its own GPU, while there are enough."""
     device = config.device
+    if device != "cpu" and config.data.decodes_on_gpu:
+        # Of the default 8 queues, nvJPEG's streams share each with the step's graph, and wait for it to end. The
+        # driver reads this as it starts. Other runs go without: a GPU has such queues for only a dozen processes.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     if device == "auto":
         count, problem = cuda.probe()
         device = "cuda" if count else "cpu"

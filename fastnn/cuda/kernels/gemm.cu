@@ -16,16 +16,15 @@ template <typename Main> typename Main::Sums starting_from(const typename Main::
 }
 
 // Of the jobs that share rows, only the one on the left stores what the prologue writes.
-template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue, const Sources& a) {
+template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue) {
     using Job = typename Main::Job;
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
         const Job job(main.job(count / Job::STEPS));
-        main.feed(count, Prologue::KEEPS_A && !job.left ? &a.kept : nullptr, job.top, [&](u32 stage, auto wait) {
+        main.feed(count, [&](u32 stage, auto wait) {
             using Tile = GemmTile<typename Main::T, Job::ROWS, Job::INNER, DEPTH>;
             prologue.run(Tile(stage, job.top, count % Job::STEPS * DEPTH, !job.left), wait);
         });
     }
-    wait_until_stores_are_done();
 }
 
 template <bool BIASED, typename Main, typename Epilogue>
@@ -65,7 +64,7 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogue);
     } else if constexpr (Main::FEEDERS) {
         take_registers<REGISTERS>();
-        run_prologue(main, prologue, a);
+        run_prologue(main, prologue);
     }
     sync_cluster<Main::CLUSTER>();  // no block may leave while another can still signal it
 }

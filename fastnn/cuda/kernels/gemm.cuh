@@ -8,8 +8,8 @@
 
 enum Named { TURN = 1, GROUP = 4 };  // barrier names, one of each for each consumer
 
-// What TMA brings for a: itself, or a prologue's large inputs. In that case, also where it may leave a.
-struct Sources { TensorMap of[2], kept; };
+// What TMA brings for a: itself, or a prologue's large inputs.
+struct Sources { TensorMap of[2]; };
 
 template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, int STAGES> struct MainLoop {
     using T = T_;
@@ -35,8 +35,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
 
     MainLoop() {
         if (threadIdx.x == 0) {
-            int readers = 4 * CLUSTER + 4 * bool(FEEDERS);  // warps
-            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(readers);
+            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * CLUSTER);
             publish_shared();
         }
         sync_cluster<CLUSTER>();
@@ -69,22 +68,17 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         }
     }
 
-    // For the block's step number `count`, `compute(stage, wait)` writes a over the first input. If it is to be `kept`,
-    // TMA stores it from there: the fence would wait for a thread's own stores.
-    template <typename Compute> void feed(u32 count, const TensorMap* kept, int top, Compute compute) const {
+    // For the block's step number `count`, `compute(stage, wait)` writes a over the first input.
+    template <typename Compute> void feed(u32 count, Compute compute) const {
         const Slot slot(count);
         compute(stage(slot.stage), [&] { landed(slot.stage).wait(slot.parity); });
         publish_shared();
         __syncwarp();
-        if (self % 32 == 0) {
-            fed(slot.stage).arrive();
-            if (kept) store_box(*kept, top + self, count % STEPS * DEPTH, stage(slot.stage) + self * 128);
-            wait_until_stores_have_read();
-            emptied(slot.stage).arrive();
-        }
+        if (self % 32 == 0) fed(slot.stage).arrive();
     }
 
     // Where a is stored along K, the halves of the sums take its groups of 8 rows by turns, so that a warp's rows adjoin.
+    // `meanwhile(step)` runs while the tensor cores work.
     template <bool ADDS, typename Meanwhile> void multiply_tile(int turn, Sums& sums, Meanwhile meanwhile) const {
         constexpr int A_SLICE = Job::A_BY_ROWS ? 16 * 128 : 32, B_SLICE = Job::B_BY_ROWS ? 16 * 128 : 32;
         const u64 first_a = Job::A_BY_ROWS ? operand_at(start) : operand_at(start, 16, 2048);

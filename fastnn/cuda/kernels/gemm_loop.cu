@@ -8,7 +8,6 @@ struct Loop {
     using Index = ${index};
     using Offset = ${offset};
     static constexpr int BATCH = ${batch};  // rows that a thread fetches at once, a batch ahead of their use
-    static constexpr bool KEEPS_A = ${keeps_a};
     static constexpr Index outer = 0;
     ${members};
 

@@ -2,6 +2,7 @@
 
 from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.loop import Access
+from fastnn.cuda.gemm_loops import streams_of
 from fastnn.cuda.launch import blocks_for
 from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands
 
@@ -12,9 +13,10 @@ _CUDNN_GRADIENT_FLOPS = 5.9e8
 _LAUNCH = 2.0
 _FILLING = 4.0  # before our first WGMMA and after our last
 _STEP = (0.32, 0.37)  # along K, of a tile of one box and of two
-_FED_STEP = 1.0  # the same, with a prologue
-_SPLIT_STEP = 0.35  # and in the filters' gradient
+_FED_STEP = (1.4, 2.0)  # with a prologue, and with one that also reads something for each sample
+_SPLIT_STEP = 0.35  # in the filters' gradient
 _TILE = (1.1, 1.5)  # the least from one tile to the next
+_ONE_CONSUMER = 2.5  # times that, beside a prologue
 
 
 def _bytes(access: Access) -> float:
@@ -30,11 +32,16 @@ def _own_bytes(joined: Joined) -> tuple[float, bool]:
     return sum(_bytes(each) for each in own if each.array not in joined.places), stores
 
 
-def _ours(gemm: Operands, step: float, moved: float, has_streams: bool) -> float:
+def _ours(gemm: Operands, step: float, least: float, moved: float) -> float:
     waves = blocks_for(blocks_for(gemm.rows, SIDE) * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
     step = max(step, 0.75 * bool(gemm.inner % DEPTH))  # TMA is slow on rows that straddle lines
-    least = _TILE[gemm.boxes - 1] * (1.3 if has_streams else 1) * (1.25 if gemm.band_columns % 64 else 1)
     return _FILLING + max(waves * max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, least), moved / _OUR_BYTES)
+
+
+def _least_for_a_tile(gemm: Operands, epilogue: Joined) -> float:
+    """Large inputs slow an epilogue down, and most of all the pieces of a cat, which are not fetched ahead."""
+    inputs = max((2.7 if each.guards else 1.3 for each in streams_of(epilogue)), default=1)
+    return _TILE[gemm.boxes - 1] * inputs * (1.25 if gemm.band_columns % 64 else 1)
 
 
 def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bool:
@@ -42,16 +49,14 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bo
     after, keeps_result = _own_bytes(epilogue)
     apart = _LAUNCH + max(gemm.flops / _NVIDIA_FLOPS, (a + b + result) / _BYTES)
     apart += (_LAUNCH + (result + after) / _BYTES) * (after > 0)
-    behind = b + after + result * keeps_result
-    has_streams = any(each.array not in epilogue.places and _bytes(each) > result / 2 for each in epilogue.loop.loads)
-    joined = _ours(gemm, _STEP[gemm.boxes - 1], a + behind, has_streams)
+    least, behind = _least_for_a_tile(gemm, epilogue), b + after + result * keeps_result
+    joined = _ours(gemm, _STEP[gemm.boxes - 1], least, a + behind)
     if prologue is None:
         return joined < apart
-    if gemm.columns > gemm.inner:  # its one consumer would not keep up
-        return False
     before, keeps_a = _own_bytes(prologue)
-    fed = _ours(gemm, _FED_STEP, before + a * keeps_a + behind, has_streams)
-    return fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
+    by_sample = any(each.at.distinct > gemm.inner for each in {*prologue.loop.loads} - {*streams_of(prologue)})
+    fed = _ours(gemm, _FED_STEP[by_sample], _ONE_CONSUMER * least, before + a * keeps_a + behind)
+    return gemm.columns <= gemm.inner and fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
 
 
 def splitting_pays(steps: int, partial_sums: int, flops: int) -> bool:

@@ -52,7 +52,7 @@ class Ring(NamedTuple):
 
 
 class Sources(ctypes.Structure):
-    _fields_ = (("first", TensorMap), ("second", TensorMap), ("kept", TensorMap))
+    _fields_ = (("first", TensorMap), ("second", TensorMap))
 
 
 class Operands(NamedTuple):
@@ -102,7 +102,7 @@ class Operands(NamedTuple):
     def tensor_maps(self, inputs: Sequence[DeviceArray]) -> tuple[Sources, TensorMap]:
         """`inputs` are a prologue's, and lie as `a` does."""
         if inputs:
-            left = Sources(*(tensor_map(each, (SIDE, DEPTH)) for each in inputs), kept=tensor_map(self.a, (32, DEPTH)))
+            left = Sources(*(tensor_map(each, (SIDE, DEPTH)) for each in inputs))
         else:
             left = Sources(im2col_map(self.a, self.window, SIDE) if self.window else tensor_map(self.a, (SIDE, DEPTH)))
         return left, tensor_map(self.b, (SIDE // 2, DEPTH))
@@ -117,7 +117,7 @@ def operands_of(kernel: Kernel[..., Any], given: Mapping[str, Any], bands: int) 
     """Of a call of a kernel that `is_gemm`. None if TMA cannot load them."""
     found = _of_gemm(**given) if kernel is arrays.gemm else _of_convolution(kernel, given)
     fits = found and fits_tma(found.a) and fits_tma(found.b) and found.columns % (8 * bands) == 0
-    return found._replace(bands=bands) if found and fits and 0 < found.rows < 1 << 30 else None
+    return found._replace(bands=bands) if found and fits and found.a.size and found.rows < 1 << 30 else None
 
 
 def _of_gemm(a: DeviceArray, b: DeviceArray, bias: DeviceArray | None = None, scale: float = 1) -> Operands | None:

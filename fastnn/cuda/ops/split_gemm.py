@@ -27,7 +27,7 @@ class _Split(NamedTuple):
 
 def _split(g: DeviceArray, images: DeviceArray, window: Window) -> _Split:
     runtime, down = g.backend.runtime, blocks_for(window.taps * blocks_for(images.shape[3], 64), 2)
-    cluster = 2 if runtime.launches_cooperatively else 1
+    cluster = 2 if runtime.launches_cooperatively and (down % 2 == 0 or down > 8) else 1
     tiles, steps = arrays.round_up(down, cluster) * blocks_for(g.shape[1], SIDE), blocks_for(len(g), DEPTH)
     lengths = [blocks_for(steps, max(1, n * runtime.multiprocessors // tiles)) for n in range(1, _MOST_WAVES + 1)]
     splits = [_Split(cluster, tiles, blocks_for(steps, each), each) for each in lengths]
@@ -35,10 +35,13 @@ def _split(g: DeviceArray, images: DeviceArray, window: Window) -> _Split:
 
 
 def _pays(g: DeviceArray, images: DeviceArray, window: Window) -> bool:
+    if g.shape[1] <= 64 or images.shape[3] % DEPTH:  # most of a tile would be zeros
+        return False
     split, filters = _split(g, images, window), g.shape[1] * window.taps * images.shape[3]
     steps = split.length(g.backend.runtime.multiprocessors)
-    is_wide = g.shape[1] > SIDE and images.shape[3] % DEPTH == 0  # or loading the patches is what takes the time
-    return is_wide and gemm_costs.splitting_pays(steps, split.parts * filters, 2 * len(g) * filters)
+    is_wide = g.shape[1] > SIDE  # or loading the patches is what takes the time
+    is_faster = is_wide and gemm_costs.splitting_pays(steps, split.parts * filters, 2 * len(g) * filters)
+    return is_faster or window.taps == 1
 
 
 def takes(g: DeviceArray, images: DeviceArray, window: Window) -> bool:

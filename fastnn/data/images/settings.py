@@ -137,6 +137,10 @@ class PhotoSettings(ImageSettings):
     workers: NonNegativeInt | None = None
     """How many photos are decoded at once; 0 decodes in the training thread. Default: one for each core, up to 32."""
 
+    @property
+    def decodes_on_gpu(self) -> bool:
+        return self.nvjpeg and self.augment.resized_crop is not None
+
 
 class ImageFolderSettings(PhotoSettings, SplitSettings, BalanceSettings):
     """Photos, in a folder for each class."""

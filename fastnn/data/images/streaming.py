@@ -207,6 +207,9 @@ class CropBatches(PhotoBatches):
             super().prepare(step)
             return
         while refused := self._feed.send((load := self._loaded(step)).buffer.bytes, load.pieces, load.ids):
+            if not self._refused:
+                file = self._loading.samples.inputs[load.ids[refused[0]]][0]
+                logger.warning("nvJPEG refused %s. Pillow gets that file, and any other that is refused.", file)
             self._refused.update(load.ids[refused].tolist())
         if self._loading.frames.legend:
             self._backend.write(self._targets[:-1], self._packing.masks(load.buffer))
