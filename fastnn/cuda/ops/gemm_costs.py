@@ -55,7 +55,7 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bo
         return joined < apart
     before, keeps_a = _own_bytes(prologue)
     by_sample = any(each.at.distinct > gemm.inner for each in {*prologue.loop.loads} - {*streams_of(prologue)})
-    fed = _ours(gemm, _FED_STEP[by_sample], _ONE_CONSUMER * least, before + a * keeps_a + behind)
+    fed = _ours(gemm, _FED_STEP[by_sample], _ONE_CONSUMER * least * (after > 0), before + a * keeps_a + behind)
     return gemm.columns <= gemm.inner and fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
 
 
