@@ -1,6 +1,7 @@
 """GEMMs that run fused loops as their prologue and epilogue."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,13 +10,16 @@ import fastnn
 import fastnn.nn.functional as F
 from fastnn import nn
 from fastnn.compiler.gemm_step import GemmStep
+from fastnn.core import backend as backends
 from fastnn.core.backend import get_backend
 from fastnn.core.cpu import CpuBackend
 from fastnn.cuda import tensor_map
+from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.ops import gemm_costs
 from fastnn.step import compile as compiling
 from fastnn.step.compile import Compiled
 from tests.compiler.programs import assert_close, schedules_of
+from tests.emulator import IdleRuntime
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -174,3 +178,26 @@ def test_a_prologue_stores_nothing_that_only_its_gemm_reads(monkeypatch):
         (y,) = block(*(fastnn.tensor(each, device="cuda") for each in (x, weight)))
     assert [step.prologue.stores for step in gemms_of(block)] == [False] * is_hopper()
     assert_close([y.numpy().astype(float)], [np.tanh(x.astype(float)) @ weight.T.astype(float)], 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "wanted"),
+    [
+        ((802_816, 256, 64), ["prologue"]),
+        ((50_176, 1024, 256), ["epilogue"]),  # a prologue would run twice
+        ((3_211_264, 32, 32), []),  # most of a tile would be zeros
+    ],
+)
+def test_the_rule_gives_the_choices_that_were_measured(sizes, wanted, monkeypatch):
+    runtime = IdleRuntime()
+    runtime.multiprocessors, runtime.allocate = 132, lambda size: SimpleNamespace(ptr=1 << 20)
+    backend, (rows, inner, columns) = CudaBackend(runtime), sizes
+    monkeypatch.setitem(backends._backends, "cuda:0", backend)
+    x, skip, weight = (fastnn.Tensor(backend.empty((count, inner), fastnn.bfloat16)) for count in (rows, rows, columns))
+
+    def layer(x, skip, weight):
+        y = F.linear(summed := F.relu(x + skip), weight)
+        return summed, y, y.float().sum(0)
+
+    (block := Compiled(layer))(x, skip, weight)
+    assert ["prologue" if step.prologue else "epilogue" for step in gemms_of(block)] == wanted

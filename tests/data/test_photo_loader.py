@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 
@@ -6,12 +7,16 @@ import psutil
 import pytest
 from PIL import Image
 
+import fastnn.cuda
+from fastnn import config as configs
 from fastnn.core.backend import MemoryInfo, get_backend
 from fastnn.data.base import Shard
 from fastnn.data.images import survey
 from fastnn.data.images.framing import CROP_DRAWS, Framing
 from fastnn.data.images.reading import plain_jpeg
 from fastnn.errors import RunError, UserError
+from fastnn.trainer.assemble import choose_device
+from fastnn.trainer.settings import RunConfig
 from tests.data.helpers import draw, training, validation
 from tests.data.test_image_folder import RAW, fill, noise, photos
 
@@ -181,6 +186,22 @@ def test_a_jpeg_that_the_gpu_refuses_goes_to_pillow_which_names_it(tmp_path, lar
     inputs = training(dataset, 11, range(3), "cuda")[0]
     assert f"Leaving out {path}" in caplog.text
     np.testing.assert_allclose(inputs, training(dataset, 11, range(3))[0], atol=2.01)
+
+
+@pytest.mark.parametrize(
+    ("data", "queues"),
+    [
+        ({"augment": {"resized_crop": [0.1, 1]}}, "32"),
+        ({"augment": {"resized_crop": [0.1, 1]}, "nvjpeg": False}, None),
+        ({}, None),
+    ],
+)
+def test_only_a_run_that_may_use_nvjpeg_asks_for_more_queues(data, queues, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    config = {"model": "resnet18", "data": {"type": "image_folder", "path": str(tmp_path), **data}}
+    monkeypatch.setattr(fastnn.cuda, "probe", lambda: (0, "none"))
+    choose_device(configs.load(config, RunConfig).settings)
+    assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
 
 
 def test_only_changed_files_and_damaged_entries_are_decoded_again(tmp_path, cache_folder, request):
