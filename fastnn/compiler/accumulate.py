@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from fastnn.compiler.graph import Buffer, Call, Graph, Map, Node, View, targets_of, whole
-from fastnn.compiler.hazards import overlap
+from fastnn.compiler.hazards import any_overlap
 from fastnn.core.arrays import SUM, Destination, gemm
 
 _LEAST_ROWS = 256  # under it, a GEMM's time goes to reading its weights, and the pass that is saved is nothing
@@ -48,7 +48,7 @@ def _in_order(total: Node, calls: list[Call], graph: Graph) -> tuple[Call, Call]
     assert isinstance(total, Buffer)
     first, second = sorted(calls, key=lambda call: (not call.arguments["out"].add, call.arguments["a"].shape[-1]))
     (out, _), (other, adds) = first.arguments["out"], second.arguments["out"]
-    alike = (out.shape, out.strides) == (other.shape, other.strides) and out.read == whole(out.buffer)
+    alike = (out.shape, out.strides) == (other.shape, other.strides) and out.is_whole
     private = all(
         not each.buffer.external and (each.buffer.size, each.buffer.dtype) == (total.size, total.dtype)
         for each in (out, other)
@@ -57,5 +57,5 @@ def _in_order(total: Node, calls: list[Call], graph: Graph) -> tuple[Call, Call]
         return None
     between = graph.nodes[second.position + 1 : total.position]
     targets = [target for node in between[:_REACH] for target in targets_of(node)]
-    is_free = not any(overlap(target, view.read) for target in targets for view in _factors(second))
+    is_free = not any_overlap(targets, [view.read for view in _factors(second)])
     return (first, second) if is_free and len(between) <= _REACH else None

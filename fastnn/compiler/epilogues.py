@@ -11,7 +11,7 @@ from fastnn.compiler import index as indices
 from fastnn.compiler.fuse import Level
 from fastnn.compiler.gemm_step import GemmStep, without_result
 from fastnn.compiler.graph import Buffer, whole
-from fastnn.compiler.hazards import overlap
+from fastnn.compiler.hazards import any_overlap
 from fastnn.compiler.loop import Output
 from fastnn.compiler.lower import Lowered
 from fastnn.compiler.plan import is_external
@@ -29,18 +29,13 @@ def fuse_epilogues(steps: Sequence[Step], backend: Backend) -> list[Step]:
         for back in range(1, min(_REACH, len(result)) + 1) if type(step) is LoopStep and not step.side else ():
             assert isinstance(step, LoopStep)
             merged, between = _merged(result[-back], step, uses), result[len(result) - back + 1 :]
-            is_free = merged and not any(_depends(each, result[-back]) for each in between)
+            is_free = merged and not any(each.must_follow(result[-back]) for each in between)
             if merged and is_free and backend.fuses_gemm(merged.call, None, merged.epilogue):
                 del result[-back]
                 step = merged
                 break
         result.append(step)
     return result
-
-
-def _depends(later: Step, gemm: Step) -> bool:
-    touched = any(buffer is gemm.targets[0].buffer for buffer in later.buffers)
-    return touched or any(overlap(target, source) for target in later.targets for source in gemm.sources)
 
 
 def _merged(gemm: Step, step: LoopStep, uses: Counter[Buffer]) -> GemmStep | None:
@@ -55,7 +50,7 @@ def _merged(gemm: Step, step: LoopStep, uses: Counter[Buffer]) -> GemmStep | Non
         or any(target.buffer is result for target in step.targets)
         or not space.reduces <= {Level.COLUMN}
         or (space.outer, space.columns) not in ((1, 0), (1, out.shape[-1] // len(loads)))
-        or any(overlap(target, source) for target in step.targets for source in gemm.sources)
+        or any_overlap(step.targets, gemm.sources)
     ):
         return None
     is_kept = uses[result] > 2  # something else reads it too

@@ -1,7 +1,7 @@
 """Who must wait for whom: a read for the writes before it, and a write for the reads and writes before it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from fastnn.compiler.graph import Memory, Read
@@ -24,6 +24,10 @@ def _stretch(read: Read) -> tuple[int, int]:
 def overlap(first: Read, second: Read) -> bool:
     (start, end), (other_start, other_end) = _stretch(first), _stretch(second)
     return _owner(first) == _owner(second) and start < other_end and other_start < end
+
+
+def any_overlap(firsts: Iterable[Read], seconds: Sequence[Read]) -> bool:
+    return any(overlap(first, second) for first in firsts for second in seconds)
 
 
 class Conflict(NamedTuple, Generic[T]):

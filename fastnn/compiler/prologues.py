@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from fastnn.compiler import index as indices
 from fastnn.compiler.gemm_step import GemmStep, Joined, without_result
-from fastnn.compiler.graph import Buffer, Read
-from fastnn.compiler.hazards import overlap
+from fastnn.compiler.graph import Buffer
+from fastnn.compiler.hazards import any_overlap
 from fastnn.compiler.loop import copying_loop
 from fastnn.compiler.lower import Lowered
 from fastnn.compiler.plan import is_external
@@ -35,7 +35,7 @@ def fuse_prologues(steps: Sequence[Step], backend: Backend) -> list[Step]:
         if not backend.fuses_gemm(merged.call, merged.prologue, merged.epilogue):
             continue
         between, waiting = result[at + 1 : -1], _waiting_for(result[at], result[at + 1 : -1])
-        if not any(isinstance(each, PauseStep) or (each in waiting and _must_follow(gemm, each)) for each in between):
+        if not any(isinstance(each, PauseStep) or (each in waiting and gemm.must_follow(each)) for each in between):
             result[at:] = [*(each for each in between if each not in waiting), merged, *waiting]
     return result
 
@@ -58,19 +58,10 @@ def _writes(step: Step, buffer: Buffer) -> bool:
     return any(target.buffer is buffer for target in step.targets)
 
 
-def _any_overlap(firsts: Sequence[Read], seconds: Sequence[Read]) -> bool:
-    return any(overlap(first, second) for first in firsts for second in seconds)
-
-
-def _must_follow(later: Step, earlier: Step) -> bool:
-    reads_or_overwrites = _any_overlap(earlier.targets, [*later.sources, *later.targets])
-    return reads_or_overwrites or _any_overlap(later.targets, earlier.sources)
-
-
 def _waiting_for(first: Step, steps: Sequence[Step]) -> list[Step]:
     waiting = [first]
     for step in steps:
-        if any(_must_follow(step, each) for each in waiting):
+        if any(step.must_follow(each) for each in waiting):
             waiting.append(step)
     return waiting[1:]
 
@@ -87,8 +78,8 @@ def _merged(maker: Step, gemm: GemmStep, uses: Counter[Buffer]) -> GemmStep | No
         or not (a.is_whole and a.buffer.size == loop.space.size)
         or [each.at for each in written] != [indices.identity(loop.space.size)]
         or len(others) != len(gemm.sources) - 1
-        or _any_overlap(maker.targets, [*maker.sources, *others, *gemm.targets])
-        or _any_overlap(gemm.targets, maker.sources)
+        or any_overlap(maker.targets, [*maker.sources, *others, *gemm.targets])
+        or any_overlap(gemm.targets, maker.sources)
     ):
         return None
     return replace(

@@ -11,6 +11,7 @@ import numpy as np
 from fastnn.compiler import memory
 from fastnn.compiler.fuse import Group, Level, writes_of
 from fastnn.compiler.graph import Buffer, Call, Node, Origin, Pause, Read, View, substituted
+from fastnn.compiler.hazards import any_overlap
 from fastnn.compiler.interpret import interpret
 from fastnn.compiler.loop import Loop, LoopArguments
 from fastnn.compiler.lower import Lowered, lower
@@ -44,6 +45,10 @@ class Step:
     @property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(read.buffer for read in (*self.sources, *self.targets)))
+
+    def must_follow(self, earlier: Step) -> bool:
+        reads_or_overwrites = any_overlap(earlier.targets, [*self.sources, *self.targets])
+        return reads_or_overwrites or any_overlap(self.targets, earlier.sources)
 
     def run(self, arrays: Arrays, backend: Backend) -> None:
         raise NotImplementedError
