@@ -45,7 +45,7 @@ def gemms_of(block):
     return [step for each in schedules_of(block) for step in each.steps if isinstance(step, GemmStep)]
 
 
-def run_mlp(device, dtype, activation="gelu", rows=250, width=72, hidden=248, compiled=True, pays=epilogues_alone):
+def run_mlp(device, dtype, activation="gelu", rows=250, width=72, hidden=248, compiled=True):
     """The output and the gradients, and the GEMMs that have loops."""
     fastnn.manual_seed(0)
     up, down = (
@@ -56,7 +56,7 @@ def run_mlp(device, dtype, activation="gelu", rows=250, width=72, hidden=248, co
     x, seed = fastnn.tensor(values[0], dtype, device, requires_grad=True), fastnn.tensor(values[1], dtype, device)
     block = Compiled(lambda x: x + down(ACTIVATIONS[activation](up(x))), fusion=compiled)
     with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gemm_costs, "fusing_pays", pays)
+        patch.setattr(gemm_costs, "fusing_pays", epilogues_alone)
         (y,) = block(x)
     y.backward(seed)
     results = [each.numpy().astype(float) for each in (y, x.grad, up.weight.grad, up.bias.grad, down.weight.grad)]
@@ -75,7 +75,7 @@ FULL = pytest.param((9000, 328, 1288), marks=pytest.mark.real_gpu)  # several ti
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(250, 72, 248), (900, 40, 136), FULL], ids=str)
+@pytest.mark.parametrize("sizes", [(250, 72, 248), (640, 136, 136), (900, 40, 136), FULL], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_kernel(activation, sizes):
     ours, fused = run_mlp("cuda", fastnn.float16, activation, *sizes)
@@ -85,6 +85,19 @@ def test_the_kernel(activation, sizes):
     assert [each.tobytes() for each in ours] == [each.tobytes() for each in again]
 
 
+@pytest.mark.gpu
+def test_the_kernel_in_panels(monkeypatch):
+    """b has over 8 MiB, so its 31 tiles across make a panel of 16 and a narrower one."""
+    monkeypatch.setattr(gemm_costs, "fusing_pays", epilogues_alone)
+    rng = np.random.default_rng(0)
+    x, weight = (rng.normal(0, 0.2, (rows, 1088)).astype(np.float16) for rows in (260, 31 * 128))
+    block = Compiled(lambda x, weight: F.linear(x, weight).tanh())
+    with fastnn.no_grad():
+        (y,) = block(*(fastnn.tensor(each, device="cuda") for each in (x, weight)))
+    assert len(gemms_of(block)) == is_hopper()
+    assert_close([y.numpy().astype(float)], [np.tanh(x.astype(float) @ weight.T.astype(float))], 3e-3)
+
+
 # The images' shape, and the arguments of a convolution between two others that keep the size.
 CONVOLUTIONS = {
     "oblong": ((3, 72, 9, 7), {"kernel_size": (3, 2), "padding": (2, 0), "dilation": (2, 1)}),
@@ -92,7 +105,7 @@ CONVOLUTIONS = {
 }
 
 
-def run_convolutions(device, dtype, name, repeats=1, compiled=True, pays=epilogues_alone):
+def run_convolutions(device, dtype, name, repeats=1, compiled=True):
     """The same, with a bias, BatchNorm's sums and a residual sum to fuse, forward and backward."""
     fastnn.manual_seed(0)
     (count, channels, *size), options = CONVOLUTIONS[name]
@@ -106,7 +119,7 @@ def run_convolutions(device, dtype, name, repeats=1, compiled=True, pays=epilogu
     x = fastnn.tensor(values, dtype, device, requires_grad=True)
     block = Compiled(lambda x: layers(x.sin()).sin(), fusion=compiled)
     with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gemm_costs, "fusing_pays", pays)
+        patch.setattr(gemm_costs, "fusing_pays", epilogues_alone)
         patch.setattr(tensor_map, "_LEAST_IM2COL_BYTES", 0 if repeats == 1 else tensor_map._LEAST_IM2COL_BYTES)
         (y,) = block(x)
         y.backward(fastnn.ones_like(y))

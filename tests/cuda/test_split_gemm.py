@@ -8,6 +8,7 @@ import fastnn.nn.functional as F
 from fastnn.cuda import tensor_map
 from fastnn.cuda.ops import split_gemm
 from tests.compiler.programs import assert_close
+from tests.compiler.test_fused_gemms import is_hopper
 
 # The input's shape less its batch, the weight's, and a convolution's arguments.
 LAYERS = {
@@ -40,7 +41,6 @@ def test_the_gradient_has_the_precision_of_float32(name, batch, request):
     if batch == 3 and not request.config.getoption("--emulate"):
         batch = 17  # a real driver needs larger images
     ours, calls = gradient_of(name, batch)
-    is_hopper = tensor_map.is_hopper(fastnn.zeros(1, device="cuda").array)
-    assert calls == 2 * is_hopper
-    assert_close([ours], [gradient_of(name, batch, "cpu")[0]], 1e-5 if is_hopper else 8e-3)  # cuDNN's is in 16 bits
+    assert calls == 2 * is_hopper()
+    assert_close([ours], [gradient_of(name, batch, "cpu")[0]], 1e-5 if is_hopper() else 8e-3)  # cuDNN's is in 16 bits
     assert ours.tobytes() == gradient_of(name, batch)[0].tobytes()
