@@ -11,11 +11,10 @@ from fastnn.compiler.loop import Access, Output
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.geometry import Geometry, is_streamed
-from fastnn.cuda.launch import C_TYPES, blocks_for
+from fastnn.cuda.launch import C_TYPES
 
 Role = Literal["prologue", "epilogue"]
 
-_TILE_ROWS = 128
 _MOST_STREAMS = 4
 _MOST_STAGED = 2
 _HELD_REGISTERS = 36  # for the inputs that are on their way
@@ -69,10 +68,10 @@ class _Writer(codegen.KernelWriter):
 
 
 @functools.lru_cache(1024)
-def source_of(joined: Joined, role: Role, columns: int) -> tuple[str, Geometry]:
+def source_of(joined: Joined, role: Role, columns: int, tiles_down: int) -> tuple[str, Geometry]:
     """It defines `Loop`, in a namespace named for the role. Its members are the values of a `LoopRun`."""
     loop, rows = joined.loop, joined.loop.space.size // columns
-    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=blocks_for(rows, _TILE_ROWS))
+    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=tiles_down)
     in_tile = joined.places if role == "epilogue" else [each.array for each in staged_inputs(joined)]
     writer = _Writer(joined, geometry, in_tile)
     writer.write_passes()

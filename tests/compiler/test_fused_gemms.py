@@ -138,6 +138,31 @@ def test_the_kernel_as_an_implicit_gemm(name, repeats, request):
     assert_close(ours, run_convolutions("cpu", fastnn.float64, name, repeats, compiled=False)[0], 3e-3)
 
 
+def run_narrow_convolutions(device, dtype, count, compiled=True):
+    """On frames, which hang over both edges: to 40 channels from two steps of them, and from 64 to 64."""
+    fastnn.manual_seed(0)
+    layers = nn.Sequential(
+        *(nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.Tanh()),
+        *(nn.Conv2d(64, 128, 1), nn.Tanh(), nn.Conv2d(128, 40, (2, 3), padding=(0, 1)), nn.Tanh()),
+    ).to(device, fastnn.float64 if device == "cpu" else None)
+    values = np.random.default_rng(0).normal(size=(count, 30, 15, 64)).astype(fastnn.bfloat16)
+    x = fastnn.tensor(values, dtype, device, requires_grad=True)
+    block = Compiled(lambda x: layers(x.permute(0, 3, 1, 2).sin()), fusion=compiled)
+    with fastnn.autocast(dtype=dtype, enabled=device == "cuda"):
+        (y,) = block(x)
+        y.backward(fastnn.ones_like(y))
+    results = [each.numpy().astype(float) for each in (y, x.grad, *(each.grad for each in layers.parameters()))]
+    return results, [step for step in gemms_of(block) if step.call.function.name == "convolve"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [2, pytest.param(301, marks=pytest.mark.real_gpu)])
+def test_the_kernel_on_frames(count):
+    ours, fused = run_narrow_convolutions("cuda", fastnn.float16, count)
+    assert len(fused) >= 2 if is_hopper() else not fused
+    assert_close(ours, run_narrow_convolutions("cpu", fastnn.float64, count, compiled=False)[0], 3e-3)
+
+
 def run_bottlenecks(device, dtype, rows=290, wide=136, narrow=24, compiled=True):
     """Residual blocks of linear layers, whose norms and activations become prologues, forward and backward."""
     fastnn.manual_seed(0)

@@ -21,8 +21,8 @@ template <typename Main, typename Prologue> void run_prologue(const Main& main, 
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
         const Job job(main.job(count / Job::STEPS));
         main.feed(count, [&](u32 stage, auto wait) {
-            using Tile = GemmTile<typename Main::T, Job::ROWS, Job::INNER, DEPTH>;
-            prologue.run(Tile(stage, job.top, count % Job::STEPS * DEPTH, !job.left), wait);
+            using Tile = GemmTile<typename Main::T, decltype(job.places()), Job::INNER, DEPTH>;
+            prologue.run(Tile(stage, job.places(), count % Job::STEPS * DEPTH, !job.left), wait);
         });
     }
 }
@@ -30,10 +30,9 @@ template <typename Main, typename Prologue> void run_prologue(const Main& main, 
 template <bool BIASED, typename Main, typename Epilogue>
 void run_tile(const Main& main, int turn, const typename Main::T* bias, const Epilogue& epilogue) {
     using Job = typename Main::Job;
-    using Tile = GemmTile<typename Main::T, Job::ROWS, Job::COLUMNS, Job::WIDTH>;
     const Job job(main.job(turn));
-    const Tile tile(main.own_tile(), job.top, job.left);
-    const bool has_rows = Job::ROWS % (Job::CLUSTER * SIDE) == 0 || job.top < Job::ROWS;  // or the cluster has too few
+    using Tile = GemmTile<typename Main::T, decltype(job.places()), Job::COLUMNS, Job::WIDTH>;
+    const Tile tile(main.own_tile(), job.places(), job.left);
     // The epilogue's inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
     constexpr int AT_ONCE = Job::STEPS > 4 ? divided_up(Tile::ROWS, Job::STEPS - 2) : 0;
     UNROLL for (int nth = 0; !AT_ONCE && nth < Tile::ROWS; nth++) epilogue.start_fetching(tile, nth);
@@ -45,7 +44,7 @@ void run_tile(const Main& main, int turn, const typename Main::T* bias, const Ep
         }
     });
     tile.put(sums);
-    if (has_rows) epilogue.run(tile, [] {});
+    if (!job.is_spare()) epilogue.run(tile, [] {});
     __syncwarp();
 }
 

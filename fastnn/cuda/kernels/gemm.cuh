@@ -14,10 +14,11 @@ struct Sources { TensorMap of[2]; };
 template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, int STAGES> struct MainLoop {
     using T = T_;
     using Job = Job_;
-    using Sums = Vec<Vec<float, 32 * Job::BOXES>, 2>;  // of 64 rows each
+    using Sums = typename Job::Sums;
     static constexpr int CONSUMERS = CONSUMERS_, FEEDERS = FEEDERS_, CLUSTER = Job::CLUSTER, STEPS = Job::STEPS;
     static constexpr int THREADS = 128 * (CONSUMERS + FEEDERS + 1);
-    static constexpr int A_BYTES = INPUTS * PAIR_BYTES, STAGE_BYTES = A_BYTES + Job::BOXES * BOX_BYTES;
+    static constexpr int A_ROOM = INPUTS * Job::A_ROOM, B_BYTES = Job::RESIDENT_BYTES ? 0 : Job::BOXES * BOX_BYTES;
+    static constexpr int STAGE_BYTES = A_ROOM + B_BYTES;
     static_assert(!FEEDERS || STAGES % FEEDERS == 0, "a stage keeps its feeder, or a wait could pass a round early");
 
     // A step's place in the ring, and whether that is on an odd round.
@@ -30,12 +31,13 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         }
     };
 
-    u32 barriers = aligned_shared(), start = barriers + 1024;
+    u32 barriers = aligned_shared(), resident = barriers + 1024, start = resident + Job::RESIDENT_BYTES;
     int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128;
 
     MainLoop() {
         if (threadIdx.x == 0) {
             for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * CLUSTER);
+            resident_landed().init(1);
             publish_shared();
         }
         sync_cluster<CLUSTER>();
@@ -46,12 +48,16 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     Barrier landed(u32 number) const { return {barriers + 8 * number}; }
     Barrier fed(u32 number) const { return landed(STAGES + number); }
     Barrier emptied(u32 number) const { return landed(2 * STAGES + number); }
+    Barrier resident_landed() const { return landed(3 * STAGES); }
 
     // A block's jobs are numbered by turns.
     u32 job(u32 turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
     bool has(u32 turn) const { return job(turn) < Job::COUNT; }
 
     void load(const Sources& a, const TensorMap& b) const {
+        if constexpr (Job::RESIDENT_BYTES) {
+            if (self == 0) resident_landed().arrive_expecting(Job::RESIDENT_BYTES), Job::load_resident(resident, b, resident_landed());
+        }
         Slot slot(0);
         for (int turn = 0; self == 0 && has(turn); turn++) {
             const Job own(job(turn));
@@ -59,10 +65,12 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
                 const u32 to = stage(slot.stage);
                 const Barrier arrival = landed(slot.stage);
                 emptied(slot.stage).wait(slot.parity ^ 1);
-                arrival.arrive_expecting(STAGE_BYTES);
-                UNROLL for (int input = 0; input < INPUTS; input++) own.load_a(to + input * PAIR_BYTES, a.of[input], step, arrival);
-                UNROLL for (int box = 0; box < Job::BOXES; box++) {
-                    if (box % CLUSTER == blockIdx.x % CLUSTER) own.load_b(to + A_BYTES + box * BOX_BYTES, b, step, box, arrival);
+                arrival.arrive_expecting(INPUTS * Job::A_BYTES + B_BYTES);
+                UNROLL for (int input = 0; input < INPUTS; input++) own.load_a(to + input * Job::A_ROOM, a.of[input], step, arrival);
+                if constexpr (B_BYTES) {
+                    UNROLL for (int box = 0; box < Job::BOXES; box++) {
+                        if (box % CLUSTER == blockIdx.x % CLUSTER) own.load_b(to + A_ROOM + box * BOX_BYTES, b, step, box, arrival);
+                    }
                 }
             }
         }
@@ -77,25 +85,18 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         if (self % 32 == 0) fed(slot.stage).arrive();
     }
 
-    // Where a is stored along K, the halves of the sums take its groups of 8 rows by turns, so that a warp's rows adjoin.
     // `meanwhile(step)` runs while the tensor cores work.
     template <bool ADDS, typename Meanwhile> void multiply_tile(int turn, Sums& sums, Meanwhile meanwhile) const {
-        constexpr int A_SLICE = Job::A_BY_ROWS ? 16 * 128 : 32, B_SLICE = Job::B_BY_ROWS ? 16 * 128 : 32;
-        const u64 first_a = Job::A_BY_ROWS ? operand_at(start) : operand_at(start, 16, 2048);
-        const u64 first_b = operand_at(start + A_BYTES, Job::B_BY_ROWS ? BOX_BYTES : 16);
+        if (Job::RESIDENT_BYTES) resident_landed().wait(0);
         Slot slot(turn * STEPS);
         u32 last = 0;
         if (turn) sync_named(TURN + group, CONSUMERS > 1 ? 256 : 128);
         _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, last = slot.stage, slot.advance()) {
-            u64 a = advanced(first_a, slot.stage * STAGE_BYTES), b = advanced(first_b, slot.stage * STAGE_BYTES);
+            u32 a = stage(slot.stage), b = B_BYTES ? a + A_ROOM : resident + step * (Job::RESIDENT_BYTES / STEPS);
             (FEEDERS ? fed(slot.stage) : landed(slot.stage)).wait(slot.parity);
-            pin(sums[0]), pin(sums[1]);
+            UNROLL for (auto& each : sums.at) pin(each);
             wgmma_fence();
-            UNROLL for (int i = 0; i < 2 * DEPTH / 16; i++) {
-                int slice = i / 2, half = i % 2, down = half * (Job::A_BY_ROWS ? BOX_BYTES : 1024);
-                multiply<T, Job::A_BY_ROWS, Job::B_BY_ROWS>(
-                    sums[half], advanced(a, down + slice * A_SLICE), advanced(b, slice * B_SLICE), ADDS || step || slice);
-            }
+            Job::template multiply_step<T>(sums, a, b, ADDS || step);
             wgmma_commit();
             wgmma_wait<1>();
             if (step) release(last);
@@ -103,7 +104,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         }
         if (CONSUMERS > 1 && has(turn + 1)) arrive_named(TURN + (group + 1) % CONSUMERS, 256);
         wgmma_wait<0>();
-        pin(sums[0]), pin(sums[1]);
+        UNROLL for (auto& each : sums.at) pin(each);
         release(last);
     }
 

@@ -3,8 +3,7 @@
 // The blocks of a cluster take tiles one above the other, and each multicasts its share of b to all, since a tile of
 // this size is otherwise bound by the L2 cache.
 #pragma once
-#include "hopper.cuh"
-#include "window.cuh"
+#include "frames.cuh"
 
 constexpr int SIDE = 128, DEPTH = 64;  // of a tile, and of a step along K
 constexpr int BOX_BYTES = 64 * 128, PAIR_BYTES = 2 * BOX_BYTES;
@@ -34,13 +33,49 @@ template <typename Window, int HEIGHT, int WIDTH> struct Patches {
     }
 };
 
+// Which rows of the result a tile has: the ALL rows of a matrix in order, or pixels of images of HEIGHT × WIDTH.
+template <int ALL> struct RowsFrom {
+    u32 top;
+
+    bool has(u32 nth) const { return ALL % SIDE == 0 || top + nth < ALL; }
+    u32 row(u32 nth) const { return has(nth) ? top + nth : ALL - 1; }
+    u32 number() const { return top / SIDE; }
+};
+
+template <int HEIGHT, int WIDTH> struct PixelsOf {
+    u32 tile;
+    Corner at = corner_of(tile, divided_up(HEIGHT, TALL), divided_up(WIDTH, WIDE));
+
+    bool has(u32 nth) const {
+        return (HEIGHT % TALL == 0 || at.y + nth / WIDE < HEIGHT) && (WIDTH % WIDE == 0 || at.x + nth % WIDE < WIDTH);
+    }
+    u32 row(u32 nth) const { return (at.image * HEIGHT + at.y) * WIDTH + at.x + (has(nth) ? nth / WIDE * WIDTH + nth % WIDE : 0); }
+    u32 number() const { return tile; }
+};
+
+// A job whose every stage holds 64 of K, of a and of b. The sums are two halves of 64 rows. Where a is stored along K,
+// they take its groups of 8 rows by turns, so that a warp's rows adjoin.
+template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
+    static constexpr int BOXES = BOXES_, A_ROOM = PAIR_BYTES, A_BYTES = PAIR_BYTES, RESIDENT_BYTES = 0;
+    using Sums = Vec<Vec<float, 32 * BOXES>, 2>;
+
+    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds) {
+        constexpr int A_SLICE = A_BY_ROWS ? 16 * 128 : 32, B_SLICE = B_BY_ROWS ? 16 * 128 : 32;
+        const u64 a = operand_at(a_at, 16, A_BY_ROWS ? 1024 : 2048), b = operand_at(b_at, B_BY_ROWS ? BOX_BYTES : 16);
+        UNROLL for (int i = 0; i < 2 * DEPTH / 16; i++) {
+            int slice = i / 2, half = i % 2, down = half * (A_BY_ROWS ? BOX_BYTES : 1024);
+            multiply<T, A_BY_ROWS, B_BY_ROWS>(sums[half], advanced(a, down + slice * A_SLICE), advanced(b, slice * B_SLICE), adds || slice);
+        }
+    }
+};
+
 // a × b, forward or for the data's gradient. K is INNER values at each of A's taps. b is (N, taps, INNER) in memory or,
 // if B_BY_ROWS, (INNER, taps in reverse, N): the same filters serve both. Past INNER, a is zero, so b may be anything
 // finite. N is BANDS × COLUMNS: for a gate, a tile has the same 64 columns of both halves.
-template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS_, int CLUSTER_> struct Product {
+template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS, int CLUSTER_>
+struct Product : Streamed<(BANDS > 1 || COLUMNS_ > 64) + 1, false, B_BY_ROWS> {
     static constexpr int ROWS = ROWS_, INNER = INNER_, COLUMNS = COLUMNS_, CLUSTER = CLUSTER_;
-    static constexpr bool A_BY_ROWS = false, B_BY_ROWS = B_BY_ROWS_;
-    static constexpr int BOXES = BANDS > 1 || COLUMNS > 64 ? 2 : 1, WIDTH = 64 * BOXES / BANDS;
+    static constexpr int WIDTH = 64 * Product::BOXES / BANDS;
     static constexpr int DEEP = divided_up(INNER, DEPTH), STEPS = A::TAPS * DEEP;
     static constexpr int DOWN = divided_up(ROWS, CLUSTER * SIDE), ACROSS = divided_up(COLUMNS, WIDTH), COUNT = DOWN * ACROSS;
     // Jobs go down a panel of b that stays in the L2 cache, and then down the next.
@@ -53,6 +88,8 @@ template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_
     Product(u32 within, u32 first, u32 across)
         : top((within / across * CLUSTER + blockIdx.x % CLUSTER) * SIDE), left((first + within % across) * WIDTH) {}
 
+    bool is_spare() const { return ROWS % (CLUSTER * SIDE) && top >= ROWS; }  // in the last cluster
+    RowsFrom<ROWS> places() const { return {u32(top)}; }
     int column_of(int box) const { return left + box * (BANDS > 1 ? COLUMNS : 64); }
 
     void load_a(u32 to, const TensorMap& a, u32 step, Barrier arrival) const {
@@ -66,12 +103,45 @@ template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_
     }
 };
 
+// A convolution on frames, to at most 64 channels. A step is 64 of the INNER channels at all taps, and all of b stays in
+// shared memory. The sums are transposed, channels by pixels, since a narrow WGMMA is bound by shared memory.
+template <typename Sliding, int IMAGES, int HEIGHT, int ACROSS, int INNER, int COLUMNS_> struct FramedProduct {
+    using Frame = ::Frame<Sliding>;
+    using Sums = Vec<Vec<float, 64>, 1>;
+    static constexpr int COLUMNS = COLUMNS_, WIDTH = 64, BOXES = 1, CLUSTER = 1, STEPS = divided_up(INNER, DEPTH), left = 0;
+    static constexpr int A_ROOM = Frame::ROOM, A_BYTES = Frame::BYTES, RESIDENT_BYTES = STEPS * Sliding::TAPS * BOX_BYTES;
+    static constexpr int COUNT = IMAGES * divided_up(HEIGHT, TALL) * divided_up(ACROSS, WIDE);
+    PixelsOf<HEIGHT, ACROSS> pixels;
+
+    FramedProduct(u32 number) : pixels{number} {}
+    bool is_spare() const { return false; }
+    auto places() const { return pixels; }
+
+    static void load_resident(u32 to, const TensorMap& b, Barrier arrival) {
+        for (int box = 0; box < STEPS * Sliding::TAPS; box++) {
+            load_box(to + box * BOX_BYTES, b, 0, box % Sliding::TAPS * INNER + box / Sliding::TAPS * DEPTH, arrival);
+        }
+    }
+
+    void load_a(u32 to, const TensorMap& a, int step, Barrier arrival) const {
+        load_box(to, a, Frame::around({pixels.at.image, pixels.at.y, pixels.at.x, step * DEPTH}), arrival);
+    }
+
+    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds) {
+        const u64 frame = operand_at(a_at, 16, Frame::PITCH), filters = operand_at(b_at);
+        UNROLL for (int i = 0; i < Sliding::TAPS * DEPTH / 16; i++) {
+            int tap = i / 4, slice = i % 4 * 32, offset = tap / Frame::COLUMNS * Frame::PITCH + tap % Frame::COLUMNS * PIXEL_BYTES;
+            multiply<T, false, false>(sums[0], advanced(filters, tap * BOX_BYTES + slice), advanced(frame, offset + slice), adds || i);
+        }
+    }
+};
+
 // aᵀ × b, a weight's gradient: a is the layer's input, with INNER values at each tap, and b the gradient of its COLUMNS
 // outputs. K is their rows, and is split into PARTS of STEPS each, since such a result has too few tiles to fill the GPU.
-template <typename A, int INNER_, int COLUMNS_, int PARTS, int STEPS_, int CLUSTER_> struct SplitProduct {
+template <typename A, int INNER_, int COLUMNS_, int PARTS, int STEPS_, int CLUSTER_>
+struct SplitProduct : Streamed<2, true, true> {
     static constexpr int TAPS = A::TAPS, INNER = INNER_, COLUMNS = COLUMNS_, STEPS = STEPS_, CLUSTER = CLUSTER_;
-    static constexpr bool A_BY_ROWS = true, B_BY_ROWS = true;
-    static constexpr int BOXES = 2, DEEP = divided_up(INNER, 64);
+    static constexpr int DEEP = divided_up(INNER, 64);
     static constexpr int DOWN = divided_up(TAPS * DEEP, 2 * CLUSTER), ACROSS = divided_up(COLUMNS, 64 * BOXES);
     static constexpr int COUNT = PARTS * DOWN * ACROSS;
     u32 part, first_box, left;

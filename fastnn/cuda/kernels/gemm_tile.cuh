@@ -4,13 +4,14 @@
 #include "fused.cuh"
 #include "gemm.cuh"
 
-template <typename T, int ALL_ROWS, int COLUMNS, int WIDTH> struct GemmTile {
+template <typename T, typename Places, int COLUMNS, int WIDTH> struct GemmTile {
     static constexpr int LANES = WIDTH / 8, APART = 32 / LANES, ROWS = 32 / APART;
-    u32 boxes, top, first_column, self = threadIdx.x % 128, reductions = 0;
+    Places places;
+    u32 boxes, first_column, self = threadIdx.x % 128, reductions = 0;
     bool inside, stores, is_top = self < LANES;
 
-    GemmTile(u32 boxes, int top, int left, bool stores = true)
-        : boxes(boxes), top(top), first_column(left + threadIdx.x % LANES * 8),
+    GemmTile(u32 boxes, Places places, int left, bool stores = true)
+        : places(places), boxes(boxes), first_column(left + threadIdx.x % LANES * 8),
           inside(COLUMNS % WIDTH == 0 || first_column < COLUMNS), stores(stores) {
         if (!inside) first_column = 0;
     }
@@ -18,9 +19,8 @@ template <typename T, int ALL_ROWS, int COLUMNS, int WIDTH> struct GemmTile {
     template <typename Visit> void each(Visit visit) const { visit(0, first_column); }
 
     u32 row_in_tile(int nth) const { return self / 32 * 32 + self % 32 / LANES + nth * APART; }
-    bool has(int nth) const { return ALL_ROWS % SIDE == 0 || top + row_in_tile(nth) < ALL_ROWS; }
-    u32 row(int nth) const { return has(nth) ? top + row_in_tile(nth) : ALL_ROWS - 1; }
-    bool is_live(int nth) const { return stores && inside && has(nth); }
+    u32 row(int nth) const { return places.row(row_in_tile(nth)); }
+    bool is_live(int nth) const { return stores && inside && places.has(row_in_tile(nth)); }
 
     Packed<T, 8>& at(int nth, int band) const {
         return shared_at<Packed<T, 8>>(swizzled(boxes + (band + self % LANES / 8) * PAIR_BYTES, row_in_tile(nth), self % 8));
@@ -34,15 +34,27 @@ template <typename T, int ALL_ROWS, int COLUMNS, int WIDTH> struct GemmTile {
 
     // From the tensor cores' registers. A warp writes its own rows.
     template <int COUNT> void put(const Vec<Vec<float, COUNT>, 2>& sums) const {
+        // The shuffle keeps the addresses from being worked out once, and then held in registers through the main loop.
+        u32 start = __shfl_sync(0xffffffffu, boxes, 0);
         UNROLL for (int run = 0; run < COUNT / 4; run++) {  // of 8 columns
             Vec<u32, 4> quarters;
             UNROLL for (int i = 0; i < 4; i++) {
                 const float* two = &sums[i % 2][4 * run + i / 2 * 2];
                 quarters[i] = narrow_pair<T>(two[0], two[1]);
             }
-            store_quarters_at<false>(swizzled(boxes + run / 8 * PAIR_BYTES, self, run % 8), quarters);
+            store_quarters_at<false>(swizzled(start + run / 8 * PAIR_BYTES, self, run % 8), quarters);
         }
         __syncwarp();
+    }
+
+    // The same from transposed sums, of which a warp has 16 columns of every row.
+    void put(const Vec<Vec<float, 64>, 1>& sums) const {
+        UNROLL for (int first = 0; first < SIDE; first += 16) {
+            Vec<u32, 4> quarters;
+            UNROLL for (int i = 0; i < 4; i++) quarters[i] = narrow_pair<T>(sums[0][first / 2 + 2 * i], sums[0][first / 2 + 2 * i + 1]);
+            store_quarters_at<true>(swizzled(boxes, first + self % 32 / 16 * 8 + self % 8, self / 32 * 2 + self / 8 % 2), quarters);
+        }
+        sync_named(GROUP + threadIdx.x / 128, 128);
     }
 
     // Each warp leaves its share in its own rows, which it is done with: in two places by turns, so one barrier will do.
@@ -60,5 +72,5 @@ template <typename T, int ALL_ROWS, int COLUMNS, int WIDTH> struct GemmTile {
         return values;
     }
 
-    i64 place_of_part(u32 column) const { return i64(top / SIDE) * COLUMNS + column; }
+    i64 place_of_part(u32 column) const { return i64(places.number()) * COLUMNS + column; }
 };

@@ -8,7 +8,8 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
-from fastnn.cuda.ops import narrow_conv, split_gemm
+from fastnn.cuda.ops import fused_gemm, narrow_conv, split_gemm
+from fastnn.cuda.ops.frames import frames_of
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import conv
 from fastnn.ops.conv import ExplicitForm, ImplicitForm
@@ -60,9 +61,11 @@ def _in_cudnn(
 
 @conv.convolve.cuda
 def convolve(images: DeviceArray, filters: DeviceArray, form: ExplicitForm) -> DeviceArray:
-    if narrow_conv.takes(images, filters.shape, form.window):
-        return narrow_conv.convolve(images, filters, form.window)
+    images, filters = aligned(images), aligned(filters)
     shape = (len(images), *form.window.output_size(images.shape[1:3]), len(filters))
+    if form.groups == 1 and frames_of(images, len(filters), form.window):
+        operands = {"images": images, "filters": filters, "form": form}
+        return fused_gemm.without_loops(conv.convolve, operands, arrays.empty(images, shape))
     return _in_cudnn("forward", images, filters, form.window, shape)
 
 
@@ -73,8 +76,13 @@ def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm,
 
 @conv.convolve_to_filters.cuda
 def convolve_to_filters(g: DeviceArray, images: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
-    if narrow_conv.takes(images, shape, form.window):
-        return narrow_conv.filter_gradient(g, images, form.window, shape)
+    images = aligned(images)
+    if (
+        form.groups == 1
+        and (frames := frames_of(images, shape[0], form.window))
+        and narrow_conv.takes(frames, shape[0])
+    ):
+        return narrow_conv.filter_gradient(g, frames, shape)
     if form.groups == 1 and arrays.is_contiguous(g) and split_gemm.takes(arrays.as_matrix(g), images, form.window):
         return split_gemm.filter_gradient(arrays.as_matrix(g), images, form.window)
     return _in_cudnn("filters", images, g, form.window, shape)[None]

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from fastnn.compiler import gemm_step
 from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.graph import Call, Memory, View
-from fastnn.compiler.loop import LoopArguments
+from fastnn.compiler.loop import LoopArguments, copying_loop
 from fastnn.core import trees
 from fastnn.core.backend import Kernel
 from fastnn.cuda import gemm_loops
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import C_TYPES, KernelInstance, aligned, blocks_for, c_name, parameter_block
 from fastnn.cuda.ops import fused, gemm_costs
-from fastnn.cuda.ops.gemm_operands import SIDE, Operands, Ring, operands_of
+from fastnn.cuda.ops.gemm_operands import Operands, Ring, operands_of
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -45,6 +45,9 @@ def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: J
 def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
     if prologue:
         return Ring(gemm.boxes, consumers=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
+    if gemm.frames:
+        ring = Ring(gemm.boxes, consumers=3, frames=gemm.frames)
+        return ring if ring.stages > 2 else ring._replace(consumers=2)
     return Ring(gemm.boxes, consumers=2 if gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER else 3)
 
 
@@ -77,14 +80,14 @@ def fused_gemm(
     # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
     cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes == 2 and not prologue else 1
 
-    source, geometry = gemm_loops.source_of(after, "epilogue", gemm.band_columns)
+    source, geometry = gemm_loops.source_of(after, "epilogue", gemm.band_columns, gemm.tiles_down)
     run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
     touched = [gemm.b, *(each for place, each in enumerate(run.touched) if place not in after.places)]
     first: object = ctypes.c_char()
     inputs = []
     if prologue:
         before, feeding = prologue[0], fused.LoopRun(prologue[0].loop, prologue[1], [])
-        source += gemm_loops.source_of(before, "prologue", gemm.inner)[0]
+        source += gemm_loops.source_of(before, "prologue", gemm.inner, gemm.tiles_down)[0]
         touched += [each for place, each in enumerate(feeding.touched) if before.stores or place not in before.places]
         first = _structure(feeding.values)
         inputs = [_like(gemm.a, prologue[1], each.array) for each in gemm_loops.staged_inputs(before)]
@@ -101,7 +104,14 @@ def fused_gemm(
         first,
         _structure(run.values),
     ]
-    jobs = blocks_for(gemm.rows, cluster * SIDE) * gemm.tiles_across
+    jobs = blocks_for(gemm.tiles_down, cluster) * gemm.tiles_across
     blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
     backend.execute(launchable, ((blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)
     run.finish()
+
+
+def without_loops(kernel: Kernel[..., Any], operands: Mapping[str, object], out: DeviceArray) -> DeviceArray:
+    flat = out.reshape((out.size,))
+    storing = Joined(copying_loop(flat.shape, (1,), out.dtype, 0), places=(0,))
+    fused_gemm(out, kernel, operands, None, (storing, LoopArguments([flat, flat], [0, 0], [], [])))
+    return out

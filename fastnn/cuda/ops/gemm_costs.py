@@ -4,7 +4,7 @@ from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.loop import Access
 from fastnn.cuda.gemm_loops import streams_of
 from fastnn.cuda.launch import blocks_for
-from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands
+from fastnn.cuda.ops.gemm_operands import DEPTH, Operands
 
 _BYTES = 4.0e6  # that a pass over memory moves in a µs
 _OUR_BYTES = 3.6e6  # the same, tile by tile
@@ -33,7 +33,7 @@ def _own_bytes(joined: Joined) -> tuple[float, bool]:
 
 
 def _ours(gemm: Operands, step: float, least: float, moved: float) -> float:
-    waves = blocks_for(blocks_for(gemm.rows, SIDE) * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
+    waves = blocks_for(gemm.tiles_down * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
     step = max(step, 0.75 * bool(gemm.inner % DEPTH))  # TMA is slow on rows that straddle lines
     return _FILLING + max(waves * max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, least), moved / _OUR_BYTES)
 
@@ -45,6 +45,8 @@ def _least_for_a_tile(gemm: Operands, epilogue: Joined) -> float:
 
 
 def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bool:
+    if gemm.frames:  # it is ours in any case
+        return not any(each.guards for each in streams_of(epilogue))
     a, b, result = gemm.a.nbytes, gemm.b.nbytes, gemm.rows * gemm.columns * gemm.a.dtype.itemsize
     after, keeps_result = _own_bytes(epilogue)
     apart = _LAUNCH + max(gemm.flops / _NVIDIA_FLOPS, (a + b + result) / _BYTES)

@@ -9,6 +9,7 @@ from fastnn.core import arrays, dtypes
 from fastnn.core.backend import Kernel
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.launch import blocks_for, c_name
+from fastnn.cuda.ops.frames import Frames, frames_of
 from fastnn.cuda.ops.window import sliding
 from fastnn.cuda.tensor_map import TensorMap, fits_im2col, im2col_map, tensor_map
 from fastnn.ops import conv
@@ -28,6 +29,7 @@ class Ring(NamedTuple):
     consumers: int
     feeders: int = 0
     inputs: int = 1  # that a stage holds for a
+    frames: Frames | None = None
     has_tiles: bool = True  # in shared memory, for the consumers' results
 
     @property
@@ -48,7 +50,10 @@ class Ring(NamedTuple):
         return f"{self.consumers}, {self.feeders}, {self.inputs}, {self.stages}"
 
     def _bytes_with(self, stages: int) -> int:
-        return (stages * (2 * self.inputs + self.boxes) + self.has_tiles * self.consumers * 2 * self.boxes) * _BOX_BYTES
+        tiles = self.has_tiles * self.consumers * 2 * self.boxes * _BOX_BYTES
+        if self.frames:
+            return tiles + self.frames.filter_bytes + stages * self.frames.room
+        return tiles + stages * (2 * self.inputs + self.boxes) * _BOX_BYTES
 
 
 class Sources(ctypes.Structure):
@@ -65,6 +70,7 @@ class Operands(NamedTuple):
     bias: DeviceArray | None = None
     window: Window | None = None
     bands: int = 1  # of columns, which the epilogue walks side by side
+    frames: Frames | None = None  # in place of the patches
 
     @property
     def rows(self) -> int:
@@ -95,7 +101,14 @@ class Operands(NamedTuple):
     def tiles_across(self) -> int:
         return blocks_for(self.band_columns, 64 * self.boxes // self.bands)
 
+    @property
+    def tiles_down(self) -> int:
+        return math.prod(self.frames.tile_counts) if self.frames else blocks_for(self.rows, SIDE)
+
     def job(self, cluster: int) -> str:
+        if frames := self.frames:
+            extents = (*frames.results, frames.images.shape[3], self.columns)
+            return f"FramedProduct<{sliding(frames.window)}, {', '.join(map(str, extents))}>"
         sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, cluster)
         return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
@@ -103,6 +116,8 @@ class Operands(NamedTuple):
         """`inputs` are a prologue's, and lie as `a` does."""
         if inputs:
             left = Sources(*(tensor_map(each, (SIDE, DEPTH)) for each in inputs))
+        elif self.frames:
+            left = Sources(tensor_map(self.frames.images, self.frames.box))
         else:
             left = Sources(im2col_map(self.a, self.window, SIDE) if self.window else tensor_map(self.a, (SIDE, DEPTH)))
         return left, tensor_map(self.b, (SIDE // 2, DEPTH))
@@ -117,6 +132,7 @@ def operands_of(kernel: Kernel[..., Any], given: Mapping[str, Any], bands: int) 
     """Of a call of a kernel that `is_gemm`. None if TMA cannot load them."""
     found = _of_gemm(**given) if kernel is arrays.gemm else _of_convolution(kernel, given)
     fits = found and fits_tma(found.a) and fits_tma(found.b) and found.columns % (8 * bands) == 0
+    fits = fits and found and not (found.frames and bands > 1)
     return found._replace(bands=bands) if found and fits and found.a.size and found.rows < 1 << 30 else None
 
 
@@ -132,10 +148,12 @@ def _of_convolution(kernel: Kernel[..., Any], given: Mapping[str, Any]) -> Opera
     """The images' gradient is a convolution of the result's, whose taps take the filters' in reverse."""
     form, filters, is_forward = given["form"], given["filters"], kernel is conv.convolve
     images, window = (given["images"], form.window) if is_forward else (given["g"], form.window.mirrored())
-    if form.groups > 1 or not (window and fits_im2col(images, window) and arrays.is_contiguous(filters)):
+    if form.groups > 1 or not window or not arrays.is_contiguous(filters):
         return None
     columns = filters.shape[0 if is_forward else 3]
-    return Operands(images, filters.reshape((len(filters), -1)), not is_forward, columns, window=window)
+    frames = frames_of(images, columns, window) if is_forward and arrays.is_contiguous(images) else None
+    found = Operands(images, filters.reshape((len(filters), -1)), not is_forward, columns, window=window, frames=frames)
+    return found if frames or fits_im2col(images, window) else None
 
 
 def fits_tma(array: DeviceArray) -> bool:
