@@ -13,7 +13,7 @@ inline u16& swizzled_value(u32 address) { return shared_at<u16>(address ^ (addre
 
 struct Barrier {
     u32 address;
-    struct State { int rounds, awaited_bytes : 22, arrivals : 5, awaited : 5; };
+    struct State { int rounds, awaited_bytes : 20, arrivals : 6, awaited : 6; };
 
     void init(int arrivals) const { shared_at<State>(address) = {0, 0, arrivals, arrivals}; }
     void arrive() const { arrive_expecting(0); }
@@ -132,7 +132,7 @@ struct Queue {
 };
 
 inline Queue& own_queue() {
-    static Queue queues[512];
+    static Queue queues[1024];
     return queues[threadIdx.x];
 }
 

@@ -7,10 +7,10 @@
 
 constexpr int PIXEL_BYTES = 128, WIDE = 8, TALL = 16;
 
-// A tile with the border that a window needs.
-template <typename Sliding> struct Frame {
+// A tile of LINES × WIDE pixels, with the border that a window needs.
+template <typename Sliding, int LINES = TALL> struct Frame {
     static constexpr int ROWS = Sliding::Down::SIZE, COLUMNS = Sliding::Across::SIZE;
-    static constexpr int PITCH = (WIDE + COLUMNS - 1) * PIXEL_BYTES, BYTES = (TALL + ROWS - 1) * PITCH;
+    static constexpr int PITCH = (WIDE + COLUMNS - 1) * PIXEL_BYTES, BYTES = (LINES + ROWS - 1) * PITCH;
     static constexpr int ROOM = (BYTES + 1023) / 1024 * 1024;
 
     static Corner around(Corner tile) {
@@ -19,6 +19,6 @@ template <typename Sliding> struct Frame {
 };
 
 // Of tile `number`, where an image has `down` × `across` of them.
-inline Corner corner_of(u32 number, u32 down, u32 across) {
-    return {int(number / across / down), int(number / across % down) * TALL, int(number % across) * WIDE};
+inline Corner corner_of(u32 number, u32 down, u32 across, int lines = TALL) {
+    return {int(number / across / down), int(number / across % down) * lines, int(number % across) * WIDE};
 }

@@ -1,4 +1,4 @@
-// Our GEMMs, on the main loop of `gemm.cuh`.
+// A GEMM with generated loops before and after it, on the main loop of `gemm.cuh`.
 #include "hopper.cuh"
 #include "gemm_tile.cuh"
 
@@ -66,29 +66,4 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         run_prologue(main, prologue);
     }
     sync_cluster<Main::CLUSTER>();  // no block may leave while another can still signal it
-}
-
-// A weight's gradient, as `parts` of (COLUMNS, taps, INNER) that are still to be added up.
-template <typename Main>
-__global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUSTER) split_gemm(
-    const __grid_constant__ Sources a, const __grid_constant__ TensorMap b, float* parts) {
-    using Job = typename Main::Job;
-    const Main main;
-    if (main.group) main.load(a, b);
-    for (int turn = 0; !main.group && main.has(turn); turn++) {
-        const Job job(main.job(turn));
-        typename Main::Sums sums = {};
-        main.template multiply_tile<false>(turn, sums, [](int) {});
-        UNROLL for (int i = 0; i < 4; i++) {
-            int half = i / 2, inner = job.inner_of(half) + main.self / 32 * 16 + main.self % 32 / 4 + i % 2 * 8;
-            int left = job.left + main.self % 4 * 2;
-            float* first = parts + ((i64(job.part) * Job::COLUMNS + left) * Job::TAPS + job.tap_of(half)) * Job::INNER + inner;
-            UNROLL for (int nth = 0; nth < 16 * Job::BOXES; nth++) {
-                int column = nth / 2 * 8 + nth % 2;
-                if (inner >= Job::INNER || left + column >= Job::COLUMNS) continue;
-                first[column * Job::TAPS * Job::INNER] = sums[half][nth / 2 * 4 + i % 2 * 2 + nth % 2];
-            }
-        }
-    }
-    sync_cluster<Main::CLUSTER>();
 }

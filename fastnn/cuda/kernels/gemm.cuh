@@ -1,8 +1,9 @@
-// The main loop of our GEMMs, on Hopper. `gemm.cu` has the kernels around it.
+// The main loop of our GEMMs, on Hopper. `gemm.cu` and `split_gemm.cu` have the kernels around it.
 //
 // Blocks are persistent. Their first warpgroups are consumers, which take turns: one multiplies a tile with WGMMA while
 // the others run the epilogues of the tiles before. A thread of the last orders TMA's loads into a ring of stages.
-// With a prologue, those bring its INPUTS in place of a, and FEEDERS warpgroups turn them into a, a stage each.
+// Consumers whose job needs a TEAM do not take turns: all multiply each stage.
+// With a prologue, the loads bring its INPUTS in place of a, and FEEDERS warpgroups turn them into a, a stage each.
 #pragma once
 #include "gemm_jobs.cuh"
 
@@ -17,8 +18,8 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     using Sums = typename Job::Sums;
     static constexpr int CONSUMERS = CONSUMERS_, FEEDERS = FEEDERS_, CLUSTER = Job::CLUSTER, STEPS = Job::STEPS;
     static constexpr int THREADS = 128 * (CONSUMERS + FEEDERS + 1);
-    static constexpr int A_ROOM = INPUTS * Job::A_ROOM, B_BYTES = Job::RESIDENT_BYTES ? 0 : Job::BOXES * BOX_BYTES;
-    static constexpr int STAGE_BYTES = A_ROOM + B_BYTES;
+    static constexpr int A_ROOM = INPUTS * Job::A_ROOM, B_BYTES = Job::B_BYTES, STAGE_BYTES = A_ROOM + B_BYTES;
+    static constexpr bool BY_TURNS = CONSUMERS > Job::TEAM;
     static_assert(!FEEDERS || STAGES % FEEDERS == 0, "a stage keeps its feeder, or a wait could pass a round early");
 
     // A step's place in the ring, and whether that is on an odd round.
@@ -36,7 +37,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
 
     MainLoop() {
         if (threadIdx.x == 0) {
-            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * CLUSTER);
+            for (int at = 0; at < STAGES; at++) landed(at).init(1), fed(at).init(4), emptied(at).init(4 * Job::TEAM * CLUSTER);
             resident_landed().init(1);
             publish_shared();
         }
@@ -90,19 +91,19 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         if (Job::RESIDENT_BYTES) resident_landed().wait(0);
         Slot slot(turn * STEPS);
         u32 last = 0;
-        if (turn) sync_named(TURN + group, CONSUMERS > 1 ? 256 : 128);
+        if (turn) sync_named(TURN + group, BY_TURNS ? 256 : 128);
         _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, last = slot.stage, slot.advance()) {
             u32 a = stage(slot.stage), b = B_BYTES ? a + A_ROOM : resident + step * (Job::RESIDENT_BYTES / STEPS);
             (FEEDERS ? fed(slot.stage) : landed(slot.stage)).wait(slot.parity);
             UNROLL for (auto& each : sums.at) pin(each);
             wgmma_fence();
-            Job::template multiply_step<T>(sums, a, b, ADDS || step);
+            Job::template multiply_step<T>(sums, a, b, ADDS || step, group);
             wgmma_commit();
             wgmma_wait<1>();
             if (step) release(last);
             meanwhile(step);
         }
-        if (CONSUMERS > 1 && has(turn + 1)) arrive_named(TURN + (group + 1) % CONSUMERS, 256);
+        if (BY_TURNS && has(turn + 1)) arrive_named(TURN + (group + 1) % CONSUMERS, 256);
         wgmma_wait<0>();
         UNROLL for (auto& each : sums.at) pin(each);
         release(last);

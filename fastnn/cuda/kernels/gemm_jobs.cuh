@@ -56,10 +56,11 @@ template <int HEIGHT, int WIDTH> struct PixelsOf {
 // A job whose every stage holds 64 of K, of a and of b. The sums are two halves of 64 rows. Where a is stored along K,
 // they take its groups of 8 rows by turns, so that a warp's rows adjoin.
 template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
-    static constexpr int BOXES = BOXES_, A_ROOM = PAIR_BYTES, A_BYTES = PAIR_BYTES, RESIDENT_BYTES = 0;
+    static constexpr int BOXES = BOXES_, A_ROOM = PAIR_BYTES, A_BYTES = PAIR_BYTES, B_BYTES = BOXES * BOX_BYTES;
+    static constexpr int RESIDENT_BYTES = 0, TEAM = 1;
     using Sums = Vec<Vec<float, 32 * BOXES>, 2>;
 
-    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds) {
+    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int) {
         constexpr int A_SLICE = A_BY_ROWS ? 16 * 128 : 32, B_SLICE = B_BY_ROWS ? 16 * 128 : 32;
         const u64 a = operand_at(a_at, 16, A_BY_ROWS ? 1024 : 2048), b = operand_at(b_at, B_BY_ROWS ? BOX_BYTES : 16);
         UNROLL for (int i = 0; i < 2 * DEPTH / 16; i++) {
@@ -109,7 +110,8 @@ template <typename Sliding, int IMAGES, int HEIGHT, int ACROSS, int INNER, int C
     using Frame = ::Frame<Sliding>;
     using Sums = Vec<Vec<float, 64>, 1>;
     static constexpr int COLUMNS = COLUMNS_, WIDTH = 64, BOXES = 1, CLUSTER = 1, STEPS = divided_up(INNER, DEPTH), left = 0;
-    static constexpr int A_ROOM = Frame::ROOM, A_BYTES = Frame::BYTES, RESIDENT_BYTES = STEPS * Sliding::TAPS * BOX_BYTES;
+    static constexpr int A_ROOM = Frame::ROOM, A_BYTES = Frame::BYTES, B_BYTES = 0;
+    static constexpr int RESIDENT_BYTES = STEPS * Sliding::TAPS * BOX_BYTES, TEAM = 1;
     static constexpr int COUNT = IMAGES * divided_up(HEIGHT, TALL) * divided_up(ACROSS, WIDE);
     PixelsOf<HEIGHT, ACROSS> pixels;
 
@@ -127,39 +129,11 @@ template <typename Sliding, int IMAGES, int HEIGHT, int ACROSS, int INNER, int C
         load_box(to, a, Frame::around({pixels.at.image, pixels.at.y, pixels.at.x, step * DEPTH}), arrival);
     }
 
-    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds) {
+    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int) {
         const u64 frame = operand_at(a_at, 16, Frame::PITCH), filters = operand_at(b_at);
         UNROLL for (int i = 0; i < Sliding::TAPS * DEPTH / 16; i++) {
             int tap = i / 4, slice = i % 4 * 32, offset = tap / Frame::COLUMNS * Frame::PITCH + tap % Frame::COLUMNS * PIXEL_BYTES;
             multiply<T, false, false>(sums[0], advanced(filters, tap * BOX_BYTES + slice), advanced(frame, offset + slice), adds || i);
         }
-    }
-};
-
-// aᵀ × b, a weight's gradient: a is the layer's input, with INNER values at each tap, and b the gradient of its COLUMNS
-// outputs. K is their rows, and is split into PARTS of STEPS each, since such a result has too few tiles to fill the GPU.
-template <typename A, int INNER_, int COLUMNS_, int PARTS, int STEPS_, int CLUSTER_>
-struct SplitProduct : Streamed<2, true, true> {
-    static constexpr int TAPS = A::TAPS, INNER = INNER_, COLUMNS = COLUMNS_, STEPS = STEPS_, CLUSTER = CLUSTER_;
-    static constexpr int DEEP = divided_up(INNER, 64);
-    static constexpr int DOWN = divided_up(TAPS * DEEP, 2 * CLUSTER), ACROSS = divided_up(COLUMNS, 64 * BOXES);
-    static constexpr int COUNT = PARTS * DOWN * ACROSS;
-    u32 part, first_box, left;
-
-    SplitProduct(u32 number)
-        : part(number / (DOWN * ACROSS)), first_box((number / ACROSS % DOWN * CLUSTER + blockIdx.x % CLUSTER) * 2),
-          left(number % ACROSS * 64 * BOXES) {}
-
-    // Of the tile's upper or lower half. One past the last tap lies past its values, where TMA gives zeros.
-    int tap_of(int half) const { return first_box + half < TAPS * DEEP ? (first_box + half) / DEEP : TAPS - 1; }
-    int inner_of(int half) const { return (first_box + half - tap_of(half) * DEEP) * 64; }
-
-    void load_a(u32 to, const TensorMap& a, u32 step, Barrier arrival) const {
-        const A rows((part * STEPS + step) * DEPTH);
-        UNROLL for (int half = 0; half < 2; half++) rows.load(to + half * BOX_BYTES, a, tap_of(half), inner_of(half), arrival);
-    }
-
-    void load_b(u32 to, const TensorMap& b, u32 step, int box, Barrier arrival) const {
-        multicast_box<CLUSTER>(to, b, (part * STEPS + step) * DEPTH, left + 64 * box, arrival);
     }
 };

@@ -8,7 +8,7 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
-from fastnn.cuda.ops import fused_gemm, narrow_conv, split_gemm
+from fastnn.cuda.ops import fused_gemm, split_gemm
 from fastnn.cuda.ops.frames import frames_of
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.ops import conv
@@ -76,15 +76,9 @@ def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm,
 
 @conv.convolve_to_filters.cuda
 def convolve_to_filters(g: DeviceArray, images: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
-    images = aligned(images)
-    if (
-        form.groups == 1
-        and (frames := frames_of(images, shape[0], form.window))
-        and narrow_conv.takes(frames, shape[0])
-    ):
-        return narrow_conv.filter_gradient(g, frames, shape)
-    if form.groups == 1 and arrays.is_contiguous(g) and split_gemm.takes(arrays.as_matrix(g), images, form.window):
-        return split_gemm.filter_gradient(arrays.as_matrix(g), images, form.window)
+    g, images = aligned(g), aligned(images)
+    if form.groups == 1 and (split := split_gemm.split_for(g, images, form.window)):
+        return split_gemm.filter_gradient(g, images, form.window, shape, split)
     return _in_cudnn("filters", images, g, form.window, shape)[None]
 
 

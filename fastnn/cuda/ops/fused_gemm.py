@@ -44,11 +44,10 @@ def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: J
 
 def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
     if prologue:
-        return Ring(gemm.boxes, consumers=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
+        return gemm.ring(consumers=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
     if gemm.frames:
-        ring = Ring(gemm.boxes, consumers=3, frames=gemm.frames)
-        return ring if ring.stages > 2 else ring._replace(consumers=2)
-    return Ring(gemm.boxes, consumers=2 if gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER else 3)
+        return gemm.ring(consumers=3 if gemm.ring(3).stages > 2 else 2)
+    return gemm.ring(consumers=2 if gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER else 3)
 
 
 def _like(a: DeviceArray, arguments: LoopArguments[DeviceArray], place: int) -> DeviceArray:

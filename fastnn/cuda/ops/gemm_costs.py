@@ -4,7 +4,7 @@ from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.loop import Access
 from fastnn.cuda.gemm_loops import streams_of
 from fastnn.cuda.launch import blocks_for
-from fastnn.cuda.ops.gemm_operands import DEPTH, Operands
+from fastnn.cuda.ops.gemm_operands import DEPTH, SIDE, Operands
 
 _BYTES = 4.0e6  # that a pass over memory moves in a µs
 _OUR_BYTES = 3.6e6  # the same, tile by tile
@@ -61,6 +61,11 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bo
     return gemm.columns <= gemm.inner and fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
 
 
-def splitting_pays(steps: int, partial_sums: int, flops: int) -> bool:
-    """For the filters' gradient. cuDNN leaves it in 16 bits, so there too a second kernel follows."""
-    return steps * _SPLIT_STEP + 4 * partial_sums / _OUR_BYTES < flops / _CUDNN_GRADIENT_FLOPS
+def split_time(steps: float, partial_sums: int) -> float:
+    """Of the filters' gradient. cuDNN leaves it in 16 bits, so there too a second kernel follows."""
+    return steps * _SPLIT_STEP + 4 * partial_sums / _OUR_BYTES
+
+
+def cudnn_gradient_time(pixels: int, patch: int, filters: int) -> float:
+    """Fewer filters than its tiles hold are no faster."""
+    return 2 * pixels * patch * max(filters, SIDE) / _CUDNN_GRADIENT_FLOPS

@@ -25,12 +25,11 @@ _MOST_STAGES = 8
 class Ring(NamedTuple):
     """How a block of `kernels/gemm.cuh` shares out its warpgroups and its shared memory."""
 
-    boxes: int  # of 64 columns, in a tile
     consumers: int
+    stage_bytes: int
+    other_bytes: int = 0  # the consumers' tiles, and a `b` that stays
     feeders: int = 0
     inputs: int = 1  # that a stage holds for a
-    frames: Frames | None = None
-    has_tiles: bool = True  # in shared memory, for the consumers' results
 
     @property
     def threads(self) -> int:
@@ -38,22 +37,16 @@ class Ring(NamedTuple):
 
     @property
     def stages(self) -> int:
-        most = min((_RING_BYTES - self._bytes_with(0)) // (self._bytes_with(1) - self._bytes_with(0)), _MOST_STAGES)
+        most = min((_RING_BYTES - self.other_bytes) // self.stage_bytes, _MOST_STAGES)
         return most - most % max(self.feeders, 1)
 
     @property
     def shared_bytes(self) -> int:
-        return self._bytes_with(self.stages) + 2048  # room to align the boxes, and barriers
+        return self.other_bytes + self.stages * self.stage_bytes + 2048  # room to align the boxes, and barriers
 
     @property
     def template(self) -> str:
         return f"{self.consumers}, {self.feeders}, {self.inputs}, {self.stages}"
-
-    def _bytes_with(self, stages: int) -> int:
-        tiles = self.has_tiles * self.consumers * 2 * self.boxes * _BOX_BYTES
-        if self.frames:
-            return tiles + self.frames.filter_bytes + stages * self.frames.room
-        return tiles + stages * (2 * self.inputs + self.boxes) * _BOX_BYTES
 
 
 class Sources(ctypes.Structure):
@@ -104,6 +97,12 @@ class Operands(NamedTuple):
     @property
     def tiles_down(self) -> int:
         return math.prod(self.frames.tile_counts) if self.frames else blocks_for(self.rows, SIDE)
+
+    def ring(self, consumers: int, feeders: int = 0, inputs: int = 1) -> Ring:
+        tiles = consumers * 2 * self.boxes * _BOX_BYTES
+        if self.frames:
+            return Ring(consumers, self.frames.room, tiles + self.frames.filter_bytes)
+        return Ring(consumers, (2 * inputs + self.boxes) * _BOX_BYTES, tiles, feeders, inputs)
 
     def job(self, cluster: int) -> str:
         if frames := self.frames:
