@@ -129,6 +129,9 @@ class ValueWriter:
         value = f"{kind}(widen(a{access.array}[Offset({self.at.text(access.at, column)})]))"
         return f"{self.at.test(access.guards, column)} ? {value} : {kind}(0)" if access.guards else value
 
+    def prefetch(self, access: Access) -> str:
+        return f"prefetch(a{access.array} + Offset({self.at.text(access.at)}){' / 8' * access.is_bits});"
+
     def is_vector(self, access: Access) -> bool:
         return self.at.is_aligned(access.at) and access.alignment % min(16, self.vector * access.dtype.itemsize) == 0
 
@@ -172,6 +175,7 @@ class KernelWriter(ValueWriter):
         self.geometry, self.stages = geometry, loop.stages()
         self.inputs, self.loads, self.results = Scope(), Scope(), Scope()
         self._fetches: list[str] = []  # of `loads`, those for each run
+        self._prefetches: list[str] = []
         self._packed: list[str] = []
 
     def how(self, number: int) -> str:
@@ -193,6 +197,8 @@ class KernelWriter(ValueWriter):
         if row and self.geometry.holds_rows and is_streamed(access, self.loop):
             self.inputs.lines.append(f"{kind} v{number}[{items}];")
             self._fetches.append(f"in.v{number}[item] = {text};")
+            if self.geometry.fetches_ahead and self.is_vector(access) and not (access.guards or access.is_bits):
+                self._prefetches.append(self.prefetch(access))
             self._packed += [f"in.v{number}[item].keep_packed();"] * kind.startswith("Packed")
             return self.row.names.setdefault(number, element.format(f"in.v{number}[item]"))
         return super().load(number, access)
@@ -215,6 +221,9 @@ class KernelWriter(ValueWriter):
                 self.store_one(output, self.row, "live && threadIdx.x == 0")
         if self._fetches:
             self.loads.add_block("tile.each([&](int item, Index column) {", self._fetches, "});")
+        if self._prefetches:
+            self.loads.lines.append("row = tile.row_after(row);")
+            self.loads.add_block("tile.each([&](int, Index column) {", self._prefetches, "});")
 
     def _write_pass(self, outputs: Sequence[Output], sums: Sequence[int], has_next: bool) -> None:
         along_row = [number for number in sums if number in self.loop.reductions(Level.ROW)]

@@ -62,8 +62,7 @@ class _Writer(codegen.KernelWriter):
         after += [f"tile.put(nth, out{output.access.array});"] * is_shared
 
     def prefetches(self) -> str:
-        streams = [each for each in self.streams if not each.guards]
-        lines = [f"prefetch(a{s.array} + Offset({self.at.text(s.at)}){' / 8' * s.is_bits});" for s in streams]
+        lines = [self.prefetch(each) for each in self.streams if not each.guards]
         return textwrap.indent("\n".join(lines), " " * 8)
 
 

@@ -28,6 +28,11 @@ class Geometry:
     reversed: bool = False
 
     @property
+    def fetches_ahead(self) -> bool:
+        """Into the L2 cache: the few threads of one wave leave memory idle while they work on their rows."""
+        return self.whole_rows and self.resident > 0
+
+    @property
     def blocks(self) -> int:
         at = self.addressing
         return at.outer * self.parts * blocks_for(at.columns, self.lanes * self.items * at.vector)

@@ -8,8 +8,11 @@ import fastnn.nn.functional as F
 from fastnn.core import dtypes
 from fastnn.core.cases import Case, Floats, Integers
 from fastnn.core.modes import using
+from fastnn.cuda.ops import flash_attention
 from fastnn.ops.attention import Attention
 from fastnn.ops.dropout import Dropout
+from tests.compiler.programs import assert_close
+from tests.compiler.test_fused_gemms import is_hopper
 from tests.cuda.test_parity import assert_parity, evaluate
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +73,41 @@ CROWDED = {
 @pytest.mark.parametrize("name", CASES)
 def test_fused_forms(name, dtype):
     assert_parity(CASES[name], dtype)
+
+
+ONE_PASS = {
+    "ragged": case(Attention(), (3, 3, 197, 64)),
+    "causal": case(Attention(causal=True, dropout=DROPOUT), (2, 2, 256, 64)),
+    "padding": case(Attention(dropout=DROPOUT), (3, 2, 150, 40), padding(150, (0, 31), (70, 150), (0, 0))),
+    "cross": case(Attention(scale=0.1), (5, 1, 50, 32), keys=333, value_width=64),
+    "documents": case(Attention(window=90), (2, 2, 250, 16), None, packed([150, 3, 97], [64, 186])),
+    "bias": case(Attention(), (2, 2, 100, 64), Floats((2, 100, 100), grad=False)),
+    "crowded": case(Attention(causal=True), (70, 10, 200, 64)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.real_gpu] * (name == "crowded")) for name in ONE_PASS]
+)
+def test_the_backward_in_one_pass(name, monkeypatch):
+    calls, real = [], flash_attention._one_pass
+    monkeypatch.setattr(flash_attention, "_ONE_PASS_FILL", 0)
+    monkeypatch.setattr(flash_attention, "_one_pass", lambda *arguments: calls.append(real(*arguments)))
+    assert_parity(ONE_PASS[name], "float16")
+    assert len(calls) == is_hopper()
+    first, second = (evaluate(ONE_PASS[name], "cuda", dtypes.bfloat16, dtypes.bfloat16) for _ in range(2))
+    assert [each.tobytes() for each in first] == [each.tobytes() for each in second]
+
+
+def test_weights_that_overflow_past_the_last_key_reach_no_gradient(monkeypatch):
+    monkeypatch.setattr(flash_attention, "_ONE_PASS_FILL", 0)
+    q, k, v = np.random.default_rng(0).normal(0, 0.5, (3, 2, 1, 100, 64))
+    grads = []
+    for device, dtype in (("cuda", fastnn.float16), ("cpu", fastnn.float64)):
+        inputs = [fastnn.tensor(x.astype(np.float16), dtype, device, requires_grad=True) for x in (q + 2, k - 2, v)]
+        F.scaled_dot_product_attention(*inputs).square().sum().backward()
+        grads.append([each.grad.numpy().astype(float) for each in inputs])
+    assert_close(*grads, 1e-2)
 
 
 @pytest.mark.parametrize("name", ["cross", "padding", "open_window", "documents", "bias_of_keys"])

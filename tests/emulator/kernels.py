@@ -47,7 +47,7 @@ def host_kernel(launchable):
             run_grid([](void** values) {{ call({launchable.instance}, values); }}, parameters, extents);
         }}"""
     source = (HERE / "device.h").read_text() + launchable.source + entry
-    heavy = "hopper.cuh" in launchable.source or "flash_forward" in launchable.source
+    heavy = "hopper.cuh" in launchable.source or "flash_backward.cuh" in launchable.source
     level = "-O2" if heavy else "-O0"  # the others take longer to optimise than to run
     library = ctypes.PyDLL(_shared_library(source, level, "-Wl,-Bsymbolic"))  # PyDLL holds the GIL: one grid at a time
 

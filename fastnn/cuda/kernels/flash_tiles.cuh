@@ -48,6 +48,13 @@ template <typename T, int WIDTH> struct Rows {
 
     u32 run_at(int row, int run) const { return swizzled(start + run / 8 * BOX_BYTES, row, run % 8); }
     u32 lane_row(int first_row, int slice) const { return run_at(first_row + lane() % 16, 2 * slice + lane() / 16); }
+
+    // On Hopper. A warp writes its own rows of a box.
+    void put(const Slices& slices, int box = 0) const {
+        UNROLL for (int slice = 4 * box; slice < min(4 * box + 4, SLICES); slice++) {
+            store_quarters_at<false>(lane_row(first_row_of_warp(), slice), slices[slice % 4]);
+        }
+    }
 };
 
 // An array, for either engine.
@@ -90,17 +97,15 @@ template <int THREADS> struct Hopper {
     }
     void await(int slot, int nth) const { filled(slot).wait(nth % 2); }
     static void release() { __syncthreads(); }
+    static void sync_group() { THREADS == 128 ? __syncthreads() : sync_named(1 + threadIdx.x / 128, 128); }
 
     // Sums go out through `via`.
     template <typename T, int WIDTH>
     static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head,
                       int tile) {
-        UNROLL for (int slice = 0; slice < via.SLICES; slice++) {
-            store_quarters_at<false>(via.lane_row(first_row_of_warp(), slice),
-                                     sliced<T>(sums.squares[slice / 4])[slice % 4]);
-        }
+        UNROLL for (int box = 0; box < via.BOXES; box++) via.put(sliced<T>(sums.squares[box]), box);
         publish_shared();
-        __syncthreads();
+        sync_group();
         UNROLL for (int box = 0; box < via.BOXES; box++) {
             if (threadIdx.x % 128 == 0) {
                 store_box(to.map, {sample, head, SIDE * tile, 64 * box}, via.start + box * BOX_BYTES);

@@ -53,6 +53,9 @@ template <typename Index, i64 COLUMNS, int V, int LANES, int DOWN, int ITEMS, bo
         }
     }
 
+    // The row that this thread reads next, in a walk that is not reversed and has one row in flight, or else the same.
+    Index row_after(Index row) const { return row - outer * rows + parts * DOWN < rows ? row + parts * DOWN : row; }
+
     // Combine along the row. Every thread of the block must call it, and gets the result.
     template <typename How, typename R> static R across(R value) { return combine_lanes<How, LANES, DOWN>(value); }
 

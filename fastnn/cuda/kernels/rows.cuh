@@ -15,6 +15,10 @@ template <typename How, int LANES, int ROWS, typename R> inline R combine_lanes(
         __syncthreads();
         if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
         __syncthreads();
+        if constexpr (LANES > 256) {  // a lane reads one warp's
+            value = threadIdx.x % 32 < LANES / 32 ? warps[threadIdx.y][threadIdx.x % 32] : How::template start<R>();
+            return combine_lanes<How, 32, ROWS>(value);
+        }
         value = warps[threadIdx.y][0];
         UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = How::of(value, warps[threadIdx.y][warp]);
     }

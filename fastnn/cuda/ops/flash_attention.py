@@ -16,6 +16,8 @@ from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
+_ONE_PASS_TILES = 4  # the most of queries
+_ONE_PASS_FILL = 0.6  # of its warpgroups' time, from which it beats two passes
 
 
 class Sight(ctypes.Structure):
@@ -52,6 +54,7 @@ class _Block(NamedTuple):
     stages: int
     resident: int  # blocks on a multiprocessor, which caps the registers
     shared_bytes: int
+    helpers: int = 0  # further warpgroups, which own other tiles
 
 
 def _tiles(length: int) -> int:
@@ -157,6 +160,7 @@ class _Pass:
         grid: tuple[int, int],
         *arguments: object,
         gemms: int = 0,
+        file: str = "flash_attention",
     ) -> None:
         q, scoring = self.q, self.scoring
         form = [
@@ -166,10 +170,10 @@ class _Pass:
             *(scoring.documents is not None, scoring.dropout is not None, *block[:3]),
         ]
         launch(
-            f"flash_attention.{name}",
+            f"{file}.{name}",
             [q.dtype, f"FlashForm<{', '.join(map(c_name, form))}>", *flags],
             grid,
-            128 * block.warpgroups,
+            128 * (block.warpgroups + block.helpers),
             *(Params.from_buffer_copy(self.params), *arguments),
             touched=self.touched,
             shared_bytes=block.shared_bytes,
@@ -185,6 +189,30 @@ def forward(
     queries.launch("flash_forward", [], block, (queries.grid(block, q), 1), out.logsumexp, gemms=2)
 
 
+def _suits_one_pass(q: DeviceArray, k: DeviceArray, v: DeviceArray) -> bool:
+    heads, key_tiles = math.prod(q.shape[:2]), _tiles(k.shape[2])
+    slots = arrays.round_up(heads, q.backend.runtime.multiprocessors) * arrays.round_up(key_tiles, 2)
+    return (
+        is_hopper(q)
+        and q.shape[1] == k.shape[1]
+        and max(q.shape[3], v.shape[3]) <= 64
+        and _tiles(q.shape[2]) <= _ONE_PASS_TILES
+        and key_tiles >= 2
+        and heads * key_tiles >= _ONE_PASS_FILL * slots
+    )
+
+
+def _one_pass(keys: _Pass, logsumexp: DeviceArray, out: Gradients[DeviceArray]) -> None:
+    """See `kernels/flash_one_pass.cu`."""
+    q = keys.q
+    tiles, blocks = _tiles(q.shape[2]), min(math.prod(q.shape[:2]), q.backend.runtime.multiprocessors)
+    size = SPARE_BYTES + (4 * tiles + 10) * _tile_bytes(q) + 2 * tiles * _NOTES_BYTES
+    keys.params.grad_a, keys.params.grad_b = _operand(out.k), _operand(out.v)
+    keys.touched += out[:3]
+    block, arguments = _Block(1, 2, 1, size, helpers=2), (_operand(out.q), logsumexp)
+    keys.launch("flash_one_pass", [tiles], block, (blocks, 1), *arguments, gemms=5, file="flash_one_pass")
+
+
 def backward(
     g: DeviceArray,
     q: DeviceArray,
@@ -194,6 +222,10 @@ def backward(
     kept: Attended[DeviceArray],
     out: Gradients[DeviceArray],
 ) -> None:
+    operands = [q, k, v, kept.result, g]
+    if out.mask is None and _suits_one_pass(q, k, v):
+        _one_pass(_Pass(operands, scoring, keys=True), kept.logsumexp, out)
+        return
     notes = arrays.empty(g, (*q.shape[:2], _tiles(q.shape[2]), _NOTES_BYTES), dtypes.uint8)
 
     def run(side: _Pass, kind: str, a: DeviceArray, b: DeviceArray, wanted: tuple[bool, bool], gemms: int) -> None:
@@ -201,7 +233,6 @@ def backward(
         side.params.grad_a, side.params.grad_b = _operand(a), _operand(b)
         side.launch("flash_backward", flags, block, (side.grid(block, a), 1), kept.logsumexp, notes, gemms=gemms)
 
-    operands = [q, k, v, kept.result, g]
     queries, keys = _Pass(operands, scoring), _Pass(operands, scoring, keys=True)
     run(queries, "queries", out.q, out.q, (True, False), 3)  # the two GEMMs that every pass repeats count once
     if _tiles(q.shape[3]) + _tiles(v.shape[3]) <= 4:

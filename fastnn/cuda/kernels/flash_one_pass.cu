@@ -1,0 +1,193 @@
+// Flash attention's backward pass in five GEMMs, for Hopper, where the gradient of all a head's queries fits in one
+// warpgroup's registers: up to four tiles of them, at most 64 wide.
+//
+// Blocks are persistent, and have a head at a time. Two warpgroups share out its keys, and run the keys' pass of
+// `flash_attention.cu`. They hand each tile of slopes to a third, which sums the queries' gradient. That takes the two by
+// turns, so its sums have one order.
+#include "flash_backward.cuh"
+
+constexpr int KEY_GROUPS = 2, HEAD_ENDS = -1;
+
+// Of slopes: their tile of queries, and where their keys are.
+struct Message { int tile; u32 keys; };
+
+template <typename T, typename Form, int TILES> struct OnePass {
+    using Engine = Hopper<128 * (KEY_GROUPS + 1)>;
+    using Pair = ::Pair<T, Form>;
+    using Slopes = Rows<T, SIDE>;
+
+    const Params& params;
+    u32 shared = aligned_shared();
+    int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128;
+
+    // The queries' side has two places, for this head and the next, and so has each warpgroup for its keys.
+    Pair queries(u32 nth, int tile) const { return Pair(shared + (nth % 2 * TILES + tile) * Pair::BYTES); }
+    Pair keys(int of, u32 nth) const { return queries(0, 2 * TILES + 2 * of + nth % 2); }
+    Slopes slopes(int of) const { return {keys(KEY_GROUPS, 0).a.start + of * Slopes::BYTES}; }
+    u32 notes(u32 nth, int tile) const { return slopes(KEY_GROUPS).start + (nth % 2 * TILES + tile) * u32(sizeof(Notes)); }
+    Barrier barrier(int number) const { return {notes(1, TILES) + 8 * number}; }
+    Barrier queries_landed(u32 nth) const { return barrier(nth % 2); }
+    Barrier keys_landed(u32 nth) const { return barrier(2 + 2 * group + nth % 2); }
+    Barrier offered(int of) const { return barrier(6 + of); }
+    Barrier taken(int of) const { return barrier(8 + of); }
+    Message& message(int of) const { return shared_at<Message>(barrier(10 + of).address); }
+
+    explicit OnePass(const Params& params) : params(params) {
+        if (threadIdx.x == 0) {
+            for (int number = 0; number < 10; number++) barrier(number).init(number < 6 ? 1 : 4);
+            publish_shared();
+        }
+        __syncthreads();
+    }
+
+    // A block's heads are numbered from 0.
+    bool has(u32 nth) const { return blockIdx.x + nth * gridDim.x < params.samples * params.heads; }
+    Place place(u32 nth, int tile) const {
+        u32 head = blockIdx.x + nth * gridDim.x;
+        return {int(head / params.heads), int(head % params.heads), tile};
+    }
+
+    void arrive_as_warp(Barrier at) const {
+        __syncwarp();
+        if (lane() == 0) at.arrive();
+    }
+
+    // Back and forth, so that under a causal mask each warpgroup gets a long row of tiles for each short one.
+    int key_tile(int round) const { return KEY_GROUPS * round + (group ^ round % 2); }
+
+    void load_keys(u32 count, u32 nth, int round) const {
+        if (self || !has(nth)) return;
+        const Place at = place(nth, key_tile(round));
+        wait_until_stores_have_read();
+        keys_landed(count).arrive_expecting(Pair::BYTES);
+        keys(group, count).fill(typename Engine::Copier{keys_landed(count)}, params.k, params.v, at.sample, at.head, at.own);
+    }
+
+    // Past the last key a slope may be infinite, and the zeros that TMA gives there would not cancel it.
+    Slices within_length(Slices slices, int tile) const {
+        UNROLL for (int i = 0; i < 16; i++) {
+            if (SIDE * tile + row_in_square(2 * i) >= params.sight.own_length) slices[i / 4][i % 4] = 0;
+        }
+        return slices;
+    }
+
+    void sum_for_keys() const {
+        const u64 noise = stream_for<Form>(params.dropout);
+        u32 count = 0, offers = 0;
+        auto await_taken = [&] { taken(group).wait(~offers % 2); };
+        auto offer = [&](Message what) {
+            if (self == 0) message(group) = what;
+            arrive_as_warp(offered(group)), offers++;
+        };
+        load_keys(0, 0, 0);
+        for (u32 nth = 0; has(nth); nth++) {
+            queries_landed(nth).wait(nth / 2 % 2);
+            for (int round = 0; key_tile(round) < params.sight.own_tiles(); round++, count++) {
+                const Place at = place(nth, key_tile(round));
+                const Pair own = keys(group, count);
+                bool is_first = true;
+                auto load_next = [&] {
+                    bool is_last = key_tile(round + 1) >= params.sight.own_tiles();
+                    if (is_first) load_keys(count + 1, nth + is_last, is_last ? 0 : round + 1);
+                    is_first = false;
+                };
+                RowSums<Form::WIDTH> grad_k;
+                RowSums<Form::VALUE_WIDTH> grad_v;
+                grad_k.pin_all(), grad_v.pin_all();
+                Walk<Form> walk(params.sight, at, 1);
+                Turn turn = walk.next();
+                keys_landed(count).wait(count / 2 % 2);
+                for (; turn.state; turn = walk.next()) {
+                    const Pair theirs = queries(nth, turn.at.theirs);
+                    Square weights, slopes;
+                    ColumnNotes noted{shared_at<Notes>(notes(nth, turn.at.theirs))};
+                    turn.at = {at.sample, at.head, at.own, turn.at.theirs};
+                    recompute<T, Form, true>(weights, slopes, params, noise, turn, own, theirs, noted, load_next);
+                    const Slices rounded = sliced<T>(slopes);
+                    Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
+                    Engine::start_adding(grad_k, rounded, theirs.a);
+                    await_taken();
+                    this->slopes(group).put(within_length(rounded, at.own)), publish_shared();
+                    offer({turn.at.theirs, own.a.start});
+                    Engine::template wait<0>();
+                }
+                load_next();
+                grad_k.pin_all(), grad_k.scale_rows(filled<2>(params.scale));
+                grad_v.pin_all(), grad_v.scale_rows(filled<2>(scale_for<Form>(params.dropout)));
+                Engine::store(grad_v, own.b, params.grad_b, at.sample, at.head, at.own);
+                await_taken();  // the last reader of these keys
+                Engine::store(grad_k, own.a, params.grad_a, at.sample, at.head, at.own);
+            }
+            offer({HEAD_ENDS});
+        }
+    }
+
+    void load_queries(u32 nth, const float* logsumexp) const {
+        if (!has(nth)) return;
+        const int length = params.sight.their_length;
+        const Place at = place(nth, 0), later = place(nth + 1, 0);
+        RowNotes found[TILES];
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            found[tile] = RowNotes::work_out<T, Form>(params, logsumexp, {at.sample, at.head, tile}, length);
+        }
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            if (lane() % 4 == 0) found[tile].write(shared_at<Notes>(notes(nth, tile)));
+        }
+        Engine::sync_group();
+        if (self == 0) {
+            wait_until_stores_have_read();
+            queries_landed(nth).arrive_expecting(TILES * Pair::BYTES);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                queries(nth, tile).fill(typename Engine::Copier{queries_landed(nth)}, params.q, params.g, at.sample, at.head, tile);
+            }
+        }
+        for (int query = self; has(nth + 1) && query < length; query += 128) {
+            prefetch(params.g.heads.row<T>(later.sample, later.head, query));
+            prefetch(params.result.heads.row<T>(later.sample, later.head, query));
+            prefetch(logsumexp + (i64(later.sample) * params.heads + later.head) * length + query);
+        }
+    }
+
+    void sum_for_queries(const Operand& to, const float* logsumexp) const {
+        u32 parities = 0;  // a bit for each warpgroup
+        _Pragma("unroll 1") for (u32 nth = 0; nth < 2; nth++) load_queries(nth, logsumexp);
+        for (u32 nth = 0; has(nth); nth++) {
+            RowSums<Form::WIDTH> sums[TILES];
+            for (u32 of = 0, working = 3; working; of = working >> (of ^ 1) & 1 ? of ^ 1 : of) {
+                offered(of).wait(parities >> of & 1), parities ^= 1 << of;
+                const int wanted = __shfl_sync(0xffffffffu, message(of).tile, 0);
+                const u32 keys = __shfl_sync(0xffffffffu, message(of).keys, 0);
+                UNROLL for (int tile = 0; tile < TILES; tile++) {
+                    if (tile == wanted) add_transposed(sums[tile].squares[0], slopes(of), keys);
+                }
+                if (wanted == HEAD_ENDS) working ^= 1 << of;
+                arrive_as_warp(taken(of));
+            }
+            const Place at = place(nth, 0);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                sums[tile].scale_rows(filled<2>(params.scale));
+                Engine::store(sums[tile], queries(nth, tile).a, to, at.sample, at.head, tile);
+            }
+            load_queries(nth + 2, logsumexp);
+        }
+    }
+
+    // sums += slopesᵀ × keys
+    static void add_transposed(Square& sums, Slopes slopes, u32 keys) {
+        pin(sums), wgmma_fence();
+        UNROLL for (int offset = 0; offset < BOX_BYTES; offset += 16 * 128) {
+            multiply<T, true, true>(sums, advanced(operand_at(slopes.start), offset), advanced(operand_at(keys), offset), true);
+        }
+        wgmma_commit(), wgmma_wait<0>(), pin(sums);
+    }
+};
+
+// `params` are those of the keys' pass. There are TILES of queries, and at least two of keys.
+template <typename T, typename Form, int TILES>
+__global__ void __launch_bounds__(128 * 3, 1) flash_one_pass(
+    const __grid_constant__ Params params, const __grid_constant__ Operand grad_q, const float* logsumexp) {
+    const OnePass<T, Form, TILES> pass(params);
+    if (pass.group < KEY_GROUPS) pass.sum_for_keys();
+    else pass.sum_for_queries(grad_q, logsumexp);
+    wait_until_stores_have_read();
+}
