@@ -30,7 +30,7 @@ def fuse_epilogues(steps: Sequence[Step], backend: Backend) -> list[Step]:
             assert isinstance(step, LoopStep)
             merged, between = _merged(result[-back], step, uses), result[len(result) - back + 1 :]
             is_free = merged and not any(each.must_follow(result[-back]) for each in between)
-            if merged and is_free and backend.fuses_gemm(merged.call, None, merged.epilogue):
+            if merged and is_free and backend.fuses_gemm(merged.call, None, merged.epilogues):
                 del result[-back]
                 step = merged
                 break

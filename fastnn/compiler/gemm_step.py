@@ -1,18 +1,26 @@
-"""A GEMM or a convolution in one kernel with the loop that reads its result, and perhaps the one that makes `a`."""
+"""A GEMM or a convolution in one kernel with the loops that read its result, and perhaps the one that makes `a`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.compiler.graph import Buffer, Call, View, substituted, views_in
-from fastnn.compiler.loop import Loop, LoopArguments
+from fastnn.compiler.index import Index
+from fastnn.compiler.loop import Access, Loop, LoopArguments
 from fastnn.compiler.steps import Arrays, CallStep, LoopStep, Step, array_of, run_loop
 from fastnn.core import trees
 from fastnn.core.backend import Backend, Kernel
+
+
+class Slice(NamedTuple):
+    """Of an epilogue that does not walk the result in order. Its rows are still the result's."""
+
+    width: int  # of the loop's own rows
+    reads: tuple[tuple[Access, Index], ...]  # each load of the result, and its column there
 
 
 class Joined(NamedTuple):
@@ -21,6 +29,7 @@ class Joined(NamedTuple):
     loop: Loop
     places: tuple[int, ...]
     stores: bool = False  # whether a prologue must also leave `a` in memory
+    slice: Slice | None = None
 
 
 @Kernel
@@ -29,13 +38,14 @@ def fused_gemm(
     kernel: Kernel[..., Any],
     operands: Mapping[str, object],
     prologue: tuple[Joined, LoopArguments[np.ndarray]] | None,
-    epilogue: tuple[Joined, LoopArguments[np.ndarray]],
+    epilogues: Sequence[tuple[Joined, LoopArguments[np.ndarray]]],
 ) -> None:
     if prologue:
         run_loop(anchor, prologue[0].loop, prologue[1])
-    result, (joined, arguments) = kernel.by_name(operands).reshape(-1), epilogue
-    given = [result if place in joined.places else array for place, array in enumerate(arguments.arrays)]
-    run_loop(anchor, joined.loop, arguments._replace(arrays=given))
+    result = kernel.by_name(operands).reshape(-1)
+    for joined, arguments in epilogues:
+        given = [result if place in joined.places else array for place, array in enumerate(arguments.arrays)]
+        run_loop(anchor, joined.loop, arguments._replace(arrays=given))
 
 
 @dataclass(eq=False)
@@ -46,30 +56,38 @@ class GemmStep(LoopStep):
     places: tuple[int, ...]
     before: LoopStep | None = None
     prologue: Joined | None = None  # of that step
+    slice: Slice | None = None
+    beside: tuple[GemmStep, ...] = ()  # further epilogues, for other slices
 
     @property
-    def epilogue(self) -> Joined:
-        return Joined(self.lowered.loop, self.places)
+    def epilogues(self) -> list[Joined]:
+        return [Joined(each.lowered.loop, each.places, slice=each.slice) for each in (self, *self.beside)]
 
     def run(self, arrays: Arrays, backend: Backend) -> None:
         assert isinstance(self.call.function, Kernel)
         own = {each: arrays[each] for each in self.buffers}
         anchor = next(iter(own.values()))
-        given = self.arguments({self.lowered.arrays[self.places[0]][0]: anchor, **own}, backend)
+        with_result = {self.lowered.arrays[self.places[0]][0]: anchor, **own}
+        given = [each.arguments(with_result, backend) for each in (self, *self.beside)]
         operands = trees.mapped(lambda view: array_of(view, arrays), self.call.arguments, View)
         prologue = (self.prologue, self.before.arguments(own, backend)) if self.prologue and self.before else None
-        fused_gemm(anchor, self.call.function, operands, prologue, (self.epilogue, given))
+        fused_gemm(anchor, self.call.function, operands, prologue, list(zip(self.epilogues, given, strict=True)))
 
     @property
     def read_across_threads(self) -> list[Buffer]:
-        return [*(view.buffer for view in views_in(self.call.arguments)), *(self.before.buffers if self.before else ())]
+        others = [buffer for step in (self.before, *self.beside) if step for buffer in step.buffers]
+        return [*(view.buffer for view in views_in(self.call.arguments)), *others]
 
     def _renamed_work(self, rename: Callable[[Buffer], Buffer]) -> dict[str, Any]:
         call = replace(self.call, arguments=substituted(self.call.arguments, rename))
-        return {**super()._renamed_work(rename), "call": call, "before": self.before and self.before.renamed(rename)}
+        before, beside = (
+            self.before and self.before.renamed(rename),
+            tuple(each.renamed(rename) for each in self.beside),
+        )
+        return {**super()._renamed_work(rename), "call": call, "before": before, "beside": beside}
 
     def __str__(self) -> str:
-        return f"{f'{self.before}+' * bool(self.before)}gemm+{super().__str__()}"
+        return "+".join([*[str(self.before)] * bool(self.before), "gemm", *map(LoopStep.__str__, (self, *self.beside))])
 
 
 def without_result(step: Step) -> tuple[Call, View] | None:

@@ -22,6 +22,7 @@ from fastnn.compiler.recompute import recompute as with_recomputation
 from fastnn.compiler.record import KernelRecorder
 from fastnn.compiler.rematerialize import keep_bits, rematerialize
 from fastnn.compiler.simplify import simplify
+from fastnn.compiler.slices import fuse_slices
 from fastnn.compiler.steps import Arrays, PauseStep, Step, array_of, steps_of
 from fastnn.core import dtypes, trees
 from fastnn.core.backend import Array, Backend, backend_of
@@ -42,7 +43,7 @@ def compile_graph(graph: Graph, recompute: bool = False, lends: bool = False) ->
     if graph.backend.packs_bits:
         keep_bits(graph, groups, choices)
     steps = steps_of(groups, choices, c_expressions=graph.backend.device != "cpu")
-    for move_loops in (fuse_quantization, fuse_epilogues, fuse_prologues):
+    for move_loops in (fuse_quantization, fuse_epilogues, fuse_slices, fuse_prologues):
         steps = move_loops(steps, graph.backend)
     if recompute:
         steps = with_recomputation(steps, choices.bits)

@@ -32,7 +32,7 @@ def fuse_prologues(steps: Sequence[Step], backend: Backend) -> list[Step]:
         at = next((n for n in reversed(recent) if _writes(result[n], gemm.call.arguments["a"].buffer)), None)
         if at is None or not (merged := _merged(result[at], gemm, uses)):
             continue
-        if not backend.fuses_gemm(merged.call, merged.prologue, merged.epilogue):
+        if not backend.fuses_gemm(merged.call, merged.prologue, merged.epilogues):
             continue
         between, waiting = result[at + 1 : -1], _waiting_for(result[at], result[at + 1 : -1])
         if not any(isinstance(each, PauseStep) or (each in waiting and gemm.must_follow(each)) for each in between):

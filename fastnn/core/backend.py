@@ -186,7 +186,7 @@ class Backend(ABC):
     def can_fuse(self, formula: Formula) -> bool:
         return formula.is_traceable
 
-    def fuses_gemm(self, call: Any, prologue: Any, epilogue: Any) -> bool:
+    def fuses_gemm(self, call: Any, prologue: Any, epilogues: Any) -> bool:
         """Whether one kernel for a GEMM and these loops beats one for each. See `compiler/gemm_step.py`."""
         return False
 

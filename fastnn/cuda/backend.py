@@ -200,8 +200,8 @@ class CudaBackend(Backend):
     def can_fuse(self, formula: Formula) -> bool:
         return True
 
-    def fuses_gemm(self, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
-        return self.runtime.generation.capability == 90 and fused_gemm.takes(self, call, prologue, epilogue)
+    def fuses_gemm(self, call: Call, prologue: Joined | None, epilogues: Sequence[Joined]) -> bool:
+        return self.runtime.generation.capability == 90 and fused_gemm.takes(self, call, prologue, epilogues)
 
     @contextmanager
     def without_memory(self, empty: Callable[[Shape, dtypes.DType], Array]) -> Iterator[None]:

@@ -184,6 +184,9 @@ class KernelWriter(ValueWriter):
     def start(self, number: int) -> str:
         return f"{self.how(number)}::start<{self.kind(number)}>()"
 
+    def is_fetched_ahead(self, access: Access) -> bool:
+        return is_streamed(access, self.loop)
+
     def load(self, number: int, access: Access) -> str:
         (row, column, _), items = self.variances[number], self.geometry.items
         kind, text, element = self.fetch(number, access)
@@ -194,7 +197,7 @@ class KernelWriter(ValueWriter):
             self.inputs.lines.append(f"{kind} v{number};")
             self.loads.lines.append(f"in.v{number} = {text};")
             return self.row.names.setdefault(number, f"in.v{number}")
-        if row and self.geometry.holds_rows and is_streamed(access, self.loop):
+        if row and self.geometry.holds_rows and self.is_fetched_ahead(access):
             self.inputs.lines.append(f"{kind} v{number}[{items}];")
             self._fetches.append(f"in.v{number}[item] = {text};")
             if self.geometry.fetches_ahead and self.is_vector(access) and not (access.guards or access.is_bits):

@@ -1,23 +1,59 @@
 """CUDA source for a fused loop that is a GEMM's prologue or epilogue: the holes of `kernels/gemm_loop.cu`."""
 
 import functools
+import itertools
 import textwrap
 from collections.abc import Sequence
-from typing import Literal
+from typing import NamedTuple
+
+import numpy as np
 
 from fastnn.compiler.fuse import Level
 from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.loop import Access, Output
+from fastnn.core.arrays import round_up
 from fastnn.cuda import codegen
 from fastnn.cuda.addressing import Addressing
 from fastnn.cuda.geometry import Geometry, is_streamed
 from fastnn.cuda.launch import C_TYPES
 
-Role = Literal["prologue", "epilogue"]
-
 _MOST_STREAMS = 4
 _MOST_STAGED = 2
 _HELD_REGISTERS = 36  # for the inputs that are on their way
+
+
+class Placement(NamedTuple):
+    """Of a loop among the matrix's columns: its own column c is in the tile that has column first + c × spread."""
+
+    columns: int
+    first: int = 0
+    spread: int = 1
+
+
+@functools.lru_cache(1024)
+def placement_of(joined: Joined, columns: int, tile_width: int) -> Placement | None:
+    """None if a slice's column reads from two tiles."""
+    if not joined.slice:
+        return Placement(columns)
+    width, reads = joined.slice
+    at, own, wanted = Addressing(joined.loop.space.size, 1, width, 8), np.arange(width), []
+    for access, column in reads:
+        is_read = np.full(width, True)
+        for index, low, high in access.guards:
+            is_read &= at.variance(index).row | ((low <= index.at(own)) & (index.at(own) < high))
+        wanted.append(np.stack([own, column.at(own)])[:, is_read])
+    readers, read = np.concatenate(wanted, 1)
+    if (
+        width % 8
+        or not all(at.is_aligned(column) for _, column in reads)
+        or not 0 <= read.min() <= read.max() < columns
+    ):
+        return None
+    for first, spread in itertools.product((int(read.min()), int(read.min()) // 64 * 64), (1, 2, tile_width // 32)):
+        in_one_tile = np.array_equal((first + readers * spread) // tile_width, read // tile_width)
+        if in_one_tile and first % (8 * spread) == 0 and first + width * spread <= round_up(columns, tile_width):
+            return Placement(width, first, spread)
+    return None
 
 
 def streams_of(joined: Joined) -> list[Access]:
@@ -50,11 +86,19 @@ class _Writer(codegen.KernelWriter):
         self.streams = [each for each in streams_of(joined) if each.array not in in_tile]
 
     def load(self, number: int, access: Access) -> str:
-        if access.array not in self.in_tile or not is_streamed(access, self.loop):
+        if access.array not in self.in_tile or not (self.joined.slice or is_streamed(access, self.loop)):
             return super().load(number, access)
-        band = self.in_tile.index(access.array)
-        self.run.lines.append(f"Packed<{C_TYPES[access.dtype]}, 8> v{number} = tile.at(nth, {band});")
+        if self.joined.slice:
+            place = f"at_column(nth, {self.at.text(dict(self.joined.slice.reads)[access])})"
+        else:
+            place = f"at(nth, {self.in_tile.index(access.array)})"
+        self.run.lines.append(f"Packed<{C_TYPES[access.dtype]}, 8> v{number} = tile.{place};")
         return self.run.names.setdefault(number, f"v{number}[i]")
+
+    def is_fetched_ahead(self, access: Access) -> bool:
+        """So is a table with a line for each row, such as rotary positions: so few warps would hide no wait for it."""
+        by_row = self.at.variance(access.at).element and np.ptp(access.at.at(np.array([0, self.at.columns]))) > 0
+        return super().is_fetched_ahead(access) or bool(self.joined.slice and by_row)
 
     def store_run(self, output: Output, after: list[str], condition: str, keep: str = "") -> None:
         is_shared = output.access.array in self.joined.places
@@ -67,19 +111,21 @@ class _Writer(codegen.KernelWriter):
 
 
 @functools.lru_cache(1024)
-def source_of(joined: Joined, role: Role, columns: int, tiles_down: int) -> tuple[str, Geometry]:
-    """It defines `Loop`, in a namespace named for the role. Its members are the values of a `LoopRun`."""
-    loop, rows = joined.loop, joined.loop.space.size // columns
-    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), rows, 16, 8, parts=tiles_down)
-    in_tile = joined.places if role == "epilogue" else [each.array for each in staged_inputs(joined)]
+def source_of(joined: Joined, name: str, placement: Placement, tiles_down: int) -> tuple[str, Geometry]:
+    """It defines `Loop` in the namespace `name`. Its members are the values of a `LoopRun`."""
+    loop, columns, is_prologue = joined.loop, placement.columns, name == "prologue"
+    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), loop.space.size // columns, 16, 8, parts=tiles_down)
+    in_tile = [each.array for each in staged_inputs(joined)] if is_prologue else joined.places
     writer = _Writer(joined, geometry, in_tile)
     writer.write_passes()
     writer.write_shares(Level.COLUMN, is_whole=False)
-    held = sum(1 if each.is_bits else 2 * each.dtype.itemsize for each in writer.streams)
+    ahead = [each for each in loop.loads if each.array not in in_tile and writer.is_fetched_ahead(each)]
+    held = sum(1 if each.is_bits else 2 * each.dtype.itemsize for each in ahead)
     return writer.source(
         "gemm_loop.cu",
-        role=role,
+        name=name,
+        **placement._asdict(),
         members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
-        batch=8 if role == "prologue" and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
+        batch=8 if is_prologue and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),
     ), geometry

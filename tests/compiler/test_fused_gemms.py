@@ -13,9 +13,11 @@ from fastnn.compiler.gemm_step import GemmStep
 from fastnn.core import backend as backends
 from fastnn.core.backend import get_backend
 from fastnn.core.cpu import CpuBackend
+from fastnn.core.tensor import apply
 from fastnn.cuda import tensor_map
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.ops import gemm_costs
+from fastnn.ops.rotary import Rotary
 from fastnn.step import compile as compiling
 from fastnn.step.compile import Compiled
 from tests.compiler.programs import assert_close, schedules_of
@@ -33,11 +35,11 @@ def is_hopper():
     return get_backend("cuda").runtime.generation.capability == 90
 
 
-def always(gemm, prologue, epilogue):
+def always(gemm, prologue, epilogues):
     return True
 
 
-def epilogues_alone(gemm, prologue, epilogue):
+def epilogues_alone(gemm, prologue, epilogues):
     return prologue is None
 
 
@@ -96,6 +98,66 @@ def test_the_kernel_in_panels(monkeypatch):
         (y,) = block(*(fastnn.tensor(each, device="cuda") for each in (x, weight)))
     assert len(gemms_of(block)) == is_hopper()
     assert_close([y.numpy().astype(float)], [np.tanh(x.astype(float) @ weight.T.astype(float))], 3e-3)
+
+
+def by_halves(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return fastnn.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def by_rotate_half(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * fastnn.cat([cos, cos], -1) + fastnn.cat([-second, first], -1) * fastnn.cat([sin, sin], -1)
+
+
+def built_in(x, cos, sin):
+    return apply(Rotary(), x, cos, sin)
+
+
+def run_rotary(device, dtype, turn, width, samples=7, compiled=True):
+    """Three heads of q and one each of k and v, from one GEMM. Returns the GEMMs that have loops on slices."""
+    fastnn.manual_seed(0)
+    qkv = nn.Linear(72, 5 * width).to(device, fastnn.float64 if device == "cpu" else None)
+    rng = np.random.default_rng(0)
+    x = fastnn.tensor(rng.normal(size=(samples, 50, 72)).astype(fastnn.bfloat16), dtype, device, requires_grad=True)
+    angles = fastnn.tensor(rng.normal(size=(50, width // 2)), qkv.weight.dtype, device)
+
+    def attend(x, cos, sin):
+        q, k, v = (
+            each.unflatten(-1, (-1, width)).transpose(1, 2) for each in qkv(x).split([3 * width, width, width], -1)
+        )
+        q, k = (turn(each, cos, sin).to(v.dtype) for each in (q, k))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    block = Compiled(attend, fusion=compiled)
+    with fastnn.autocast(dtype=dtype, enabled=device == "cuda"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm_costs, "fusing_pays", epilogues_alone)
+        (y,) = block(x, angles.cos(), angles.sin())
+        y.square().sum().backward()
+    results = [each.numpy().astype(float) for each in (y, x.grad, qkv.weight.grad)]
+    return results, [step for step in gemms_of(block) if step.slice]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("turn", [built_in, by_halves, by_rotate_half])
+def test_loops_on_slices_change_no_result(turn, recompute, interpreted, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "fuses_gemm", lambda *arguments: True)
+    monkeypatch.setattr(compiling, "CompiledProgram", functools.partial(compiling.CompiledProgram, recompute=recompute))
+    ours, fused = run_rotary("cpu", fastnn.float64, turn, 16)
+    assert fused
+    assert_close(ours, run_rotary("cpu", fastnn.float64, turn, 16, compiled=False)[0], 1e-12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("samples", [7, pytest.param(401, marks=pytest.mark.real_gpu)])
+@pytest.mark.parametrize(
+    ("turn", "width"), [(built_in, 64), (built_in, 128), (built_in, 48), (by_halves, 32), (by_rotate_half, 64)]
+)
+def test_the_kernel_with_loops_on_slices(turn, width, samples):
+    ours, fused = run_rotary("cuda", fastnn.float16, turn, width, samples)
+    # A head of 48 can lie across two tiles. Of the others, only v is stored as it is.
+    assert [step.epilogues[-1].slice.width for step in fused] == [width] * (is_hopper() and width != 48)
+    assert_close(ours, run_rotary("cpu", fastnn.float64, turn, width, samples, compiled=False)[0], 3e-3)
 
 
 # The images' shape, and the arguments of a convolution between two others that keep the size.

@@ -12,6 +12,7 @@ from fastnn.cuda import compiler, generations
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.dnn import AttentionDescriptor, ConvolutionDescriptor
 from fastnn.cuda.launch import KernelInstance
+from fastnn.cuda.ops import flash_attention
 from tests.compiler import test_fused_gemms
 from tests.cuda import steps, test_attention, test_recurrent, test_split_gemm
 from tests.cuda.test_parity import LARGER, evaluate
@@ -32,6 +33,9 @@ def launchables():
         test_fused_gemms.run_convolutions("cuda", fastnn.bfloat16, "oblong")
         test_fused_gemms.run_bottlenecks("cuda", fastnn.bfloat16)
         test_split_gemm.gradient_of("padded")
+        with patch.context() as inner:
+            inner.setattr(flash_attention, "_ONE_PASS_FILL", 0)
+            evaluate(test_attention.ONE_PASS["padding"], "cuda", fastnn.bfloat16, fastnn.bfloat16)
         steps.touch_the_other_kernels()
         patch.setattr(generations, "_chosen", "ampere")
         for name in ("wide", "padding"):

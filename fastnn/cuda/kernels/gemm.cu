@@ -4,6 +4,29 @@
 
 struct NoLoop {};
 
+template <typename Loop, typename... Others> struct Epilogues {
+    Loop loop;
+    Epilogues<Others...> others;
+
+    template <typename Visit> void each(Visit visit) const { visit(loop), others.each(visit); }
+};
+
+template <typename Loop> struct Epilogues<Loop> {
+    Loop loop;
+
+    template <typename Visit> void each(Visit visit) const { visit(loop); }
+};
+
+// Calls visit(loop, tile) if the job has any of the loop's columns.
+template <typename Main, typename Loop, typename Visit>
+void if_within(const Main& main, const typename Main::Job& job, const Loop& loop, Visit visit) {
+    constexpr int WIDTH = Main::Job::WIDTH / Loop::SPREAD, END = Loop::FIRST + Loop::COLUMNS * Loop::SPREAD;
+    constexpr bool WHOLE = Loop::FIRST % Main::Job::WIDTH == 0 && Loop::COLUMNS % WIDTH == 0;
+    using Tile = GemmTile<typename Main::T, decltype(job.places()), Loop::COLUMNS, WIDTH, Loop::SPREAD, WHOLE>;
+    if ((Loop::FIRST && job.left + job.WIDTH <= Loop::FIRST) || (END < job.COLUMNS && job.left >= END)) return;
+    visit(loop, Tile(main.own_tile(), job.places(), (job.left - Loop::FIRST) / Loop::SPREAD));
+}
+
 template <typename Main> typename Main::Sums starting_from(const typename Main::T* bias, const typename Main::Job& job) {
     typename Main::Sums sums;
     UNROLL for (int run = 0; run < 8 * job.BOXES; run++) {  // of 8 columns
@@ -28,31 +51,36 @@ template <typename Main, typename Prologue> void run_prologue(const Main& main, 
 }
 
 template <bool BIASED, typename Main, typename Epilogue>
-void run_tile(const Main& main, int turn, const typename Main::T* bias, const Epilogue& epilogue) {
+void run_tile(const Main& main, int turn, const typename Main::T* bias, const Epilogue& epilogues) {
     using Job = typename Main::Job;
     const Job job(main.job(turn));
-    using Tile = GemmTile<typename Main::T, decltype(job.places()), Job::COLUMNS, Job::WIDTH>;
-    const Tile tile(main.own_tile(), job.places(), job.left);
-    // The epilogue's inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
-    constexpr int AT_ONCE = Job::STEPS > 4 ? divided_up(Tile::ROWS, Job::STEPS - 2) : 0;
-    UNROLL for (int nth = 0; !AT_ONCE && nth < Tile::ROWS; nth++) epilogue.start_fetching(tile, nth);
+    auto each_loop = [&](auto visit) { epilogues.each([&](const auto& loop) { if_within(main, job, loop, visit); }); };
+    // The epilogues' inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
+    constexpr int PACE = Job::STEPS > 4 ? Job::STEPS - 2 : 1;
+    auto start_fetching = [&](int step) {
+        each_loop([&](const auto& loop, auto tile) {
+            constexpr int ROWS = decltype(tile)::ROWS, AT_ONCE = divided_up(ROWS, PACE);
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                if (step * AT_ONCE + i < ROWS) loop.start_fetching(tile, step * AT_ONCE + i);
+            }
+        });
+    };
+    if (PACE == 1) start_fetching(0);
     typename Main::Sums sums = {};
     if constexpr (BIASED) sums = starting_from<Main>(bias, job);
     main.template multiply_tile<BIASED>(turn, sums, [&](int step) {
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            if (step * AT_ONCE + i < Tile::ROWS) epilogue.start_fetching(tile, step * AT_ONCE + i);
-        }
+        if (PACE > 1) start_fetching(step);
     });
-    tile.put(sums);
-    if (!job.is_spare()) epilogue.run(tile, [] {});
+    GemmTile<typename Main::T, decltype(job.places()), Job::COLUMNS, Job::WIDTH>(main.own_tile(), job.places(), job.left).put(sums);
+    if (!job.is_spare()) each_loop([](const auto& loop, auto tile) { loop.run(tile, [] {}); });
     __syncwarp();
 }
 
-// epilogue(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
+// epilogues(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
 template <typename Main, bool BIASED, typename Prologue, typename Epilogue>
 __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUSTER) fused_gemm(
     const __grid_constant__ Sources a, const __grid_constant__ TensorMap b, const typename Main::T* bias,
-    const __grid_constant__ Prologue prologue, const __grid_constant__ Epilogue epilogue) {
+    const __grid_constant__ Prologue prologue, const __grid_constant__ Epilogue epilogues) {
     constexpr int WORKERS = Main::CONSUMERS + Main::FEEDERS, REGISTERS = WORKERS == 3 ? 160 : 232;
     const Main main;
     if (main.group == WORKERS) {
@@ -60,7 +88,7 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         main.load(a, b);
     } else if (main.group < Main::CONSUMERS) {
         take_registers<REGISTERS>();
-        for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogue);
+        for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogues);
     } else if constexpr (Main::FEEDERS) {
         take_registers<REGISTERS>();
         run_prologue(main, prologue);

@@ -2,12 +2,14 @@
 #include "hopper.cuh"
 #include "gemm_tile.cuh"
 
-namespace ${role} {
+namespace ${name} {
 ${functions}
 struct Loop {
     using Index = ${index};
     using Offset = ${offset};
     static constexpr int BATCH = ${batch};  // rows that a thread fetches at once, a batch ahead of their use
+    // Its column c is in the tile that has the matrix's column FIRST + c × SPREAD.
+    static constexpr int COLUMNS = ${columns}, FIRST = ${first}, SPREAD = ${spread};
     static constexpr Index outer = 0;
     ${members};
 

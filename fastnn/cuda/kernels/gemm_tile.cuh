@@ -4,7 +4,8 @@
 #include "fused.cuh"
 #include "gemm.cuh"
 
-template <typename T, typename Places, int COLUMNS, int WIDTH> struct GemmTile {
+template <typename T, typename Places, int COLUMNS, int WIDTH, int SPREAD = 1, bool WHOLE = COLUMNS % WIDTH == 0>
+struct GemmTile {
     static constexpr int LANES = WIDTH / 8, APART = 32 / LANES, ROWS = 32 / APART;
     Places places;
     u32 boxes, first_column, self = threadIdx.x % 128, reductions = 0;
@@ -12,7 +13,7 @@ template <typename T, typename Places, int COLUMNS, int WIDTH> struct GemmTile {
 
     GemmTile(u32 boxes, Places places, int left, bool stores = true)
         : places(places), boxes(boxes), first_column(left + threadIdx.x % LANES * 8),
-          inside(COLUMNS % WIDTH == 0 || first_column < COLUMNS), stores(stores) {
+          inside(WHOLE || first_column < COLUMNS), stores(stores) {
         if (!inside) first_column = 0;
     }
 
@@ -24,6 +25,11 @@ template <typename T, typename Places, int COLUMNS, int WIDTH> struct GemmTile {
 
     Packed<T, 8>& at(int nth, int band) const {
         return shared_at<Packed<T, 8>>(swizzled(boxes + (band + self % LANES / 8) * PAIR_BYTES, row_in_tile(nth), self % 8));
+    }
+
+    // For a slice, which counts in the matrix's columns.
+    Packed<T, 8> at_column(int nth, u32 column) const {
+        return shared_at<Packed<T, 8>>(swizzled(boxes + column % (WIDTH * SPREAD) / 64 * PAIR_BYTES, row_in_tile(nth), column / 8 % 8));
     }
 
     template <typename R> void put(int nth, const Vec<R, 8>& values) const {

@@ -15,6 +15,7 @@ from fastnn.core import trees
 from fastnn.core.backend import Kernel
 from fastnn.cuda import gemm_loops
 from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.gemm_loops import Placement
 from fastnn.cuda.launch import C_TYPES, KernelInstance, aligned, blocks_for, c_name, parameter_block
 from fastnn.cuda.ops import fused, gemm_costs
 from fastnn.cuda.ops.gemm_operands import Operands, Ring, operands_of
@@ -25,21 +26,29 @@ if TYPE_CHECKING:
 _LONG_INNER = 512  # K, from which more stages are worth more than a third consumer
 
 
-def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogue: Joined) -> bool:
+def takes(backend: CudaBackend, call: Call, prologue: Joined | None, epilogues: Sequence[Joined]) -> bool:
     def stand_in(view: View) -> DeviceArray:
         dtype, start = view.buffer.dtype, view.buffer.address if isinstance(view.buffer, Memory) else 0
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
         return DeviceArray(backend, None, start + view.offset * dtype.itemsize, view.shape, dtype, strides)
 
     assert isinstance(call.function, Kernel)
-    gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View), len(epilogue.places))
+    gemm = operands_of(call.function, trees.mapped(stand_in, call.arguments, View), _bands(epilogues[0]))
     return (
         gemm is not None
         and (prologue is None or bool(gemm_loops.staged_inputs(prologue)))
-        and gemm_costs.fusing_pays(gemm, prologue, epilogue)
-        and gemm_loops.fits(epilogue, gemm.band_columns)
+        and gemm_costs.fusing_pays(gemm, prologue, epilogues)
+        and all((at := _placement(gemm, each)) and gemm_loops.fits(each, at.columns) for each in epilogues)
         and (prologue is None or gemm_loops.fits(prologue, gemm.inner))
     )
+
+
+def _bands(epilogue: Joined) -> int:
+    return 1 if epilogue.slice else len(epilogue.places)
+
+
+def _placement(gemm: Operands, epilogue: Joined) -> Placement | None:
+    return gemm_loops.placement_of(epilogue, gemm.band_columns, gemm.tile_width)
 
 
 def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
@@ -70,23 +79,29 @@ def fused_gemm(
     kernel: Kernel[..., Any],
     operands: Mapping[str, object],
     prologue: tuple[Joined, LoopArguments[DeviceArray]] | None,
-    epilogue: tuple[Joined, LoopArguments[DeviceArray]],
+    epilogues: Sequence[tuple[Joined, LoopArguments[DeviceArray]]],
 ) -> None:
-    backend, (after, arguments) = anchor.backend, epilogue
-    gemm = operands_of(kernel, operands, len(after.places))
+    backend, gemm = anchor.backend, operands_of(kernel, operands, _bands(epilogues[0][0]))
     assert gemm, "the operands lie otherwise than when they were recorded"
     ring = _ring(gemm, prologue[0] if prologue else None)
     # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
     cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes == 2 and not prologue else 1
 
-    source, geometry = gemm_loops.source_of(after, "epilogue", gemm.band_columns, gemm.tiles_down)
-    run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
-    touched = [gemm.b, *(each for place, each in enumerate(run.touched) if place not in after.places)]
+    source, touched, runs = "", [gemm.b], {}
+    for number, (after, arguments) in enumerate(epilogues):
+        text, geometry = gemm_loops.source_of(
+            after, name := f"epilogue{number}", _placement(gemm, after), gemm.tiles_down
+        )
+        source += text
+        run = runs[f"{name}::Loop"] = fused.LoopRun(
+            after.loop, arguments, fused.finishers_of(after.loop, geometry, True)
+        )
+        touched += [each for place, each in enumerate(run.touched) if place not in after.places]
     first: object = ctypes.c_char()
     inputs = []
     if prologue:
         before, feeding = prologue[0], fused.LoopRun(prologue[0].loop, prologue[1], [])
-        source += gemm_loops.source_of(before, "prologue", gemm.inner, gemm.tiles_down)[0]
+        source += gemm_loops.source_of(before, "prologue", Placement(gemm.inner), gemm.tiles_down)[0]
         touched += [each for place, each in enumerate(feeding.touched) if before.stores or place not in before.places]
         first = _structure(feeding.values)
         inputs = [_like(gemm.a, prologue[1], each.array) for each in gemm_loops.staged_inputs(before)]
@@ -94,23 +109,25 @@ def fused_gemm(
         touched.append(gemm.a)
 
     main = f"MainLoop<{C_TYPES[gemm.a.dtype]}, {gemm.job(cluster)}, {ring.template}>"
-    template = (main, c_name(gemm.bias is not None), "prologue::Loop" if prologue else "NoLoop", "epilogue::Loop")
+    loops = "prologue::Loop" if prologue else "NoLoop", f"Epilogues<{', '.join(runs)}>"
+    template = (main, c_name(gemm.bias is not None), *loops)
     launchable = KernelInstance("gemm.cu", "fused_gemm", template, source, ring.shared_bytes, gemm.flops)
     bias = None if gemm.bias is None else aligned(gemm.bias)
     values = [
         *gemm.tensor_maps(inputs),
         ctypes.c_void_p(0 if bias is None else bias.pointer),
         first,
-        _structure(run.values),
+        _structure([_structure(each.values) for each in runs.values()]),
     ]
     jobs = blocks_for(gemm.tiles_down, cluster) * gemm.tiles_across
     blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
     backend.execute(launchable, ((blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)
-    run.finish()
+    for run in runs.values():
+        run.finish()
 
 
 def without_loops(kernel: Kernel[..., Any], operands: Mapping[str, object], out: DeviceArray) -> DeviceArray:
     flat = out.reshape((out.size,))
     storing = Joined(copying_loop(flat.shape, (1,), out.dtype, 0), places=(0,))
-    fused_gemm(out, kernel, operands, None, (storing, LoopArguments([flat, flat], [0, 0], [], [])))
+    fused_gemm(out, kernel, operands, None, [(storing, LoopArguments([flat, flat], [0, 0], [], []))])
     return out

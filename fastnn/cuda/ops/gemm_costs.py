@@ -1,5 +1,7 @@
 """Whether our GEMM or NVIDIA's is the faster, from shapes alone. Times are in µs, and rates are in docs/compiler.md."""
 
+from collections.abc import Sequence
+
 from fastnn.compiler.gemm_step import Joined
 from fastnn.compiler.loop import Access
 from fastnn.cuda.gemm_loops import streams_of
@@ -38,20 +40,25 @@ def _ours(gemm: Operands, step: float, least: float, moved: float) -> float:
     return _FILLING + max(waves * max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, least), moved / _OUR_BYTES)
 
 
-def _least_for_a_tile(gemm: Operands, epilogue: Joined) -> float:
+def _least_for_a_tile(gemm: Operands, streams: Sequence[Access]) -> float:
     """Large inputs slow an epilogue down, and most of all the pieces of a cat, which are not fetched ahead."""
-    inputs = max((2.7 if each.guards else 1.3 for each in streams_of(epilogue)), default=1)
+    inputs = max((2.7 if each.guards else 1.3 for each in streams), default=1)
     return _TILE[gemm.boxes - 1] * inputs * (1.25 if gemm.band_columns % 64 else 1)
 
 
-def fusing_pays(gemm: Operands, prologue: Joined | None, epilogue: Joined) -> bool:
+def fusing_pays(gemm: Operands, prologue: Joined | None, epilogues: Sequence[Joined]) -> bool:
+    streams = [access for each in epilogues for access in streams_of(each)]
     if gemm.frames:  # it is ours in any case
-        return not any(each.guards for each in streams_of(epilogue))
-    a, b, result = gemm.a.nbytes, gemm.b.nbytes, gemm.rows * gemm.columns * gemm.a.dtype.itemsize
-    after, keeps_result = _own_bytes(epilogue)
+        return not any(each.guards for each in streams)
+    a, b, size = gemm.a.nbytes, gemm.b.nbytes, gemm.a.dtype.itemsize
+    result = gemm.rows * gemm.columns * size
     apart = _LAUNCH + max(gemm.flops / _NVIDIA_FLOPS, (a + b + result) / _BYTES)
-    apart += (_LAUNCH + (result + after) / _BYTES) * (after > 0)
-    least, behind = _least_for_a_tile(gemm, epilogue), b + after + result * keeps_result
+    after = kept = 0.0
+    for each in epilogues:
+        (own, stores), read = _own_bytes(each), min(each.loop.space.size * len(each.places) * size, result)
+        apart += (_LAUNCH + (read + own) / _BYTES) * (own > 0)
+        after, kept = after + own, kept + read * stores
+    least, behind = _least_for_a_tile(gemm, streams), b + after + kept
     joined = _ours(gemm, _STEP[gemm.boxes - 1], least, a + behind)
     if prologue is None:
         return joined < apart

@@ -91,8 +91,12 @@ class Operands(NamedTuple):
         return 1 + (self.columns > 64 or self.bands > 1)
 
     @property
+    def tile_width(self) -> int:
+        return 64 * self.boxes // self.bands
+
+    @property
     def tiles_across(self) -> int:
-        return blocks_for(self.band_columns, 64 * self.boxes // self.bands)
+        return blocks_for(self.band_columns, self.tile_width)
 
     @property
     def tiles_down(self) -> int:
