@@ -49,7 +49,9 @@ def placement_of(joined: Joined, columns: int, tile_width: int) -> Placement | N
         or not 0 <= read.min() <= read.max() < columns
     ):
         return None
-    for first, spread in itertools.product((int(read.min()), int(read.min()) // 64 * 64), (1, 2, tile_width // 32)):
+    for first, spread in itertools.product(
+        (int(read.min()), int(read.min()) // 64 * 64), (1, 2, min(tile_width // 32, 4))
+    ):
         in_one_tile = np.array_equal((first + readers * spread) // tile_width, read // tile_width)
         if in_one_tile and first % (8 * spread) == 0 and first + width * spread <= round_up(columns, tile_width):
             return Placement(width, first, spread)
@@ -111,11 +113,11 @@ class _Writer(codegen.KernelWriter):
 
 
 @functools.lru_cache(1024)
-def source_of(joined: Joined, name: str, placement: Placement, tiles_down: int) -> tuple[str, Geometry]:
+def source_of(joined: Joined, name: str, placement: Placement, parts: int) -> tuple[str, Geometry]:
     """It defines `Loop` in the namespace `name`. Its members are the values of a `LoopRun`."""
-    loop, columns, is_prologue = joined.loop, placement.columns, name == "prologue"
-    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), loop.space.size // columns, 16, 8, parts=tiles_down)
-    in_tile = [each.array for each in staged_inputs(joined)] if is_prologue else joined.places
+    loop, columns = joined.loop, placement.columns
+    geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), loop.space.size // columns, 16, 8, parts=parts)
+    in_tile = [each.array for each in staged_inputs(joined)] if name == "prologue" else joined.places
     writer = _Writer(joined, geometry, in_tile)
     writer.write_passes()
     writer.write_shares(Level.COLUMN, is_whole=False)
@@ -126,6 +128,6 @@ def source_of(joined: Joined, name: str, placement: Placement, tiles_down: int) 
         name=name,
         **placement._asdict(),
         members="; ".join([*codegen.parameters_of(loop), *writer.share_parameters()]),
-        batch=8 if is_prologue and held else 4 if 4 * held <= _HELD_REGISTERS else 2,
+        batch=4 if 4 * held <= _HELD_REGISTERS else 2,
         prefetches=writer.prefetches(),
     ), geometry

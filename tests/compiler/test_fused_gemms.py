@@ -77,7 +77,7 @@ FULL = pytest.param((9000, 328, 1288), marks=pytest.mark.real_gpu)  # several ti
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(250, 72, 248), (640, 136, 136), (900, 40, 136), FULL], ids=str)
+@pytest.mark.parametrize("sizes", [(250, 72, 248), (640, 136, 136), (900, 40, 136), (700, 264, 328), FULL], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_kernel(activation, sizes):
     ours, fused = run_mlp("cuda", fastnn.float16, activation, *sizes)

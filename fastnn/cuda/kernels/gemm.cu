@@ -17,26 +17,48 @@ template <typename Loop> struct Epilogues<Loop> {
     template <typename Visit> void each(Visit visit) const { visit(loop); }
 };
 
-// Calls visit(loop, tile) if the job has any of the loop's columns.
-template <typename Main, typename Loop, typename Visit>
-void if_within(const Main& main, const typename Main::Job& job, const Loop& loop, Visit visit) {
-    constexpr int WIDTH = Main::Job::WIDTH / Loop::SPREAD, END = Loop::FIRST + Loop::COLUMNS * Loop::SPREAD;
-    constexpr bool WHOLE = Loop::FIRST % Main::Job::WIDTH == 0 && Loop::COLUMNS % WIDTH == 0;
-    using Tile = GemmTile<typename Main::T, decltype(job.places()), Loop::COLUMNS, WIDTH, Loop::SPREAD, WHOLE>;
-    if ((Loop::FIRST && job.left + job.WIDTH <= Loop::FIRST) || (END < job.COLUMNS && job.left >= END)) return;
-    visit(loop, Tile(main.own_tile(), job.places(), (job.left - Loop::FIRST) / Loop::SPREAD));
-}
+// A consumer's share of a job, once it is multiplied.
+template <typename Main> struct Result {
+    using T = typename Main::T;
+    using Job = typename Main::Job;
+    using Places = decltype(Job(0).places(0));
+    const Main& main;
+    const Job job;
 
-template <typename Main> typename Main::Sums starting_from(const typename Main::T* bias, const typename Main::Job& job) {
-    typename Main::Sums sums;
-    UNROLL for (int run = 0; run < 8 * job.BOXES; run++) {  // of 8 columns
-        int within = run % 8 * 8 + threadIdx.x % 4 * 2;
-        bool inside = job.COLUMNS % job.WIDTH == 0 || job.left + run * 8 % job.WIDTH < job.COLUMNS;
-        Vec<float, 2> two = load<2>(bias + (inside ? job.column_of(run / 8) + within : 0));
-        UNROLL for (int i = 0; i < 8; i++) sums[i / 4][4 * run + i % 4] = two[i % 2];
+    Result(const Main& main, int turn) : main(main), job(main.job(turn)) {}
+
+    // Calls visit(loop, tile) for the loops that have any of its columns.
+    template <typename Loops, typename Visit> void each(const Loops& loops, Visit visit) const {
+        loops.each([&](auto loop) {
+            using Loop = decltype(loop);
+            constexpr int WIDTH = Job::WIDTH / Loop::SPREAD, END = Loop::FIRST + Loop::COLUMNS * Loop::SPREAD;
+            constexpr bool WHOLE = Loop::FIRST % Job::WIDTH == 0 && Loop::COLUMNS % WIDTH == 0;
+            using Tile = GemmTile<T, Places, Loop::COLUMNS, WIDTH, Loop::SPREAD, WHOLE>;
+            bool is_outside = (Loop::FIRST && job.left + Job::WIDTH <= Loop::FIRST) || (END < Job::COLUMNS && job.left >= END);
+            if (is_outside || job.is_spare(main.member)) return;
+            visit(loop, Tile(main.own_tile(), job.places(main.member), (job.left - Loop::FIRST) / Loop::SPREAD));
+        });
     }
-    return sums;
-}
+
+    // Waits for the sums, and leaves them in the tile with the bias.
+    template <bool BIASED> void take(typename Main::Progress& own, const T* bias) const {
+        constexpr int RUNS = 8 * Job::BOXES;  // of 8 columns
+        Packed<T, 2> pairs[RUNS];
+        if constexpr (BIASED) {
+            UNROLL for (int run = 0; run < RUNS; run++) {
+                bool inside = Job::COLUMNS % Job::WIDTH == 0 || job.left + run * 8 % Job::WIDTH < Job::COLUMNS;
+                pairs[run] = fetch<2>(bias + (inside ? job.column_of(run / 8) + run % 8 * 8 + threadIdx.x % 4 * 2 : 0));
+            }
+        }
+        main.finish(own);
+        if constexpr (BIASED) {
+            UNROLL for (auto& half : own.sums.at) {
+                UNROLL for (int i = 0; i < 4 * RUNS; i++) half[i] += pairs[i / 4][i % 2];
+            }
+        }
+        GemmTile<T, Places, Job::COLUMNS, Job::WIDTH>(main.own_tile(), job.places(main.member), job.left).put(own.sums);
+    }
+};
 
 // Of the jobs that share rows, only the one on the left stores what the prologue writes.
 template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue) {
@@ -44,36 +66,63 @@ template <typename Main, typename Prologue> void run_prologue(const Main& main, 
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
         const Job job(main.job(count / Job::STEPS));
         main.feed(count, [&](u32 stage, auto wait) {
-            using Tile = GemmTile<typename Main::T, decltype(job.places()), Job::INNER, DEPTH>;
-            prologue.run(Tile(stage, job.places(), count % Job::STEPS * DEPTH, !job.left), wait);
+            using Tile = GemmTile<typename Main::T, decltype(job.places(0)), Job::INNER, DEPTH>;
+            prologue.run(Tile(stage, job.places(0), count % Job::STEPS * DEPTH, !job.left), [&](int nth) {
+                if (!nth) wait();
+            });
         });
     }
 }
 
-template <bool BIASED, typename Main, typename Epilogue>
-void run_tile(const Main& main, int turn, const typename Main::T* bias, const Epilogue& epilogues) {
-    using Job = typename Main::Job;
-    const Job job(main.job(turn));
-    auto each_loop = [&](auto visit) { epilogues.each([&](const auto& loop) { if_within(main, job, loop, visit); }); };
+// One consumer multiplies while the others run their epilogues.
+template <bool BIASED, typename Main, typename Loops>
+void run_by_turns(const Main& main, const typename Main::T* bias, const Loops& epilogues) {
     // The epilogues' inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
-    constexpr int PACE = Job::STEPS > 4 ? Job::STEPS - 2 : 1;
-    auto start_fetching = [&](int step) {
-        each_loop([&](const auto& loop, auto tile) {
-            constexpr int ROWS = decltype(tile)::ROWS, AT_ONCE = divided_up(ROWS, PACE);
-            UNROLL for (int i = 0; i < AT_ONCE; i++) {
-                if (step * AT_ONCE + i < ROWS) loop.start_fetching(tile, step * AT_ONCE + i);
-            }
+    constexpr int PACE = Main::STEPS > 4 ? Main::STEPS - 2 : 1;
+    for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) {
+        const Result<Main> result(main, turn);
+        auto start_fetching = [&](int step) {
+            result.each(epilogues, [&](const auto& loop, auto tile) {
+                constexpr int ROWS = decltype(tile)::ROWS, AT_ONCE = divided_up(ROWS, PACE);
+                UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                    if (step * AT_ONCE + i < ROWS) loop.start_fetching(tile, step * AT_ONCE + i);
+                }
+            });
+        };
+        if (PACE == 1) start_fetching(0);
+        typename Main::Progress own(turn);
+        main.multiply_tile(turn, own, [&](int step) {
+            if (PACE > 1) start_fetching(step);
         });
-    };
-    if (PACE == 1) start_fetching(0);
-    typename Main::Sums sums = {};
-    if constexpr (BIASED) sums = starting_from<Main>(bias, job);
-    main.template multiply_tile<BIASED>(turn, sums, [&](int step) {
-        if (PACE > 1) start_fetching(step);
-    });
-    GemmTile<typename Main::T, decltype(job.places()), Job::COLUMNS, Job::WIDTH>(main.own_tile(), job.places(), job.left).put(sums);
-    if (!job.is_spare()) each_loop([](const auto& loop, auto tile) { loop.run(tile, [] {}); });
-    __syncwarp();
+        result.template take<BIASED>(own, bias);
+        result.each(epilogues, [](const auto& loop, auto tile) { loop.run(tile, [](int) {}); });
+        __syncwarp();
+    }
+}
+
+// A team's sums leave no registers for another. So its members run a tile's epilogues between the steps of the next.
+template <bool BIASED, typename Main, typename Loops>
+void run_as_team(const Main& main, const typename Main::T* bias, const Loops& epilogues) {
+    for (int turn = 0;; turn++) {
+        typename Main::Progress own(turn);
+        auto multiply_until = [&](int end) { main.multiply_until(own, end, [](int) {}); };
+        if (!main.has(turn)) own.step = Main::STEPS;
+        multiply_until(1);
+        if (turn) {
+            Result<Main>(main, turn - 1).each(epilogues, [&](const auto& loop, auto tile) {
+                loop.run(tile, [&](int nth) { multiply_until(divided_up((nth + 1) * Main::STEPS, tile.ROWS)); });
+            });
+        }
+        multiply_until(Main::STEPS);
+        if (!main.has(turn)) break;
+        const Result<Main> result(main, turn);
+        result.each(epilogues, [](const auto& loop, auto tile) {
+            UNROLL for (int nth = 0; nth < loop.BATCH; nth++) loop.start_fetching(tile, nth);
+        });
+        sync_named(GROUP + main.group, 128);  // a sum down the columns reads other warps' rows
+        result.template take<BIASED>(own, bias);
+    }
+    wgmma_wait<0>();
 }
 
 // epilogues(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
@@ -88,7 +137,8 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         main.load(a, b);
     } else if (main.group < Main::CONSUMERS) {
         take_registers<REGISTERS>();
-        for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) run_tile<BIASED>(main, turn, bias, epilogues);
+        if constexpr (Main::Job::TEAM > 1) run_as_team<BIASED>(main, bias, epilogues);
+        else run_by_turns<BIASED>(main, bias, epilogues);
     } else if constexpr (Main::FEEDERS) {
         take_registers<REGISTERS>();
         run_prologue(main, prologue);

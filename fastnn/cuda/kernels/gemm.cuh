@@ -34,6 +34,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
 
     u32 barriers = aligned_shared(), resident = barriers + 1024, start = resident + Job::RESIDENT_BYTES;
     int group = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0), self = threadIdx.x % 128;
+    int member = group % Job::TEAM;
 
     MainLoop() {
         if (threadIdx.x == 0) {
@@ -45,7 +46,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     }
 
     u32 stage(u32 number) const { return start + number * STAGE_BYTES; }
-    u32 own_tile() const { return stage(STAGES) + group * Job::BOXES * PAIR_BYTES; }
+    u32 own_tile() const { return stage(STAGES) + group * (Job::BOXES * PAIR_BYTES / Job::TEAM); }
     Barrier landed(u32 number) const { return {barriers + 8 * number}; }
     Barrier fed(u32 number) const { return landed(STAGES + number); }
     Barrier emptied(u32 number) const { return landed(2 * STAGES + number); }
@@ -86,27 +87,42 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
         if (self % 32 == 0) fed(slot.stage).arrive();
     }
 
-    // `meanwhile(step)` runs while the tensor cores work.
-    template <bool ADDS, typename Meanwhile> void multiply_tile(int turn, Sums& sums, Meanwhile meanwhile) const {
-        if (Job::RESIDENT_BYTES) resident_landed().wait(0);
-        Slot slot(turn * STEPS);
-        u32 last = 0;
-        if (turn) sync_named(TURN + group, BY_TURNS ? 256 : 128);
-        _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, last = slot.stage, slot.advance()) {
-            u32 a = stage(slot.stage), b = B_BYTES ? a + A_ROOM : resident + step * (Job::RESIDENT_BYTES / STEPS);
-            (FEEDERS ? fed(slot.stage) : landed(slot.stage)).wait(slot.parity);
-            UNROLL for (auto& each : sums.at) pin(each);
+    // How far a consumer has come with a tile.
+    struct Progress {
+        Sums sums = {};
+        Slot slot;
+        int step = 0;
+        u32 last = 0;  // the stage that the tensor cores may still be reading
+
+        Progress(int turn) : slot(turn * STEPS) {}
+    };
+
+    // Starts the steps before `end`, and leaves the last one running.
+    template <typename Meanwhile> void multiply_until(Progress& own, int end, Meanwhile meanwhile) const {
+        _Pragma("unroll 1") for (; own.step < end; own.step++, own.last = own.slot.stage, own.slot.advance()) {
+            u32 a = stage(own.slot.stage), b = B_BYTES ? a + A_ROOM : resident + own.step * (Job::RESIDENT_BYTES / STEPS);
+            (FEEDERS ? fed(own.slot.stage) : landed(own.slot.stage)).wait(own.slot.parity);
             wgmma_fence();
-            Job::template multiply_step<T>(sums, a, b, ADDS || step, group);
+            Job::template multiply_step<T>(own.sums, a, b, own.step, member);
             wgmma_commit();
             wgmma_wait<1>();
-            if (step) release(last);
-            meanwhile(step);
+            if (own.step) release(own.last);
+            meanwhile(own.step);
         }
+    }
+
+    // All the steps, once it is this consumer's turn. `meanwhile(step)` runs while the tensor cores work.
+    template <typename Meanwhile> void multiply_tile(int turn, Progress& own, Meanwhile meanwhile) const {
+        if (Job::RESIDENT_BYTES) resident_landed().wait(0);
+        if (turn) sync_named(TURN + group, BY_TURNS ? 256 : 128);
+        multiply_until(own, STEPS, meanwhile);
         if (BY_TURNS && has(turn + 1)) arrive_named(TURN + (group + 1) % CONSUMERS, 256);
+    }
+
+    void finish(Progress& own) const {
         wgmma_wait<0>();
-        UNROLL for (auto& each : sums.at) pin(each);
-        release(last);
+        UNROLL for (auto& each : own.sums.at) pin(each);
+        release(own.last);
     }
 
   private:

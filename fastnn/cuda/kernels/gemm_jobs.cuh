@@ -1,4 +1,4 @@
-// What a block multiplies, and how TMA loads it. A job is a tile of 128 rows, and one or two boxes of 64 columns.
+// What a block multiplies, and how TMA loads it. A job is a tile of 128 rows, and one, two or four boxes of 64 columns.
 //
 // The blocks of a cluster take tiles one above the other, and each multicasts its share of b to all, since a tile of
 // this size is otherwise bound by the L2 cache.
@@ -8,7 +8,7 @@
 constexpr int SIDE = 128, DEPTH = 64;  // of a tile, and of a step along K
 constexpr int BOX_BYTES = 64 * 128, PAIR_BYTES = 2 * BOX_BYTES;
 
-constexpr int divided_up(i64 count, int by) { return (count + by - 1) / by; }
+template <typename Count> constexpr int divided_up(Count count, int by) { return (count + by - 1) / by; }
 
 // The rows of a matrix, from `top` on.
 struct Rows {
@@ -33,16 +33,18 @@ template <typename Window, int HEIGHT, int WIDTH> struct Patches {
     }
 };
 
-// Which rows of the result a tile has: the ALL rows of a matrix in order, or pixels of images of HEIGHT × WIDTH.
-template <int ALL> struct RowsFrom {
+// Which COUNT rows of the result a warpgroup has: the ALL rows of a matrix in order, or pixels of images of HEIGHT × WIDTH.
+template <int ALL, int COUNT_> struct RowsFrom {
+    static constexpr int COUNT = COUNT_;
     u32 top;
 
-    bool has(u32 nth) const { return ALL % SIDE == 0 || top + nth < ALL; }
+    bool has(u32 nth) const { return ALL % COUNT == 0 || top + nth < ALL; }
     u32 row(u32 nth) const { return has(nth) ? top + nth : ALL - 1; }
-    u32 number() const { return top / SIDE; }
+    u32 number() const { return top / COUNT; }
 };
 
 template <int HEIGHT, int WIDTH> struct PixelsOf {
+    static constexpr int COUNT = SIDE;
     u32 tile;
     Corner at = corner_of(tile, divided_up(HEIGHT, TALL), divided_up(WIDTH, WIDE));
 
@@ -53,18 +55,19 @@ template <int HEIGHT, int WIDTH> struct PixelsOf {
     u32 number() const { return tile; }
 };
 
-// A job whose every stage holds 64 of K, of a and of b. The sums are two halves of 64 rows. Where a is stored along K,
-// they take its groups of 8 rows by turns, so that a warp's rows adjoin.
+// A job whose every stage holds 64 of K, of a and of b. The sums are two halves of 64 rows. With four boxes, each member
+// of a team has one. Otherwise, where a is stored along K, they take its groups of 8 rows by turns, so that a warp's adjoin.
 template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
     static constexpr int BOXES = BOXES_, A_ROOM = PAIR_BYTES, A_BYTES = PAIR_BYTES, B_BYTES = BOXES * BOX_BYTES;
-    static constexpr int RESIDENT_BYTES = 0, TEAM = 1;
-    using Sums = Vec<Vec<float, 32 * BOXES>, 2>;
+    static constexpr int RESIDENT_BYTES = 0, TEAM = BOXES == 4 ? 2 : 1, HALVES = 2 / TEAM;
+    using Sums = Vec<Vec<float, 32 * BOXES>, HALVES>;
 
-    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int) {
+    template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int member) {
         constexpr int A_SLICE = A_BY_ROWS ? 16 * 128 : 32, B_SLICE = B_BY_ROWS ? 16 * 128 : 32;
-        const u64 a = operand_at(a_at, 16, A_BY_ROWS ? 1024 : 2048), b = operand_at(b_at, B_BY_ROWS ? BOX_BYTES : 16);
-        UNROLL for (int i = 0; i < 2 * DEPTH / 16; i++) {
-            int slice = i / 2, half = i % 2, down = half * (A_BY_ROWS ? BOX_BYTES : 1024);
+        const u64 a = operand_at(a_at + member * BOX_BYTES, 16, A_BY_ROWS ? 1024 : 1024 * HALVES);
+        const u64 b = operand_at(b_at, B_BY_ROWS ? BOX_BYTES : 16);
+        UNROLL for (int i = 0; i < HALVES * DEPTH / 16; i++) {
+            int slice = i / HALVES, half = i % HALVES, down = half * (A_BY_ROWS ? BOX_BYTES : 1024);
             multiply<T, A_BY_ROWS, B_BY_ROWS>(sums[half], advanced(a, down + slice * A_SLICE), advanced(b, slice * B_SLICE), adds || slice);
         }
     }
@@ -72,15 +75,15 @@ template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
 
 // a × b, forward or for the data's gradient. K is INNER values at each of A's taps. b is (N, taps, INNER) in memory or,
 // if B_BY_ROWS, (INNER, taps in reverse, N): the same filters serve both. Past INNER, a is zero, so b may be anything
-// finite. N is BANDS × COLUMNS: for a gate, a tile has the same 64 columns of both halves.
-template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS, int CLUSTER_>
-struct Product : Streamed<(BANDS > 1 || COLUMNS_ > 64) + 1, false, B_BY_ROWS> {
+// finite. N is BANDS × COLUMNS: for a gate, a tile has the same columns of both halves.
+template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS, int BOXES_, int CLUSTER_>
+struct Product : Streamed<BOXES_, false, B_BY_ROWS> {
     static constexpr int ROWS = ROWS_, INNER = INNER_, COLUMNS = COLUMNS_, CLUSTER = CLUSTER_;
-    static constexpr int WIDTH = 64 * Product::BOXES / BANDS;
+    static constexpr int WIDTH = 64 * BOXES_ / BANDS, OWN_ROWS = SIDE / Product::TEAM;
     static constexpr int DEEP = divided_up(INNER, DEPTH), STEPS = A::TAPS * DEEP;
     static constexpr int DOWN = divided_up(ROWS, CLUSTER * SIDE), ACROSS = divided_up(COLUMNS, WIDTH), COUNT = DOWN * ACROSS;
     // Jobs go down a panel of b that stays in the L2 cache, and then down the next.
-    static constexpr int PANEL = divided_up(ACROSS, divided_up(i64(ACROSS) * STEPS * PAIR_BYTES, 8 << 20));
+    static constexpr int PANEL = divided_up(ACROSS, divided_up(i64(ACROSS) * STEPS * Product::B_BYTES, 8 << 20));
     int top, left;
     A rows = top;
 
@@ -89,9 +92,9 @@ struct Product : Streamed<(BANDS > 1 || COLUMNS_ > 64) + 1, false, B_BY_ROWS> {
     Product(u32 within, u32 first, u32 across)
         : top((within / across * CLUSTER + blockIdx.x % CLUSTER) * SIDE), left((first + within % across) * WIDTH) {}
 
-    bool is_spare() const { return ROWS % (CLUSTER * SIDE) && top >= ROWS; }  // in the last cluster
-    RowsFrom<ROWS> places() const { return {u32(top)}; }
-    int column_of(int box) const { return left + box * (BANDS > 1 ? COLUMNS : 64); }
+    bool is_spare(int member) const { return ROWS % (CLUSTER * SIDE) && places(member).top >= ROWS; }  // in the last cluster
+    RowsFrom<ROWS, OWN_ROWS> places(int member) const { return {u32(top + member * OWN_ROWS)}; }
+    int column_of(int box) const { return left + box * 64 / WIDTH * COLUMNS + box * 64 % WIDTH; }
 
     void load_a(u32 to, const TensorMap& a, u32 step, Barrier arrival) const {
         rows.load(to, a, step / DEEP, step % DEEP * DEPTH, arrival);
@@ -116,8 +119,8 @@ template <typename Sliding, int IMAGES, int HEIGHT, int ACROSS, int INNER, int C
     PixelsOf<HEIGHT, ACROSS> pixels;
 
     FramedProduct(u32 number) : pixels{number} {}
-    bool is_spare() const { return false; }
-    auto places() const { return pixels; }
+    bool is_spare(int) const { return false; }
+    auto places(int) const { return pixels; }
 
     static void load_resident(u32 to, const TensorMap& b, Barrier arrival) {
         for (int box = 0; box < STEPS * Sliding::TAPS; box++) {

@@ -22,19 +22,19 @@ ${inputs}
 ${prefetches}
     }
 
-    // The tile has its values once `wait()` returns.
-    template <typename Tile, typename Wait> void run(Tile tile, Wait wait) const {
+    // The tile has a row's values once `before(nth)` returns.
+    template <typename Tile, typename Before> void run(Tile tile, Before before) const {
         Inputs next[BATCH];
         auto read = [&](Index row, Inputs& in) {
 ${loads}
         };
         UNROLL for (int nth = 0; nth < BATCH; nth++) read(tile.row(nth), next[nth]);
 ${constants}
-        wait();
         // Unrolled, this would outgrow the instruction cache: with so few warps, nothing hides a miss there.
         _Pragma("unroll 1") for (int first = 0; first < Tile::ROWS; first += BATCH) {
             UNROLL for (int place = 0; place < BATCH; place++) {
                 int nth = first + place;
+                before(nth);
                 Index row = tile.row(nth);
                 bool live = tile.is_live(nth);
                 [[maybe_unused]] Inputs in = next[place];

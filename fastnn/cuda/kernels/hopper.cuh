@@ -145,6 +145,8 @@ template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
                 "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FROM_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
                 "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define FROM_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+                "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // ADD is the operand that says whether to add to the sums. What follows ARGUMENTS is the asm's lists of operands.
 #define WGMMA(SHAPE, ADD, ARGUMENTS, ...)                                                                       \
     if constexpr (same_type<T, bf16>) {                                                                           \
@@ -161,15 +163,18 @@ template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
 template <typename T, bool A_BY_ROWS, bool B_BY_ROWS, int COUNT>
 inline void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
 #define INPUTS "l"(a), "l"(b), "r"(int(add)), "n"(int(A_BY_ROWS)), "n"(int(B_BY_ROWS))
-    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96);
+    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96 || COUNT == 128);
     if constexpr (COUNT == 32) {
         WGMMA("m64n64k16", "%34", "{" FROM_0 "}, %32, %33, p, 1, 1, %35, %36", : THIRTY_TWO(0) : INPUTS)
     } else if constexpr (COUNT == 64) {
         WGMMA("m64n128k16", "%66", "{" FROM_0 FROM_32 "}, %64, %65, p, 1, 1, %67, %68",
                 : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
-    } else {
+    } else if constexpr (COUNT == 96) {
         WGMMA("m64n192k16", "%98", "{" FROM_0 FROM_32 FROM_64 "}, %96, %97, p, 1, 1, %99, %100",
                 : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64) : INPUTS)
+    } else {
+        WGMMA("m64n256k16", "%130", "{" FROM_0 FROM_32 FROM_64 FROM_96 "}, %128, %129, p, 1, 1, %131, %132",
+                : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96) : INPUTS)
     }
 #undef INPUTS
 }
@@ -192,6 +197,7 @@ inline void multiply(Vec<float, COUNT>& sums, const Vec<u32, 4>& a, u64 b, bool 
 }
 
 #undef WGMMA
+#undef FROM_96
 #undef FROM_64
 #undef FROM_32
 #undef FROM_0

@@ -87,9 +87,10 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
     const Main main;
     if (main.group == Main::CONSUMERS) main.load(a, b);
     for (int turn = 0; main.group < Main::CONSUMERS && main.has(turn); turn++) {
-        typename Main::Sums sums = {};
-        main.template multiply_tile<false>(turn, sums, [](int) {});
-        typename Main::Job(main.job(turn)).store_part(sums, parts, main.group, main.self);
+        typename Main::Progress own(turn);
+        main.multiply_tile(turn, own, [](int) {});
+        main.finish(own);
+        typename Main::Job(main.job(turn)).store_part(own.sums, parts, main.member, main.self);
     }
     sync_cluster<Main::CLUSTER>();
 }

@@ -56,7 +56,7 @@ def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
         return gemm.ring(consumers=1, feeders=2, inputs=len(gemm_loops.staged_inputs(prologue)))
     if gemm.frames:
         return gemm.ring(consumers=3 if gemm.ring(3).stages > 2 else 2)
-    return gemm.ring(consumers=2 if gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER else 3)
+    return gemm.ring(consumers=2 if gemm.is_wide or (gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER) else 3)
 
 
 def _like(a: DeviceArray, arguments: LoopArguments[DeviceArray], place: int) -> DeviceArray:
@@ -83,15 +83,14 @@ def fused_gemm(
 ) -> None:
     backend, gemm = anchor.backend, operands_of(kernel, operands, _bands(epilogues[0][0]))
     assert gemm, "the operands lie otherwise than when they were recorded"
+    gemm = gemm_costs.with_best_tiles(gemm, prologue is not None)
     ring = _ring(gemm, prologue[0] if prologue else None)
     # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
-    cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes == 2 and not prologue else 1
+    cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes > 1 and not prologue else 1
 
     source, touched, runs = "", [gemm.b], {}
     for number, (after, arguments) in enumerate(epilogues):
-        text, geometry = gemm_loops.source_of(
-            after, name := f"epilogue{number}", _placement(gemm, after), gemm.tiles_down
-        )
+        text, geometry = gemm_loops.source_of(after, name := f"epilogue{number}", _placement(gemm, after), gemm.parts)
         source += text
         run = runs[f"{name}::Loop"] = fused.LoopRun(
             after.loop, arguments, fused.finishers_of(after.loop, geometry, True)

@@ -46,6 +46,10 @@ def _least_for_a_tile(gemm: Operands, streams: Sequence[Access]) -> float:
     return _TILE[gemm.boxes - 1] * inputs * (1.25 if gemm.band_columns % 64 else 1)
 
 
+def with_best_tiles(gemm: Operands, has_prologue: bool) -> Operands:
+    return gemm._replace(is_wide=not has_prologue and gemm.columns >= 256 and gemm.taps * gemm.inner >= 256)
+
+
 def fusing_pays(gemm: Operands, prologue: Joined | None, epilogues: Sequence[Joined]) -> bool:
     streams = [access for each in epilogues for access in streams_of(each)]
     if gemm.frames:  # it is ours in any case

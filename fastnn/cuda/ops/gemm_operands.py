@@ -64,6 +64,7 @@ class Operands(NamedTuple):
     window: Window | None = None
     bands: int = 1  # of columns, which the epilogue walks side by side
     frames: Frames | None = None  # in place of the patches
+    is_wide: bool = False  # whether a tile has four boxes, and a team of two consumers
 
     @property
     def rows(self) -> int:
@@ -88,7 +89,7 @@ class Operands(NamedTuple):
 
     @property
     def boxes(self) -> int:
-        return 1 + (self.columns > 64 or self.bands > 1)
+        return 4 if self.is_wide else 1 + (self.columns > 64 or self.bands > 1)
 
     @property
     def tile_width(self) -> int:
@@ -102,8 +103,13 @@ class Operands(NamedTuple):
     def tiles_down(self) -> int:
         return math.prod(self.frames.tile_counts) if self.frames else blocks_for(self.rows, SIDE)
 
+    @property
+    def parts(self) -> int:
+        """Of a sum down the columns: each consumer leaves one."""
+        return blocks_for(self.rows, SIDE // 2) if self.is_wide else self.tiles_down
+
     def ring(self, consumers: int, feeders: int = 0, inputs: int = 1) -> Ring:
-        tiles = consumers * 2 * self.boxes * _BOX_BYTES
+        tiles = consumers * (1 if self.is_wide else 2) * self.boxes * _BOX_BYTES
         if self.frames:
             return Ring(consumers, self.frames.room, tiles + self.frames.filter_bytes)
         return Ring(consumers, (2 * inputs + self.boxes) * _BOX_BYTES, tiles, feeders, inputs)
@@ -112,7 +118,7 @@ class Operands(NamedTuple):
         if frames := self.frames:
             extents = (*frames.results, frames.images.shape[3], self.columns)
             return f"FramedProduct<{sliding(frames.window)}, {', '.join(map(str, extents))}>"
-        sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, cluster)
+        sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, self.boxes, cluster)
         return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
     def tensor_maps(self, inputs: Sequence[DeviceArray]) -> tuple[Sources, TensorMap]:

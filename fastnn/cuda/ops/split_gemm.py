@@ -1,4 +1,4 @@
-"""The filters' gradient in our own main loop, for Hopper cards, with K split among the blocks: `kernels/split_gemm.cu`."""
+"""The filters' gradient in our own main loop, on Hopper, with K split among the blocks: `kernels/split_gemm.cu`."""
 
 import math
 from typing import NamedTuple
