@@ -102,6 +102,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
                     Square weights, slopes;
                     ColumnNotes noted{shared_at<Notes>(notes(nth, turn.at.theirs))};
                     turn.at = {at.sample, at.head, at.own, turn.at.theirs};
+                    Engine::template wait<0>();
                     recompute<T, Form, true>(weights, slopes, params, noise, turn, own, theirs, noted, load_next);
                     const Slices rounded = sliced<T>(slopes);
                     Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
@@ -109,14 +110,16 @@ template <typename T, typename Form, int TILES> struct OnePass {
                     await_taken();
                     this->slopes(group).put(within_length(rounded, at.own)), publish_shared();
                     offer({turn.at.theirs, own.a.start});
-                    Engine::template wait<0>();
                 }
                 load_next();
+                Engine::template wait<0>();
                 grad_k.pin_all(), grad_k.scale_rows(filled<2>(params.scale));
                 grad_v.pin_all(), grad_v.scale_rows(filled<2>(scale_for<Form>(params.dropout)));
-                Engine::store(grad_v, own.b, params.grad_b, at.sample, at.head, at.own);
+                own.b.put(grad_v);
                 await_taken();  // the last reader of these keys
-                Engine::store(grad_k, own.a, params.grad_a, at.sample, at.head, at.own);
+                own.a.put(grad_k), publish_shared(), Engine::sync_group();
+                Engine::send(own.a, params.grad_a, at.sample, at.head, at.own);
+                Engine::send(own.b, params.grad_b, at.sample, at.head, at.own);
             }
             offer({HEAD_ENDS});
         }
@@ -164,10 +167,9 @@ template <typename T, typename Form, int TILES> struct OnePass {
                 arrive_as_warp(taken(of));
             }
             const Place at = place(nth, 0);
-            UNROLL for (int tile = 0; tile < TILES; tile++) {
-                sums[tile].scale_rows(filled<2>(params.scale));
-                Engine::store(sums[tile], queries(nth, tile).a, to, at.sample, at.head, tile);
-            }
+            UNROLL for (int tile = 0; tile < TILES; tile++) sums[tile].scale_rows(filled<2>(params.scale)), queries(nth, tile).a.put(sums[tile]);
+            publish_shared(), Engine::sync_group();
+            UNROLL for (int tile = 0; tile < TILES; tile++) Engine::send(queries(nth, tile).a, to, at.sample, at.head, tile);
             load_queries(nth + 2, logsumexp);
         }
     }

@@ -55,6 +55,9 @@ template <typename T, int WIDTH> struct Rows {
             store_quarters_at<false>(lane_row(first_row_of_warp(), slice), slices[slice % 4]);
         }
     }
+    void put(const RowSums<WIDTH>& sums) const {
+        UNROLL for (int box = 0; box < BOXES; box++) put(sliced<T>(sums.squares[box]), box);
+    }
 };
 
 // An array, for either engine.
@@ -103,13 +106,12 @@ template <int THREADS> struct Hopper {
     template <typename T, int WIDTH>
     static void store(const RowSums<WIDTH>& sums, Rows<T, WIDTH> via, const Operand& to, int sample, int head,
                       int tile) {
-        UNROLL for (int box = 0; box < via.BOXES; box++) via.put(sliced<T>(sums.squares[box]), box);
-        publish_shared();
-        sync_group();
-        UNROLL for (int box = 0; box < via.BOXES; box++) {
-            if (threadIdx.x % 128 == 0) {
-                store_box(to.map, {sample, head, SIDE * tile, 64 * box}, via.start + box * BOX_BYTES);
-            }
+        via.put(sums), publish_shared(), sync_group();
+        send(via, to, sample, head, tile);
+    }
+    template <typename T, int WIDTH> static void send(Rows<T, WIDTH> from, const Operand& to, int sample, int head, int tile) {
+        UNROLL for (int box = 0; box < from.BOXES; box++) {
+            if (threadIdx.x % 128 == 0) store_box(to.map, {sample, head, SIDE * tile, 64 * box}, from.start + box * BOX_BYTES);
         }
     }
     static void finish() { wait_until_stores_have_read(); }

@@ -7,6 +7,9 @@
 #pragma once
 #include "gemm_jobs.cuh"
 
+#ifndef VARIANT
+#define VARIANT 0
+#endif
 enum Named { TURN = 1, GROUP = 4 };  // barrier names, one of each for each consumer
 
 // What TMA brings for a: itself, or a prologue's large inputs.
@@ -101,12 +104,21 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     template <typename Meanwhile> void multiply_until(Progress& own, int end, Meanwhile meanwhile) const {
         _Pragma("unroll 1") for (; own.step < end; own.step++, own.last = own.slot.stage, own.slot.advance()) {
             u32 a = stage(own.slot.stage), b = B_BYTES ? a + A_ROOM : resident + own.step * (Job::RESIDENT_BYTES / STEPS);
+            if (VARIANT == 1 && Job::BOXES == 4) {
+                wgmma_wait<0>();
+                if (own.step) release(own.last);
+            }
             (FEEDERS ? fed(own.slot.stage) : landed(own.slot.stage)).wait(own.slot.parity);
             wgmma_fence();
             Job::template multiply_step<T>(own.sums, a, b, own.step, member);
             wgmma_commit();
-            wgmma_wait<1>();
-            if (own.step) release(own.last);
+            if (VARIANT == 2 && Job::BOXES == 4) {
+                wgmma_wait<0>();
+                release(own.slot.stage);
+            } else if (VARIANT == 0 || Job::BOXES != 4) {
+                wgmma_wait<1>();
+                if (own.step) release(own.last);
+            }
             meanwhile(own.step);
         }
     }
@@ -122,7 +134,7 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     void finish(Progress& own) const {
         wgmma_wait<0>();
         UNROLL for (auto& each : own.sums.at) pin(each);
-        release(own.last);
+        if (VARIANT != 2 || Job::BOXES != 4) release(own.last);
     }
 
   private:
