@@ -4,11 +4,12 @@
 #include "random.cuh"
 
 // A block has GROUPS warpgroups and STAGES tiles of theirs, and RESIDENT blocks are to fit on a multiprocessor.
+// With a THIN_END, their last tile has at most 16 positions, as after a class token.
 template <template <int> typename Engine_, int WIDTH_, int VALUE_WIDTH_, MaskKind MASK_, bool DOCUMENTS_, bool DROPOUT_,
-          int GROUPS_, int STAGES_, int RESIDENT_>
+          bool THIN_END_, int GROUPS_, int STAGES_, int RESIDENT_>
 struct FlashForm {
     static constexpr MaskKind MASK = MASK_;
-    static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_;
+    static constexpr bool DOCUMENTS = DOCUMENTS_, DROPOUT = DROPOUT_, THIN_END = THIN_END_;
     static constexpr int WIDTH = WIDTH_, VALUE_WIDTH = VALUE_WIDTH_, GROUPS = GROUPS_, STAGES = STAGES_;
     static constexpr int RESIDENT = RESIDENT_;
     static constexpr int THREADS = 128 * GROUPS;
@@ -58,6 +59,16 @@ inline void stream(const typename Form::Engine& engine, Turns turns, Load load, 
         turn = next;
     }
     __syncthreads();
+}
+
+// Calls compute(scores) with room for those of one of their tiles.
+template <typename Form, typename Compute> inline void with_scores(const Sight& sight, int theirs, Compute compute) {
+    if constexpr (Form::THIN_END) {
+        Strip scores;
+        if (SIDE * (theirs + 1) > sight.their_length) return compute(scores);
+    }
+    Square scores;
+    compute(scores);
 }
 
 // The warpgroup's own tile. Under a causal mask the blocks with the most work start first, so that none is left to run

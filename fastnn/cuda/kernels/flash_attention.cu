@@ -44,30 +44,32 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT)
     stream<Form>(engine, Walk<Form>(sight, own, 1), load, [&](Turn turn, int stage, auto refill) {
         Place at{own.sample, own.head, own.own, turn.at.theirs};
         Cover<T, Form> cover(sight, at, turn.state);
-        Square scores;
-        Engine::start_dots(scores, queries_of(group), theirs_in(stage).a);
-        refill();
-        Engine::template wait<0>(), pin(scores), result.pin_all();
-        cover.apply(scores, params.scale);
+        with_scores<Form>(sight, at.theirs, [&](auto scores) {
+            constexpr int COUNT = sizeof(scores) / sizeof(float);
+            Engine::start_dots(scores, queries_of(group), theirs_in(stage).a);
+            refill();
+            Engine::template wait<0>(), pin(scores), result.pin_all();
+            cover.apply(scores, params.scale);
 
-        Vec<float, 2> raised = largest, offset, fade;
-        UNROLL for (int i = 0; i < 32; i++) raised[which_row(i)] = fmax(raised[which_row(i)], scores[i]);
-        UNROLL for (int row = 0; row < 2; row++) {
-            raised[row] = row_max(raised[row]);
-            float level = raised[row] == -infinity<float>() ? 0 : raised[row];
-            offset[row] = level * to_offset;
-            fade[row] = quick_exp2((largest[row] - level) * (Form::MASK == BIAS ? LOG2_E : to_offset));
-            largest[row] = raised[row], total[row] *= fade[row];
-        }
-        result.scale_rows(fade);
-        Draws<false> draws(params, noise, at);
-        UNROLL for (int i = 0; i < 32; i++) {
-            float weight = weight_of<Form>(scores[i], params.scale, offset[which_row(i)], 0);
-            total[which_row(i)] += weight;
-            scores[i] = !Form::DROPOUT || draws.keeps(i) ? weight : 0;
-        }
-        result.pin_all();
-        Engine::start_adding(result, sliced<T>(scores), theirs_in(stage).b);
+            Vec<float, 2> raised = largest, offset, fade;
+            UNROLL for (int i = 0; i < COUNT; i++) raised[which_row(i)] = fmax(raised[which_row(i)], scores[i]);
+            UNROLL for (int row = 0; row < 2; row++) {
+                raised[row] = row_max(raised[row]);
+                float level = raised[row] == -infinity<float>() ? 0 : raised[row];
+                offset[row] = level * to_offset;
+                fade[row] = quick_exp2((largest[row] - level) * (Form::MASK == BIAS ? LOG2_E : to_offset));
+                largest[row] = raised[row], total[row] *= fade[row];
+            }
+            result.scale_rows(fade);
+            Draws<false> draws(params, noise, at);
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                float weight = weight_of<Form>(scores[i], params.scale, offset[which_row(i)], 0);
+                total[which_row(i)] += weight;
+                scores[i] = !Form::DROPOUT || draws.keeps(i) ? weight : 0;
+            }
+            result.pin_all();
+            Engine::start_adding(result, sliced<T>(scores), theirs_in(stage).b);
+        });
     });
     result.pin_all();
 
@@ -120,7 +122,7 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
 
     RowNotes own_notes;
     if constexpr (!KEYS) {
-        own_notes = RowNotes::work_out<T, Form>(params, logsumexp, place, sight.own_length);
+        own_notes = RowNotes::work_out<T, Form>(params, logsumexp, place);
         if (lane() % 4 == 0 && place.own < query_tiles) own_notes.write(*notes_for(place.head, place.own));
     }
     const u64 noise = stream_for<Form>(params.dropout);
@@ -140,15 +142,17 @@ __global__ void __launch_bounds__(Form::THREADS, Form::RESIDENT) flash_backward(
     stream<Form>(engine, walk, load, [&](Turn turn, int stage, auto refill) {
         // What never changes is taken from `place`, so that the turn needs no registers for it.
         turn.at = {place.sample, KEYS ? turn.at.head : place.head, place.own, turn.at.theirs};
-        Square weights, slopes;
-        if constexpr (KEYS) {
-            ColumnNotes noted{shared_at<Notes>(notes_in(stage))};
-            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), noted, refill);
-        } else {
-            recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), own_notes, refill);
-        }
-        if constexpr (B) Engine::start_adding(sums_b, sliced<T>(weights), pair(stage).b);
-        if constexpr (A) Engine::start_adding(sums_a, sliced<T>(slopes), pair(stage).a);
+        with_scores<Form>(sight, turn.at.theirs, [&](auto weights) {
+            decltype(weights) slopes;
+            if constexpr (KEYS) {
+                ColumnNotes noted{shared_at<Notes>(notes_in(stage))};
+                recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), noted, refill);
+            } else {
+                recompute<T, Form, KEYS>(weights, slopes, params, noise, turn, own, pair(stage), own_notes, refill);
+            }
+            if constexpr (B) Engine::start_adding(sums_b, sliced<T>(weights), pair(stage).b);
+            if constexpr (A) Engine::start_adding(sums_a, sliced<T>(slopes), pair(stage).a);
+        });
     });
 
     if constexpr (A) {

@@ -5,6 +5,33 @@
 // For each tile of queries.
 struct Notes { float offset[SIDE], remainder[SIDE], g_dot_result[SIDE]; };
 
+// One query's part of `Notes`, which four lanes work out together. Making one only starts its loads.
+template <typename T, typename Form> struct Note {
+    static constexpr int RUNS = (Form::VALUE_WIDTH + 31) / 32;
+    Packed<T, 8> g[RUNS] = {}, result[RUNS] = {};
+    float logsumexp = infinity<float>(), remainder = 0;
+
+    Note(const Params& params, const float* from, Place at, int query, int length) {
+        const int row = min(query, length - 1);
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            int column = 32 * run + lane() % 4 * 8;
+            if (column >= Form::VALUE_WIDTH) continue;
+            g[run] = fetch<8>(params.g.heads.row<T>(at.sample, at.head, row) + column);
+            result[run] = fetch<8>(params.result.heads.row<T>(at.sample, at.head, row) + column);
+        }
+        from += (i64(at.sample) * params.heads + at.head) * length + row;
+        if (query < length) logsumexp = *from;
+        if constexpr (Form::MASK == BIAS) remainder = from[i64(params.samples) * params.heads * length];
+    }
+
+    float offset() const { return logsumexp * (Form::MASK == BIAS ? 1 : LOG2_E); }
+    float g_dot_result() const {
+        float dot = 0;
+        UNROLL for (int i = 0; i < 8 * RUNS; i++) dot += g[i / 8][i % 8] * result[i / 8][i % 8];
+        return row_sum(dot);
+    }
+};
+
 // A thread's part of `Notes`, where its rows are queries.
 struct RowNotes {
     Vec<float, 2> offsets, remainders, dots;
@@ -27,24 +54,10 @@ struct RowNotes {
     }
 
     template <typename T, typename Form>
-    static RowNotes work_out(const Params& params, const float* logsumexp, Place own, int length) {
-        RowNotes found = {};
-        UNROLL for (int row = 0; row < 2; row++) {
-            int wanted = SIDE * own.own + row_in_square(2 * row), query = min(wanted, length - 1);
-            const T* g = params.g.heads.row<T>(own.sample, own.head, query);
-            const T* result = params.result.heads.row<T>(own.sample, own.head, query);
-            UNROLL for (int first = 0; first < Form::VALUE_WIDTH; first += 32) {
-                int column = first + lane() % 4 * 8;
-                if (column >= Form::VALUE_WIDTH) continue;
-                Packed<T, 8> x = fetch<8>(g + column), y = fetch<8>(result + column);
-                UNROLL for (int i = 0; i < 8; i++) found.dots[row] += x[i] * y[i];
-            }
-            const float* from = logsumexp + (i64(own.sample) * params.heads + own.head) * length + query;
-            found.offsets[row] = wanted >= length ? infinity<float>() : *from * (Form::MASK == BIAS ? 1 : LOG2_E);
-            if constexpr (Form::MASK == BIAS) found.remainders[row] = from[i64(params.samples) * params.heads * length];
-        }
-        found.dots = {row_sum(found.dots[0]), row_sum(found.dots[1])};
-        return found;
+    static RowNotes work_out(const Params& params, const float* logsumexp, Place own) {
+        auto note = [&](int i) { return Note<T, Form>(params, logsumexp, own, SIDE * own.own + row_in_square(i), params.sight.own_length); };
+        const Note<T, Form> upper = note(0), lower = note(2);
+        return {{upper.offset(), lower.offset()}, {upper.remainder, lower.remainder}, {upper.g_dot_result(), lower.g_dot_result()}};
     }
 };
 
@@ -59,9 +72,9 @@ struct ColumnNotes {
 };
 
 // One tile's weights, after dropout but for its scale, and the gradient of its scores.
-template <typename T, typename Form, bool KEYS, typename Noted, typename Refill>
-inline void recompute(Square& weights, Square& slopes, const Params& params, u64 noise, Turn turn, Pair<T, Form> own,
-                      Pair<T, Form> theirs, const Noted& noted, Refill refill) {
+template <typename T, typename Form, bool KEYS, int COUNT, typename Noted, typename Refill>
+inline void recompute(Vec<float, COUNT>& weights, Vec<float, COUNT>& slopes, const Params& params, u64 noise, Turn turn,
+                      Pair<T, Form> own, Pair<T, Form> theirs, const Noted& noted, Refill refill) {
     using Engine = typename Form::Engine;
     Cover<T, Form> cover(params.sight, turn.at, turn.state);
     Engine::start_dots(weights, own.a, theirs.a);
@@ -69,12 +82,12 @@ inline void recompute(Square& weights, Square& slopes, const Params& params, u64
     refill();
     Engine::template wait<1>(), pin(weights);
     cover.apply(weights, params.scale);
-    UNROLL for (int i = 0; i < 32; i++) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
         weights[i] = weight_of<Form>(weights[i], params.scale, noted.offset(i), noted.remainder(i));
     }
     Engine::template wait<0>(), pin(slopes);
     Draws<KEYS> draws(params, noise, turn.at);
-    UNROLL for (int i = 0; i < 32; i++) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
         bool kept = !Form::DROPOUT || draws.keeps(i);
         slopes[i] = weights[i] * fma(kept ? slopes[i] : 0, scale_for<Form>(params.dropout), -noted.g_dot_result(i));
         weights[i] = kept ? weights[i] : 0;

@@ -76,9 +76,9 @@ template <typename T, typename Form> struct Cover {
     }
 
     // Hidden scores become −∞. Only scores with a bias are scaled here: the others, on their way into the exponential.
-    void apply(Square& scores, float scale) const {
+    template <int COUNT> void apply(Vec<float, COUNT>& scores, float scale) const {
         if constexpr (Form::MASK == BIAS) {
-            UNROLL for (int i = 0; i < 32; i++) scores[i] = fma(scores[i], scale, bias[i / 8][i % 8]);
+            UNROLL for (int i = 0; i < COUNT; i++) scores[i] = fma(scores[i], scale, bias[i / 8][i % 8]);
         }
         if (Form::MASK == BOOLEAN_MASK && state & MASKED) hide(scores, [&](int i) { return !(bits >> i & 1); });
         if (!(state & CUT)) return;
@@ -95,8 +95,8 @@ template <typename T, typename Form> struct Cover {
         }
     }
 
-    template <typename Test> static void hide(Square& scores, Test is_hidden) {
-        UNROLL for (int i = 0; i < 32; i++) scores[i] = is_hidden(i) ? -infinity<float>() : scores[i];
+    template <int COUNT, typename Test> static void hide(Vec<float, COUNT>& scores, Test is_hidden) {
+        UNROLL for (int i = 0; i < COUNT; i++) scores[i] = is_hidden(i) ? -infinity<float>() : scores[i];
     }
 };
 

@@ -15,6 +15,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
     using Engine = Hopper<128 * (KEY_GROUPS + 1)>;
     using Pair = ::Pair<T, Form>;
     using Slopes = Rows<T, SIDE>;
+    static constexpr int CHUNKS = 2 * TILES;  // of 32 queries
 
     const Params& params;
     u32 shared = aligned_shared();
@@ -34,7 +35,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
 
     explicit OnePass(const Params& params) : params(params) {
         if (threadIdx.x == 0) {
-            for (int number = 0; number < 10; number++) barrier(number).init(number < 6 ? 1 : 4);
+            for (int number = 0; number < 10; number++) barrier(number).init(number < 2 ? 1 + 4 : number < 6 ? 1 : 4);
             publish_shared();
         }
         __syncthreads();
@@ -64,8 +65,8 @@ template <typename T, typename Form, int TILES> struct OnePass {
     }
 
     // Past the last key a slope may be infinite, and the zeros that TMA gives there would not cancel it.
-    Slices within_length(Slices slices, int tile) const {
-        UNROLL for (int i = 0; i < 16; i++) {
+    template <int COUNT> Slices<COUNT> within_length(Slices<COUNT> slices, int tile) const {
+        UNROLL for (int i = 0; i < 4 * COUNT; i++) {
             if (SIDE * tile + row_in_square(2 * i) >= params.sight.own_length) slices[i / 4][i % 4] = 0;
         }
         return slices;
@@ -99,16 +100,18 @@ template <typename T, typename Form, int TILES> struct OnePass {
                 keys_landed(count).wait(count / 2 % 2);
                 for (; turn.state; turn = walk.next()) {
                     const Pair theirs = queries(nth, turn.at.theirs);
-                    Square weights, slopes;
                     ColumnNotes noted{shared_at<Notes>(notes(nth, turn.at.theirs))};
                     turn.at = {at.sample, at.head, at.own, turn.at.theirs};
                     Engine::template wait<0>();
-                    recompute<T, Form, true>(weights, slopes, params, noise, turn, own, theirs, noted, load_next);
-                    const Slices rounded = sliced<T>(slopes);
-                    Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
-                    Engine::start_adding(grad_k, rounded, theirs.a);
-                    await_taken();
-                    this->slopes(group).put(within_length(rounded, at.own)), publish_shared();
+                    with_scores<Form>(params.sight, turn.at.theirs, [&](auto weights) {
+                        decltype(weights) slopes;
+                        recompute<T, Form, true>(weights, slopes, params, noise, turn, own, theirs, noted, load_next);
+                        const auto rounded = sliced<T>(slopes);
+                        Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
+                        Engine::start_adding(grad_k, rounded, theirs.a);
+                        await_taken();
+                        this->slopes(group).put(within_length(rounded, at.own)), publish_shared();
+                    });
                     offer({turn.at.theirs, own.a.start});
                 }
                 load_next();
@@ -127,36 +130,40 @@ template <typename T, typename Form, int TILES> struct OnePass {
 
     void load_queries(u32 nth, const float* logsumexp) const {
         if (!has(nth)) return;
+        const Place at = place(nth, 0);
         const int length = params.sight.their_length;
-        const Place at = place(nth, 0), later = place(nth + 1, 0);
-        RowNotes found[TILES];
+        for (int query = self; query < length; query += 128) {
+            prefetch(params.result.heads.row<T>(at.sample, at.head, query));
+            prefetch(logsumexp + (i64(at.sample) * params.heads + at.head) * length + query);
+        }
+        if (self) return;
+        wait_until_stores_have_read();
+        queries_landed(nth).arrive_expecting(TILES * Pair::BYTES);
         UNROLL for (int tile = 0; tile < TILES; tile++) {
-            found[tile] = RowNotes::work_out<T, Form>(params, logsumexp, {at.sample, at.head, tile}, length);
+            queries(nth, tile).fill(typename Engine::Copier{queries_landed(nth)}, params.q, params.g, at.sample, at.head, tile);
         }
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-            if (lane() % 4 == 0) found[tile].write(shared_at<Notes>(notes(nth, tile)));
-        }
-        Engine::sync_group();
-        if (self == 0) {
-            wait_until_stores_have_read();
-            queries_landed(nth).arrive_expecting(TILES * Pair::BYTES);
-            UNROLL for (int tile = 0; tile < TILES; tile++) {
-                queries(nth, tile).fill(typename Engine::Copier{queries_landed(nth)}, params.q, params.g, at.sample, at.head, tile);
-            }
-        }
-        for (int query = self; has(nth + 1) && query < length; query += 128) {
-            prefetch(params.g.heads.row<T>(later.sample, later.head, query));
-            prefetch(params.result.heads.row<T>(later.sample, later.head, query));
-            prefetch(logsumexp + (i64(later.sample) * params.heads + later.head) * length + query);
-        }
+    }
+
+    // Works out the notes on 32 queries, with `meanwhile()` run while their loads are on the way.
+    template <typename Meanwhile> void take_notes(u32 nth, Place at, int chunk, const float* logsumexp, Meanwhile meanwhile) const {
+        const int query = 32 * chunk + self / 4;
+        const Note<T, Form> note(params, logsumexp, at, query, params.sight.their_length);
+        meanwhile();
+        Notes& to = shared_at<Notes>(notes(nth, query / SIDE));
+        to.offset[query % SIDE] = note.offset(), to.g_dot_result[query % SIDE] = note.g_dot_result();
+        if constexpr (Form::MASK == BIAS) to.remainder[query % SIDE] = note.remainder;
+        if (chunk == CHUNKS - 1) arrive_as_warp(queries_landed(nth));
     }
 
     void sum_for_queries(const Operand& to, const float* logsumexp) const {
         u32 parities = 0;  // a bit for each warpgroup
         _Pragma("unroll 1") for (u32 nth = 0; nth < 2; nth++) load_queries(nth, logsumexp);
+        _Pragma("unroll 4") for (int chunk = 0; chunk < CHUNKS; chunk++) take_notes(0, place(0, 0), chunk, logsumexp, [] {});
         for (u32 nth = 0; has(nth); nth++) {
             RowSums<Form::WIDTH> sums[TILES];
-            for (u32 of = 0, working = 3; working; of = working >> (of ^ 1) & 1 ? of ^ 1 : of) {
+            u32 of = 0, working = 3;
+            auto take_slopes = [&] {
+                if (!working) return;
                 offered(of).wait(parities >> of & 1), parities ^= 1 << of;
                 const int wanted = __shfl_sync(0xffffffffu, message(of).tile, 0);
                 const u32 keys = __shfl_sync(0xffffffffu, message(of).keys, 0);
@@ -165,7 +172,12 @@ template <typename T, typename Form, int TILES> struct OnePass {
                 }
                 if (wanted == HEAD_ENDS) working ^= 1 << of;
                 arrive_as_warp(taken(of));
-            }
+                if (working >> (of ^ 1) & 1) of ^= 1;
+            };
+            // The next head's notes are taken on the way, so that the keys' warpgroups wait for nothing between heads.
+            const Place next = place(nth + 1, 0);
+            _Pragma("unroll 1") for (int chunk = 0; has(nth + 1) && chunk < CHUNKS; chunk++) take_notes(nth + 1, next, chunk, logsumexp, take_slopes);
+            while (working) take_slopes();
             const Place at = place(nth, 0);
             UNROLL for (int tile = 0; tile < TILES; tile++) sums[tile].scale_rows(filled<2>(params.scale)), queries(nth, tile).a.put(sums[tile]);
             publish_shared(), Engine::sync_group();

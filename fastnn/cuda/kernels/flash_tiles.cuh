@@ -9,9 +9,10 @@
 
 constexpr int SIDE = 64, BOX_BYTES = SIDE * 128;
 
-// A 64 × 64 matrix over a warpgroup's registers: as float32 sums, and as four 16-bit slices of 16 columns.
+// 64 rows over a warpgroup's registers: as float32 sums, and as 16-bit slices of 16 columns.
 using Square = Vec<float, 32>;
-using Slices = Vec<Vec<u32, 4>, 4>;
+using Strip = Vec<float, 8>;
+template <int COUNT> using Slices = Vec<Vec<u32, 4>, COUNT>;
 
 // The shuffle tells the compiler that a warp's lanes agree.
 template <typename Form> inline int warpgroup() {
@@ -23,9 +24,9 @@ inline int row_in_square(int element) { return first_row_of_warp() + row_of(elem
 inline int which_row(int element) { return element / 2 % 2; }  // of a thread's two
 inline int past_first(int element) { return element / 4 * 8 + element % 2; }  // columns, from the thread's first
 
-template <typename T> inline Slices sliced(const Square& sums) {
-    Slices slices;
-    UNROLL for (int i = 0; i < 16; i++) slices[i / 4][i % 4] = narrow_pair<T>(sums[2 * i], sums[2 * i + 1]);
+template <typename T, int COUNT> inline auto sliced(const Vec<float, COUNT>& sums) {
+    Slices<COUNT / 8> slices;
+    UNROLL for (int i = 0; i < COUNT / 2; i++) slices[i / 4][i % 4] = narrow_pair<T>(sums[2 * i], sums[2 * i + 1]);
     return slices;
 }
 
@@ -50,8 +51,8 @@ template <typename T, int WIDTH> struct Rows {
     u32 lane_row(int first_row, int slice) const { return run_at(first_row + lane() % 16, 2 * slice + lane() / 16); }
 
     // On Hopper. A warp writes its own rows of a box.
-    void put(const Slices& slices, int box = 0) const {
-        UNROLL for (int slice = 4 * box; slice < min(4 * box + 4, SLICES); slice++) {
+    template <int COUNT> void put(const Slices<COUNT>& slices, int box = 0) const {
+        UNROLL for (int slice = 4 * box; slice < min(4 * box + COUNT, SLICES); slice++) {
             store_quarters_at<false>(lane_row(first_row_of_warp(), slice), slices[slice % 4]);
         }
     }
@@ -117,7 +118,8 @@ template <int THREADS> struct Hopper {
     static void finish() { wait_until_stores_have_read(); }
 
     // Starts sums = own × theirsᵀ. `own` cannot stay in registers: see `multiply`.
-    template <typename T, int WIDTH> static void start_dots(Square& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
+    template <typename T, int WIDTH, int COUNT>
+    static void start_dots(Vec<float, COUNT>& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
         wgmma_fence();
         UNROLL for (int slice = 0; slice < own.SLICES; slice++) {
             int offset = slice / 4 * BOX_BYTES + slice % 4 * 32;
@@ -128,10 +130,10 @@ template <int THREADS> struct Hopper {
     }
 
     // Starts sums += weights × theirs.
-    template <typename T, int WIDTH>
-    static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
+    template <typename T, int WIDTH, int COUNT>
+    static void start_adding(RowSums<WIDTH>& sums, const Slices<COUNT>& weights, Rows<T, WIDTH> theirs) {
         wgmma_fence();
-        UNROLL for (int slice = 0; slice < 4; slice++) {
+        UNROLL for (int slice = 0; slice < COUNT; slice++) {
             UNROLL for (int box = 0; box < theirs.BOXES; box++) {
                 u64 operand = advanced(operand_at(theirs.start), box * BOX_BYTES + slice * 16 * 128);
                 multiply<T, true>(sums.squares[box], weights[slice], operand, true);
@@ -198,22 +200,23 @@ template <int THREADS> struct Ampere {
         return tile;
     }
 
-    template <typename T> static void add(Square& sums, int slice, const u32* a, const Tile& b) {
+    template <typename T, int COUNT> static void add(Vec<float, COUNT>& sums, int slice, const u32* a, const Tile& b) {
         multiply_16x8<T>(&sums[8 * slice], a, b.quarters[0], b.quarters[2]);
         multiply_16x8<T>(&sums[8 * slice + 4], a, b.quarters[1], b.quarters[3]);
     }
 
-    template <typename T, int WIDTH> static void start_dots(Square& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
+    template <typename T, int WIDTH, int COUNT>
+    static void start_dots(Vec<float, COUNT>& sums, Rows<T, WIDTH> own, Rows<T, WIDTH> theirs) {
         sums = {};
         UNROLL for (int slice = 0; slice < own.SLICES; slice++) {
             Tile a = tile_of(own, first_row_of_warp(), slice);
-            UNROLL for (int i = 0; i < 4; i++) add<T>(sums, i, a.quarters, tile_of(theirs, 16 * i, slice));
+            UNROLL for (int i = 0; i < COUNT / 8; i++) add<T>(sums, i, a.quarters, tile_of(theirs, 16 * i, slice));
         }
     }
 
-    template <typename T, int WIDTH>
-    static void start_adding(RowSums<WIDTH>& sums, const Slices& weights, Rows<T, WIDTH> theirs) {
-        UNROLL for (int i = 0; i < 4; i++) {
+    template <typename T, int WIDTH, int COUNT>
+    static void start_adding(RowSums<WIDTH>& sums, const Slices<COUNT>& weights, Rows<T, WIDTH> theirs) {
+        UNROLL for (int i = 0; i < COUNT; i++) {
             UNROLL for (int slice = 0; slice < theirs.SLICES; slice++) {
                 add<T>(sums.squares[slice / 4], slice % 4, weights[i].at,
                        transposed_tile(&shared_at<u8>(theirs.lane_row(16 * i, slice))));

@@ -7,9 +7,6 @@
 #pragma once
 #include "gemm_jobs.cuh"
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
 enum Named { TURN = 1, GROUP = 4 };  // barrier names, one of each for each consumer
 
 // What TMA brings for a: itself, or a prologue's large inputs.
@@ -104,21 +101,12 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     template <typename Meanwhile> void multiply_until(Progress& own, int end, Meanwhile meanwhile) const {
         _Pragma("unroll 1") for (; own.step < end; own.step++, own.last = own.slot.stage, own.slot.advance()) {
             u32 a = stage(own.slot.stage), b = B_BYTES ? a + A_ROOM : resident + own.step * (Job::RESIDENT_BYTES / STEPS);
-            if (VARIANT == 1 && Job::BOXES == 4) {
-                wgmma_wait<0>();
-                if (own.step) release(own.last);
-            }
+            if constexpr (FEW_STAGES) release_last<0>(own);
             (FEEDERS ? fed(own.slot.stage) : landed(own.slot.stage)).wait(own.slot.parity);
             wgmma_fence();
             Job::template multiply_step<T>(own.sums, a, b, own.step, member);
             wgmma_commit();
-            if (VARIANT == 2 && Job::BOXES == 4) {
-                wgmma_wait<0>();
-                release(own.slot.stage);
-            } else if (VARIANT == 0 || Job::BOXES != 4) {
-                wgmma_wait<1>();
-                if (own.step) release(own.last);
-            }
+            if constexpr (!FEW_STAGES) release_last<1>(own);
             meanwhile(own.step);
         }
     }
@@ -134,10 +122,18 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
     void finish(Progress& own) const {
         wgmma_wait<0>();
         UNROLL for (auto& each : own.sums.at) pin(each);
-        if (VARIANT != 2 || Job::BOXES != 4) release(own.last);
+        release(own.last);
     }
 
   private:
+    // With few stages, one is released before the next step starts: the other member keeps the tensor cores busy.
+    static constexpr bool FEW_STAGES = Job::TEAM > 1 && STAGES <= 3;
+
+    template <int PENDING> void release_last(const Progress& own) const {
+        wgmma_wait<PENDING>();
+        if (own.step) release(own.last);
+    }
+
     void release(u32 number) const {
         if (self % 32 < CLUSTER) emptied(number).template arrive_in<CLUSTER>(self % 32);
     }

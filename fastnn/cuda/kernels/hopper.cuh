@@ -163,8 +163,10 @@ template <int COUNT> inline void pin(Vec<float, COUNT>& sums) {
 template <typename T, bool A_BY_ROWS, bool B_BY_ROWS, int COUNT>
 inline void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
 #define INPUTS "l"(a), "l"(b), "r"(int(add)), "n"(int(A_BY_ROWS)), "n"(int(B_BY_ROWS))
-    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96 || COUNT == 128);
-    if constexpr (COUNT == 32) {
+    static_assert(COUNT == 8 || COUNT == 32 || COUNT == 64 || COUNT == 96 || COUNT == 128);
+    if constexpr (COUNT == 8) {
+        WGMMA("m64n16k16", "%10", "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, p, 1, 1, %11, %12", : FOUR(0), FOUR(4) : INPUTS)
+    } else if constexpr (COUNT == 32) {
         WGMMA("m64n64k16", "%34", "{" FROM_0 "}, %32, %33, p, 1, 1, %35, %36", : THIRTY_TWO(0) : INPUTS)
     } else if constexpr (COUNT == 64) {
         WGMMA("m64n128k16", "%66", "{" FROM_0 FROM_32 "}, %64, %65, p, 1, 1, %67, %68",

@@ -16,6 +16,7 @@ from fastnn.ops.explicit_attention import Attended, Gradients, Scoring
 
 _SIDE = 64  # of a tile
 _NOTES_BYTES = 3 * _SIDE * 4
+_LONGEST_WITH_THIN_END = 1100  # from there on, it saves too little to be worth a kernel of its own
 _ONE_PASS_TILES = 4  # the most of queries
 _ONE_PASS_FILL = 0.6  # of its warpgroups' time, from which it beats two passes
 
@@ -162,12 +163,13 @@ class _Pass:
         gemms: int = 0,
         file: str = "flash_attention",
     ) -> None:
-        q, scoring = self.q, self.scoring
+        q, scoring, theirs = self.q, self.scoring, self.params.sight.their_length
+        has_thin_end = 0 < theirs % _SIDE <= 16 and theirs < _LONGEST_WITH_THIN_END
         form = [
             "Hopper" if is_hopper(q) else "Ampere",
             *(q.shape[3], self.v.shape[3]),
             "NO_MASK" if scoring.mask is None else "BIAS" if scoring.has_bias else "BOOLEAN_MASK",
-            *(scoring.documents is not None, scoring.dropout is not None, *block[:3]),
+            *(scoring.documents is not None, scoring.dropout is not None, has_thin_end, *block[:3]),
         ]
         launch(
             f"{file}.{name}",

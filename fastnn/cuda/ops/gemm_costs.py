@@ -14,7 +14,9 @@ _NVIDIA_FLOPS = 7.4e8  # in a µs
 _CUDNN_GRADIENT_FLOPS = 5.9e8
 _LAUNCH = 2.0
 _FILLING = 4.0  # before our first WGMMA and after our last
-_STEP = (0.32, 0.37)  # along K, of a tile of one box and of two
+_STEP = {1: 0.32, 2: 0.37, 4: 0.66}  # along K, by the boxes of a tile
+_STRADDLING_STEP = 0.75  # TMA is slow on rows that straddle lines
+_WIDE_TILE = 2.0  # what its epilogue adds
 _FED_STEP = (1.4, 2.0)  # with a prologue, and with one that also reads something for each sample
 _SPLIT_STEP = 0.35  # in the filters' gradient
 _TILE = (1.1, 1.5)  # the least from one tile to the next
@@ -34,10 +36,11 @@ def _own_bytes(joined: Joined) -> tuple[float, bool]:
     return sum(_bytes(each) for each in own if each.array not in joined.places), stores
 
 
-def _ours(gemm: Operands, step: float, least: float, moved: float) -> float:
+def _ours(gemm: Operands, least: float, moved: float, fed_step: float = 0) -> float:
     waves = blocks_for(gemm.tiles_down * gemm.tiles_across, gemm.a.backend.runtime.multiprocessors)
-    step = max(step, 0.75 * bool(gemm.inner % DEPTH))  # TMA is slow on rows that straddle lines
-    return _FILLING + max(waves * max(gemm.taps * blocks_for(gemm.inner, DEPTH) * step, least), moved / _OUR_BYTES)
+    straddling = _STRADDLING_STEP * bool(gemm.inner % DEPTH) * (1 + gemm.is_wide)
+    tile = gemm.taps * blocks_for(gemm.inner, DEPTH) * max(_STEP[gemm.boxes], straddling, fed_step)
+    return _FILLING + max(waves * max(tile + _WIDE_TILE * gemm.is_wide, least), moved / _OUR_BYTES)
 
 
 def _least_for_a_tile(gemm: Operands, streams: Sequence[Access]) -> float:
@@ -47,7 +50,9 @@ def _least_for_a_tile(gemm: Operands, streams: Sequence[Access]) -> float:
 
 
 def with_best_tiles(gemm: Operands, has_prologue: bool) -> Operands:
-    return gemm._replace(is_wide=not has_prologue and gemm.columns >= 256 and gemm.taps * gemm.inner >= 256)
+    """Wide tiles load less for each product, which pays at long K unless it leaves a wave half empty."""
+    wide = gemm._replace(is_wide=True)
+    return wide if gemm.boxes == 2 and not has_prologue and _ours(wide, 0, 0) < _ours(gemm, 0, 0) else gemm
 
 
 def fusing_pays(gemm: Operands, prologue: Joined | None, epilogues: Sequence[Joined]) -> bool:
@@ -63,12 +68,12 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogues: Sequence[Joi
         apart += (_LAUNCH + (read + own) / _BYTES) * (own > 0)
         after, kept = after + own, kept + read * stores
     least, behind = _least_for_a_tile(gemm, streams), b + after + kept
-    joined = _ours(gemm, _STEP[gemm.boxes - 1], least, a + behind)
+    joined = _ours(with_best_tiles(gemm, False), least, a + behind)
     if prologue is None:
         return joined < apart
     before, keeps_a = _own_bytes(prologue)
     by_sample = any(each.at.distinct > gemm.inner for each in {*prologue.loop.loads} - {*streams_of(prologue)})
-    fed = _ours(gemm, _FED_STEP[by_sample], _ONE_CONSUMER * least * (after > 0), before + a * keeps_a + behind)
+    fed = _ours(gemm, _ONE_CONSUMER * least * (after > 0), before + a * keeps_a + behind, _FED_STEP[by_sample])
     return gemm.columns <= gemm.inner and fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
 
 
