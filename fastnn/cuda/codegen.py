@@ -173,7 +173,7 @@ class KernelWriter(ValueWriter):
     def __init__(self, loop: Loop, geometry: Geometry) -> None:
         super().__init__(loop, geometry.addressing)
         self.geometry, self.stages = geometry, loop.stages()
-        self.inputs, self.loads, self.results = Scope(), Scope(), Scope()
+        self.totals, self.inputs, self.loads, self.results = Scope(), Scope(), Scope(), Scope()
         self._fetches: list[str] = []  # of `loads`, those for each run
         self._prefetches: list[str] = []
         self._packed: list[str] = []
@@ -211,10 +211,10 @@ class KernelWriter(ValueWriter):
         for number in loop.reductions(*_REDUCED):
             start, kind = self.start(number), self.kind(number)
             if loop.instructions[number].detail[1] is Level.TOTAL:
-                self.kernel.lines.append(f"{kind} r{number} = {start};")
+                self.totals.lines.append(f"{kind} r{number} = {start};")
             else:
                 each = ", ".join([f"filled<{self.vector}>({start})"] * self.geometry.items)
-                self.kernel.lines.append(f"Vec<{kind}, {self.vector}> r{number}[] = {{{each}}};")
+                self.totals.lines.append(f"Vec<{kind}, {self.vector}> r{number}[{self.geometry.items}] = {{{each}}};")
         for stage in range(last + 1):
             due = [each for each in loop.outputs if (last if each.is_late else self.stages[each.value]) == stage]
             sums = [n for n in loop.reductions(*Level) if self.stages[loop.instructions[n].operands[0]] == stage]
@@ -326,7 +326,7 @@ class KernelWriter(ValueWriter):
             "inputs": self.inputs.lines,
             "results": self.results.lines,
         }
-        sections |= {"loads": self.loads.lines, "passes": self.row.lines}
+        sections |= {"totals": self.totals.lines, "loads": self.loads.lines, "passes": self.row.lines}
         indents = {"inputs": 8, "loads": 12, "passes": 12}
         return string.Template(compiler.source_of(template)).substitute(
             {name: textwrap.indent("\n".join(lines), " " * indents.get(name, 4)) for name, lines in sections.items()},

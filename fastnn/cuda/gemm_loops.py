@@ -114,7 +114,7 @@ class _Writer(codegen.KernelWriter):
 
 @functools.lru_cache(1024)
 def source_of(joined: Joined, name: str, placement: Placement, parts: int) -> tuple[str, Geometry]:
-    """It defines `Loop` in the namespace `name`. Its members are the values of a `LoopRun`."""
+    """It defines `Loop` in the namespace `name`. Its `Arguments` are the values of a `LoopRun`."""
     loop, columns = joined.loop, placement.columns
     geometry = Geometry(Addressing(loop.space.size, 1, columns, 8), loop.space.size // columns, 16, 8, parts=parts)
     in_tile = [each.array for each in staged_inputs(joined)] if name == "prologue" else joined.places

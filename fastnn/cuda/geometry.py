@@ -11,6 +11,7 @@ _SMALL = 1 << 13  # elements, up to which latency counts for more than bandwidth
 _WIDEST_HOISTED = 1 << 14  # columns
 _REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_PARTS = 1024
+_CACHED = 10 << 20  # elements, up to which much of a loop's input is in the L2 cache already
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Geometry:
     @property
     def fetches_ahead(self) -> bool:
         """Into the L2 cache: the few threads of one wave leave memory idle while they work on their rows."""
-        return self.whole_rows and self.resident > 0
+        return self.whole_rows and self.resident > 0 and self.addressing.size > _CACHED
 
     @property
     def blocks(self) -> int:

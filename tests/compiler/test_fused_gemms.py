@@ -43,6 +43,11 @@ def epilogues_alone(gemm, prologue, epilogues):
     return prologue is None
 
 
+@pytest.fixture
+def wide_tiles(monkeypatch):
+    monkeypatch.setattr(gemm_costs, "with_best_tiles", lambda gemm, has_prologue: gemm._replace(is_wide=True))
+
+
 def gemms_of(block):
     return [step for each in schedules_of(block) for step in each.steps if isinstance(step, GemmStep)]
 
@@ -77,7 +82,7 @@ FULL = pytest.param((9000, 328, 1288), marks=pytest.mark.real_gpu)  # several ti
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(250, 72, 248), (640, 136, 136), (900, 40, 136), (700, 264, 328), FULL], ids=str)
+@pytest.mark.parametrize("sizes", [(250, 72, 248), (640, 136, 136), (900, 40, 136), (1900, 40, 200), FULL], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_kernel(activation, sizes):
     ours, fused = run_mlp("cuda", fastnn.float16, activation, *sizes)
@@ -85,6 +90,15 @@ def test_the_kernel(activation, sizes):
     assert_close(ours, run_mlp("cpu", fastnn.float64, activation, *sizes, compiled=False)[0], 3e-3)
     again, _ = run_mlp("cuda", fastnn.float16, activation, *sizes)
     assert [each.tobytes() for each in ours] == [each.tobytes() for each in again]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(700, 264, 328), FULL], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_kernel_with_wide_tiles(activation, sizes, wide_tiles):
+    ours, fused = run_mlp("cuda", fastnn.float16, activation, *sizes)
+    assert len(fused) >= 3 if is_hopper() else not fused
+    assert_close(ours, run_mlp("cpu", fastnn.float64, activation, *sizes, compiled=False)[0], 3e-3)
 
 
 @pytest.mark.gpu
@@ -160,6 +174,13 @@ def test_the_kernel_with_loops_on_slices(turn, width, samples):
     assert_close(ours, run_rotary("cpu", fastnn.float64, turn, width, samples, compiled=False)[0], 3e-3)
 
 
+@pytest.mark.gpu
+def test_slices_of_wide_tiles(wide_tiles):
+    ours, fused = run_rotary("cuda", fastnn.float16, built_in, 64)
+    assert len(fused) == is_hopper()
+    assert_close(ours, run_rotary("cpu", fastnn.float64, built_in, 64, compiled=False)[0], 3e-3)
+
+
 # The images' shape, and the arguments of a convolution between two others that keep the size.
 CONVOLUTIONS = {
     "oblong": ((3, 72, 9, 7), {"kernel_size": (3, 2), "padding": (2, 0), "dilation": (2, 1)}),
@@ -192,7 +213,10 @@ def run_convolutions(device, dtype, name, repeats=1, compiled=True):
 @pytest.mark.gpu
 @pytest.mark.parametrize("repeats", [1, pytest.param(301, marks=pytest.mark.real_gpu)])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_the_kernel_as_an_implicit_gemm(name, repeats, request):
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_the_kernel_as_an_implicit_gemm(name, is_wide, repeats, request):
+    if is_wide:
+        request.getfixturevalue("wide_tiles")
     if repeats == 1 and not request.config.getoption("--emulate"):
         repeats = 13  # a real driver needs larger images
     ours, kernels = run_convolutions("cuda", fastnn.float16, name, repeats)

@@ -110,7 +110,8 @@ template <typename T, typename Form, int TILES> struct OnePass {
                         Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
                         Engine::start_adding(grad_k, rounded, theirs.a);
                         await_taken();
-                        this->slopes(group).put(within_length(rounded, at.own)), publish_shared();
+                        // The shuffle keeps the addresses from being held in registers from turn to turn.
+                        this->slopes(__shfl_sync(0xffffffffu, group, 0)).put(within_length(rounded, at.own)), publish_shared();
                     });
                     offer({turn.at.theirs, own.a.start});
                 }

@@ -7,7 +7,8 @@ __global__ void __launch_bounds__(${bounds}) fused(${parameters}) {
     using Offset = ${offset};  // an index, which may have wrapped round below zero
     const Tile<Index, ${tile}> tile(rows, parts);
     const Index outer = tile.outer;
-    // What is the same in every row, and the running results of the columns.
+    // The running results of the columns, and what is the same in every row.
+${totals}
 ${constants}
     struct Inputs {
 ${inputs}

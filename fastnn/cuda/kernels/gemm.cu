@@ -2,19 +2,28 @@
 #include "hopper.cuh"
 #include "gemm_tile.cuh"
 
-struct NoLoop {};
+struct NoLoop {
+    struct Arguments {};
+};
 
 template <typename Loop, typename... Others> struct Epilogues {
+    struct Arguments {
+        typename Loop::Arguments own;
+        typename Epilogues<Others...>::Arguments others;
+    };
     Loop loop;
     Epilogues<Others...> others;
 
-    template <typename Visit> void each(Visit visit) const { visit(loop), others.each(visit); }
+    Epilogues(const Arguments& given) : loop{given.own}, others(given.others) {}
+    template <typename Visit> void each(Visit visit) { visit(loop), others.each(visit); }
 };
 
 template <typename Loop> struct Epilogues<Loop> {
+    using Arguments = typename Loop::Arguments;
     Loop loop;
 
-    template <typename Visit> void each(Visit visit) const { visit(loop); }
+    Epilogues(const Arguments& given) : loop{given} {}
+    template <typename Visit> void each(Visit visit) { visit(loop); }
 };
 
 // A consumer's share of a job, once it is multiplied.
@@ -28,16 +37,17 @@ template <typename Main> struct Result {
     Result(const Main& main, int turn) : main(main), job(main.job(turn)) {}
 
     // Calls visit(loop, tile) for the loops that have any of its columns.
-    template <typename Loops, typename Visit> void each(const Loops& loops, Visit visit) const {
-        loops.each([&](auto loop) {
-            using Loop = decltype(loop);
-            constexpr int WIDTH = Job::WIDTH / Loop::SPREAD, END = Loop::FIRST + Loop::COLUMNS * Loop::SPREAD;
-            constexpr bool WHOLE = Loop::FIRST % Job::WIDTH == 0 && Loop::COLUMNS % WIDTH == 0;
-            using Tile = GemmTile<T, Places, Loop::COLUMNS, WIDTH, Loop::SPREAD, WHOLE>;
-            bool is_outside = (Loop::FIRST && job.left + Job::WIDTH <= Loop::FIRST) || (END < Job::COLUMNS && job.left >= END);
-            if (is_outside || job.is_spare(main.member)) return;
-            visit(loop, Tile(main.own_tile(), job.places(main.member), (job.left - Loop::FIRST) / Loop::SPREAD));
-        });
+    template <typename Loops, typename Visit> void each(Loops&& loops, Visit visit) const {
+        loops.each([&](auto& loop) { if_within(loop, visit); });
+    }
+
+    template <typename Loop, typename Visit> void if_within(Loop& loop, Visit visit) const {
+        constexpr int WIDTH = Job::WIDTH / Loop::SPREAD, END = Loop::FIRST + Loop::COLUMNS * Loop::SPREAD;
+        constexpr bool WHOLE = Loop::FIRST % Job::WIDTH == 0 && Loop::COLUMNS % WIDTH == 0;
+        using Tile = GemmTile<T, Places, Loop::COLUMNS, WIDTH, Loop::SPREAD, WHOLE>;
+        bool is_outside = (Loop::FIRST && job.left + Job::WIDTH <= Loop::FIRST) || (END < Job::COLUMNS && job.left >= END);
+        if (is_outside || job.is_spare(main.member)) return;
+        visit(loop, Tile(main.own_tile(), job.places(main.member), (job.left - Loop::FIRST) / Loop::SPREAD));
     }
 
     // Waits for the sums, and leaves them in the tile with the bias.
@@ -61,7 +71,7 @@ template <typename Main> struct Result {
 };
 
 // Of the jobs that share rows, only the one on the left stores what the prologue writes.
-template <typename Main, typename Prologue> void run_prologue(const Main& main, const Prologue& prologue) {
+template <typename Main, typename Prologue> void run_prologue(const Main& main, Prologue prologue) {
     using Job = typename Main::Job;
     for (u32 count = main.group - Main::CONSUMERS; main.has(count / Job::STEPS); count += Main::FEEDERS) {
         const Job job(main.job(count / Job::STEPS));
@@ -74,9 +84,12 @@ template <typename Main, typename Prologue> void run_prologue(const Main& main, 
     }
 }
 
-// One consumer multiplies while the others run their epilogues.
-template <bool BIASED, typename Main, typename Loops>
-void run_by_turns(const Main& main, const typename Main::T* bias, const Loops& epilogues) {
+// One consumer multiplies while the others run their epilogues. If all of a consumer's tiles are in the SAME_COLUMNS, it
+// leaves one share of their results, in the place of its first tile's.
+template <typename Loops, bool BIASED, bool SAME_COLUMNS, typename Main>
+void run_by_turns(const Main& main, const typename Main::T* bias, const typename Loops::Arguments& arguments) {
+    Loops epilogues(arguments);
+    auto finish = [](auto& loop, auto tile) { loop.finish(tile); };
     // The epilogues' inputs come into the L2 cache a few rows a step: all blocks' at once would hold up TMA.
     constexpr int PACE = Main::STEPS > 4 ? Main::STEPS - 2 : 1;
     for (int turn = main.group; main.has(turn); turn += Main::CONSUMERS) {
@@ -95,28 +108,31 @@ void run_by_turns(const Main& main, const typename Main::T* bias, const Loops& e
             if (PACE > 1) start_fetching(step);
         });
         result.template take<BIASED>(own, bias);
-        result.each(epilogues, [](const auto& loop, auto tile) { loop.run(tile, [](int) {}); });
+        result.each(epilogues, [](auto& loop, auto tile) { loop.run(tile, [](int) {}); });
+        if (!SAME_COLUMNS) result.each(epilogues, finish), epilogues = Loops(arguments);
         __syncwarp();
     }
+    if (SAME_COLUMNS) Result<Main>(main, main.group).each(epilogues, finish);
 }
 
 // A team's sums leave no registers for another. So its members run a tile's epilogues between the steps of the next.
-template <bool BIASED, typename Main, typename Loops>
-void run_as_team(const Main& main, const typename Main::T* bias, const Loops& epilogues) {
+template <typename Loops, bool BIASED, typename Main>
+void run_as_team(const Main& main, const typename Main::T* bias, const typename Loops::Arguments& arguments) {
     for (int turn = 0;; turn++) {
         typename Main::Progress own(turn);
         auto multiply_until = [&](int end) { main.multiply_until(own, end, [](int) {}); };
         if (!main.has(turn)) own.step = Main::STEPS;
         multiply_until(1);
         if (turn) {
-            Result<Main>(main, turn - 1).each(epilogues, [&](const auto& loop, auto tile) {
+            Result<Main>(main, turn - 1).each(Loops(arguments), [&](auto& loop, auto tile) {
                 loop.run(tile, [&](int nth) { multiply_until(divided_up((nth + 1) * Main::STEPS, tile.ROWS)); });
+                loop.finish(tile);
             });
         }
         multiply_until(Main::STEPS);
         if (!main.has(turn)) break;
         const Result<Main> result(main, turn);
-        result.each(epilogues, [](const auto& loop, auto tile) {
+        result.each(Loops(arguments), [](const auto& loop, auto tile) {
             UNROLL for (int nth = 0; nth < loop.BATCH; nth++) loop.start_fetching(tile, nth);
         });
         sync_named(GROUP + main.group, 128);  // a sum down the columns reads other warps' rows
@@ -126,10 +142,10 @@ void run_as_team(const Main& main, const typename Main::T* bias, const Loops& ep
 }
 
 // epilogues(prologue(a) × b + bias), with the loops of `gemm_loop.cu`.
-template <typename Main, bool BIASED, typename Prologue, typename Epilogue>
+template <typename Main, bool BIASED, bool SAME_COLUMNS, typename Prologue, typename Loops>
 __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUSTER) fused_gemm(
     const __grid_constant__ Sources a, const __grid_constant__ TensorMap b, const typename Main::T* bias,
-    const __grid_constant__ Prologue prologue, const __grid_constant__ Epilogue epilogues) {
+    const __grid_constant__ typename Prologue::Arguments prologue, const __grid_constant__ typename Loops::Arguments epilogues) {
     constexpr int WORKERS = Main::CONSUMERS + Main::FEEDERS, REGISTERS = WORKERS == 3 ? 160 : 232;
     const Main main;
     if (main.group == WORKERS) {
@@ -137,11 +153,11 @@ __global__ void __launch_bounds__(Main::THREADS, 1) __cluster_dims__(Main::CLUST
         main.load(a, b);
     } else if (main.group < Main::CONSUMERS) {
         take_registers<REGISTERS>();
-        if constexpr (Main::Job::TEAM > 1) run_as_team<BIASED>(main, bias, epilogues);
-        else run_by_turns<BIASED>(main, bias, epilogues);
+        if constexpr (Main::Job::TEAM > 1) run_as_team<Loops, BIASED>(main, bias, epilogues);
+        else run_by_turns<Loops, BIASED, SAME_COLUMNS>(main, bias, epilogues);
     } else if constexpr (Main::FEEDERS) {
         take_registers<REGISTERS>();
-        run_prologue(main, prologue);
+        run_prologue(main, Prologue{prologue});
     }
     sync_cluster<Main::CLUSTER>();  // no block may leave while another can still signal it
 }

@@ -76,14 +76,13 @@ template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
 // a × b, forward or for the data's gradient. K is INNER values at each of A's taps. b is (N, taps, INNER) in memory or,
 // if B_BY_ROWS, (INNER, taps in reverse, N): the same filters serve both. Past INNER, a is zero, so b may be anything
 // finite. N is BANDS × COLUMNS: for a gate, a tile has the same columns of both halves.
-template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS, int BOXES_, int CLUSTER_>
+// Jobs go down a PANEL of tiles across, whose share of b stays in the L2 cache, and then down the next.
+template <typename A, int ROWS_, int INNER_, int COLUMNS_, int BANDS, bool B_BY_ROWS, int BOXES_, int PANEL, int CLUSTER_>
 struct Product : Streamed<BOXES_, false, B_BY_ROWS> {
     static constexpr int ROWS = ROWS_, INNER = INNER_, COLUMNS = COLUMNS_, CLUSTER = CLUSTER_;
     static constexpr int WIDTH = 64 * BOXES_ / BANDS, OWN_ROWS = SIDE / Product::TEAM;
     static constexpr int DEEP = divided_up(INNER, DEPTH), STEPS = A::TAPS * DEEP;
     static constexpr int DOWN = divided_up(ROWS, CLUSTER * SIDE), ACROSS = divided_up(COLUMNS, WIDTH), COUNT = DOWN * ACROSS;
-    // Jobs go down a panel of b that stays in the L2 cache, and then down the next.
-    static constexpr int PANEL = divided_up(ACROSS, divided_up(i64(ACROSS) * STEPS * Product::B_BYTES, 8 << 20));
     int top, left;
     A rows = top;
 

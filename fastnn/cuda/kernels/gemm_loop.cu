@@ -4,14 +4,18 @@
 
 namespace ${name} {
 ${functions}
-struct Loop {
+struct Arguments {
+    ${members};
+};
+
+struct Loop : Arguments {
     using Index = ${index};
     using Offset = ${offset};
     static constexpr int BATCH = ${batch};  // rows that a thread fetches at once, a batch ahead of their use
     // Its column c is in the tile that has the matrix's column FIRST + c × SPREAD.
     static constexpr int COLUMNS = ${columns}, FIRST = ${first}, SPREAD = ${spread};
     static constexpr Index outer = 0;
-    ${members};
+${totals}
 
     struct Inputs {
 ${inputs}
@@ -23,7 +27,7 @@ ${prefetches}
     }
 
     // The tile has a row's values once `before(nth)` returns.
-    template <typename Tile, typename Before> void run(Tile tile, Before before) const {
+    template <typename Tile, typename Before> void run(Tile tile, Before before) {
         Inputs next[BATCH];
         auto read = [&](Index row, Inputs& in) {
 ${loads}
@@ -42,6 +46,10 @@ ${constants}
 ${passes}
             }
         }
+    }
+
+    // Leaves its share of the columns' results, from all the tiles that it has run on.
+    template <typename Tile> void finish(Tile tile) {
 ${results}
     }
 };

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastnn.compiler import gemm_step
 from fastnn.compiler.gemm_step import Joined
@@ -59,6 +59,25 @@ def _ring(gemm: Operands, prologue: Joined | None) -> Ring:
     return gemm.ring(consumers=2 if gemm.is_wide or (gemm.boxes == 2 and gemm.taps * gemm.inner >= _LONG_INNER) else 3)
 
 
+class _Grid(NamedTuple):
+    blocks: int
+    cluster: int
+    parts: int  # of each sum down the columns
+    keeps_columns: bool = False  # each consumer's tiles have the same, so it leaves one part for them all
+
+
+def _grid(gemm: Operands, ring: Ring, reduces: bool) -> _Grid:
+    runtime = gemm.a.backend.runtime
+    # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
+    cluster = 2 if runtime.launches_cooperatively and gemm.boxes > 1 and not ring.feeders else 1
+    jobs = blocks_for(gemm.tiles_down, cluster) * gemm.tiles_across
+    clusters = min(jobs, runtime.multiprocessors // cluster)
+    at_once, across = clusters * ring.consumers, gemm.tiles_across
+    if reduces and not gemm.is_wide and at_once + across <= jobs and at_once % across == 0 and gemm.panel == across:
+        return _Grid(cluster * clusters, cluster, cluster * at_once // across, True)
+    return _Grid(cluster * clusters, cluster, gemm.parts)
+
+
 def _like(a: DeviceArray, arguments: LoopArguments[DeviceArray], place: int) -> DeviceArray:
     start = arguments.offsets[place]
     return arguments.arrays[place][start : start + a.size].reshape(a.shape)
@@ -85,12 +104,11 @@ def fused_gemm(
     assert gemm, "the operands lie otherwise than when they were recorded"
     gemm = gemm_costs.with_best_tiles(gemm, prologue is not None)
     ring = _ring(gemm, prologue[0] if prologue else None)
-    # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
-    cluster = 2 if backend.runtime.launches_cooperatively and gemm.boxes > 1 and not prologue else 1
+    grid = _grid(gemm, ring, bool(epilogues[0][0].loop.space.reduces))
 
     source, touched, runs = "", [gemm.b], {}
     for number, (after, arguments) in enumerate(epilogues):
-        text, geometry = gemm_loops.source_of(after, name := f"epilogue{number}", _placement(gemm, after), gemm.parts)
+        text, geometry = gemm_loops.source_of(after, name := f"epilogue{number}", _placement(gemm, after), grid.parts)
         source += text
         run = runs[f"{name}::Loop"] = fused.LoopRun(
             after.loop, arguments, fused.finishers_of(after.loop, geometry, True)
@@ -107,9 +125,9 @@ def fused_gemm(
     else:
         touched.append(gemm.a)
 
-    main = f"MainLoop<{C_TYPES[gemm.a.dtype]}, {gemm.job(cluster)}, {ring.template}>"
+    main = f"MainLoop<{C_TYPES[gemm.a.dtype]}, {gemm.job(grid.cluster)}, {ring.template}>"
     loops = "prologue::Loop" if prologue else "NoLoop", f"Epilogues<{', '.join(runs)}>"
-    template = (main, c_name(gemm.bias is not None), *loops)
+    template = (main, c_name(gemm.bias is not None), c_name(grid.keeps_columns), *loops)
     launchable = KernelInstance("gemm.cu", "fused_gemm", template, source, ring.shared_bytes, gemm.flops)
     bias = None if gemm.bias is None else aligned(gemm.bias)
     values = [
@@ -118,9 +136,7 @@ def fused_gemm(
         first,
         _structure([_structure(each.values) for each in runs.values()]),
     ]
-    jobs = blocks_for(gemm.tiles_down, cluster) * gemm.tiles_across
-    blocks = cluster * min(jobs, backend.runtime.multiprocessors // cluster)
-    backend.execute(launchable, ((blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)
+    backend.execute(launchable, ((grid.blocks, 1, 1), (ring.threads, 1, 1), parameter_block(values)), touched)
     for run in runs.values():
         run.finish()
 

@@ -20,6 +20,7 @@ SIDE, DEPTH = 128, 64  # of a tile, and of a step along K
 _BOX_BYTES = 64 * 128
 _RING_BYTES = 224 << 10
 _MOST_STAGES = 8
+_PANEL_BYTES = 8 << 20  # of b, which stay in the L2 cache
 
 
 class Ring(NamedTuple):
@@ -104,6 +105,12 @@ class Operands(NamedTuple):
         return math.prod(self.frames.tile_counts) if self.frames else blocks_for(self.rows, SIDE)
 
     @property
+    def panel(self) -> int:
+        """Tiles across."""
+        b_bytes = self.tiles_across * self.taps * blocks_for(self.inner, DEPTH) * self.boxes * _BOX_BYTES
+        return blocks_for(self.tiles_across, blocks_for(b_bytes, _PANEL_BYTES))
+
+    @property
     def parts(self) -> int:
         """Of a sum down the columns: each consumer leaves one."""
         return blocks_for(self.rows, SIDE // 2) if self.is_wide else self.tiles_down
@@ -118,7 +125,7 @@ class Operands(NamedTuple):
         if frames := self.frames:
             extents = (*frames.results, frames.images.shape[3], self.columns)
             return f"FramedProduct<{sliding(frames.window)}, {', '.join(map(str, extents))}>"
-        sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, self.boxes, cluster)
+        sizes = (self.rows, self.inner, self.band_columns, self.bands, self.b_by_rows, self.boxes, self.panel, cluster)
         return f"Product<{rows_of(self.a, self.window)}, {', '.join(map(c_name, sizes))}>"
 
     def tensor_maps(self, inputs: Sequence[DeviceArray]) -> tuple[Sources, TensorMap]:
