@@ -133,8 +133,8 @@ template <typename T, typename Form, int TILES> struct OnePass {
         if (!has(nth)) return;
         const Place at = place(nth, 0);
         const int length = params.sight.their_length;
-        for (int query = self; query < length; query += 128) {
-            prefetch(params.result.heads.row<T>(at.sample, at.head, query));
+        for (int query = self / 4; query < length; query += 32) {
+            if (self % 4 * 16 < Form::VALUE_WIDTH) prefetch(params.result.heads.row<T>(at.sample, at.head, query) + self % 4 * 16);
             prefetch(logsumexp + (i64(at.sample) * params.heads + at.head) * length + query);
         }
         if (self) return;

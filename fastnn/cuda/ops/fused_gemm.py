@@ -66,14 +66,16 @@ class _Grid(NamedTuple):
     keeps_columns: bool = False  # each consumer's tiles have the same, so it leaves one part for them all
 
 
-def _grid(gemm: Operands, ring: Ring, reduces: bool) -> _Grid:
+def _grid(gemm: Operands, ring: Ring, epilogue: Joined) -> _Grid:
     runtime = gemm.a.backend.runtime
     # A prologue makes it wait on memory, not on the L2 cache, and one box is too little to share.
     cluster = 2 if runtime.launches_cooperatively and gemm.boxes > 1 and not ring.feeders else 1
     jobs = blocks_for(gemm.tiles_down, cluster) * gemm.tiles_across
     clusters = min(jobs, runtime.multiprocessors // cluster)
     at_once, across = clusters * ring.consumers, gemm.tiles_across
-    if reduces and not gemm.is_wide and at_once + across <= jobs and at_once % across == 0 and gemm.panel == across:
+    has_registers = not gemm.is_wide and (gemm.boxes * ring.consumers < 6 or not gemm_loops.streams_of(epilogue))
+    keeps = epilogue.loop.space.reduces and has_registers
+    if keeps and at_once + across <= jobs and at_once % across == 0 and gemm.panel == across:
         return _Grid(cluster * clusters, cluster, cluster * at_once // across, True)
     return _Grid(cluster * clusters, cluster, gemm.parts)
 
@@ -104,7 +106,7 @@ def fused_gemm(
     assert gemm, "the operands lie otherwise than when they were recorded"
     gemm = gemm_costs.with_best_tiles(gemm, prologue is not None)
     ring = _ring(gemm, prologue[0] if prologue else None)
-    grid = _grid(gemm, ring, bool(epilogues[0][0].loop.space.reduces))
+    grid = _grid(gemm, ring, epilogues[0][0])
 
     source, touched, runs = "", [gemm.b], {}
     for number, (after, arguments) in enumerate(epilogues):
