@@ -12,15 +12,19 @@ from fastnn import nn
 from fastnn.compiler.gemm_step import GemmStep
 from fastnn.core import backend as backends
 from fastnn.core.backend import get_backend
+from fastnn.core.cases import Case, image
 from fastnn.core.cpu import CpuBackend
 from fastnn.core.tensor import apply
 from fastnn.cuda import tensor_map
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.ops import gemm_costs
+from fastnn.ops.conv import Conv2d
 from fastnn.ops.rotary import Rotary
+from fastnn.ops.window import Window
 from fastnn.step import compile as compiling
 from fastnn.step.compile import Compiled
 from tests.compiler.programs import assert_close, schedules_of
+from tests.cuda.test_parity import assert_parity
 from tests.emulator import IdleRuntime
 
 ACTIVATIONS = {
@@ -222,6 +226,15 @@ def test_the_kernel_as_an_implicit_gemm(name, is_wide, repeats, request):
     ours, kernels = run_convolutions("cuda", fastnn.float16, name, repeats)
     assert kernels == ({"convolve", "convolve_to_images"} if is_hopper() else set())
     assert_close(ours, run_convolutions("cpu", fastnn.float64, name, repeats, compiled=False)[0], 3e-3)
+
+
+@pytest.mark.gpu
+def test_the_images_gradient_with_no_loop(monkeypatch):
+    asked = []
+    monkeypatch.setattr(gemm_costs, "beats_cudnn_gradient", lambda gemm: asked.append(gemm) or True)
+    convolution = Conv2d(Window((3, 2), padding=(2, 0)))
+    assert_parity(Case(convolution, image(9, 136, 11, 10), image(72, 136, 3, 2, scale=0.1), None), "float16")
+    assert len(asked) == is_hopper()
 
 
 def run_narrow_convolutions(device, dtype, count, compiled=True):

@@ -72,6 +72,12 @@ template <typename T, typename Form, int TILES> struct OnePass {
         return slices;
     }
 
+    // Bit 4 × b + t is bit b of the state of the queries' tile t.
+    u32 states_of(Place keys) const {
+        keys.theirs = min(lane() % 4, TILES - 1);
+        return __ballot_sync(0xffffffffu, lane() % 4 < TILES && params.sight.state_of<Form>(keys) >> lane() / 4 & 1);
+    }
+
     void sum_for_keys() const {
         const u64 noise = stream_for<Form>(params.dropout);
         u32 count = 0, offers = 0;
@@ -86,36 +92,21 @@ template <typename T, typename Form, int TILES> struct OnePass {
             for (int round = 0; key_tile(round) < params.sight.own_tiles(); round++, count++) {
                 const Place at = place(nth, key_tile(round));
                 const Pair own = keys(group, count);
-                bool is_first = true;
-                auto load_next = [&] {
-                    bool is_last = key_tile(round + 1) >= params.sight.own_tiles();
-                    if (is_first) load_keys(count + 1, nth + is_last, is_last ? 0 : round + 1);
-                    is_first = false;
-                };
+                const u32 states = states_of(at);
                 RowSums<Form::WIDTH> grad_k;
                 RowSums<Form::VALUE_WIDTH> grad_v;
                 grad_k.pin_all(), grad_v.pin_all();
-                Walk<Form> walk(params.sight, at, 1);
-                Turn turn = walk.next();
                 keys_landed(count).wait(count / 2 % 2);
-                for (; turn.state; turn = walk.next()) {
-                    const Pair theirs = queries(nth, turn.at.theirs);
-                    ColumnNotes noted{shared_at<Notes>(notes(nth, turn.at.theirs))};
-                    turn.at = {at.sample, at.head, at.own, turn.at.theirs};
-                    Engine::template wait<0>();
-                    with_scores<Form>(params.sight, turn.at.theirs, [&](auto weights) {
-                        decltype(weights) slopes;
-                        recompute<T, Form, true>(weights, slopes, params, noise, turn, own, theirs, noted, load_next);
-                        const auto rounded = sliced<T>(slopes);
-                        Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
-                        Engine::start_adding(grad_k, rounded, theirs.a);
-                        await_taken();
-                        // The shuffle keeps the addresses from being held in registers from turn to turn.
-                        this->slopes(__shfl_sync(0xffffffffu, group, 0)).put(within_length(rounded, at.own)), publish_shared();
-                    });
-                    offer({turn.at.theirs, own.a.start});
+                _Pragma("unroll 1") for (int tile = 0; tile < TILES; tile++) {
+                    const Turn turn{{at.sample, at.head, at.own, tile}, (states >> tile + 3 & MASKED) | (states >> tile + 6 & CUT)};
+                    if (states >> tile & SEEN) {
+                        add_to_keys(grad_k, grad_v, noise, turn, own, nth, await_taken);
+                        offer({tile, own.a.start});
+                    }
+                    // By now TMA has read the last gradients out of the other place.
+                    bool is_last = key_tile(round + 1) >= params.sight.own_tiles();
+                    if (!tile) load_keys(count + 1, nth + is_last, is_last ? 0 : round + 1);
                 }
-                load_next();
                 Engine::template wait<0>();
                 grad_k.pin_all(), grad_k.scale_rows(filled<2>(params.scale));
                 grad_v.pin_all(), grad_v.scale_rows(filled<2>(scale_for<Form>(params.dropout)));
@@ -127,6 +118,24 @@ template <typename T, typename Form, int TILES> struct OnePass {
             }
             offer({HEAD_ENDS});
         }
+    }
+
+    // Starts one turn's sums, and leaves its slopes for the third warpgroup once `await_room()` returns.
+    template <typename Await>
+    void add_to_keys(RowSums<Form::WIDTH>& grad_k, RowSums<Form::VALUE_WIDTH>& grad_v, u64 noise, Turn turn, Pair own, u32 nth,
+                     Await await_room) const {
+        const Pair theirs = queries(nth, turn.at.theirs);
+        const ColumnNotes noted{shared_at<Notes>(notes(nth, turn.at.theirs))};
+        Engine::template wait<0>();
+        with_scores<Form>(params.sight, turn.at.theirs, [&](auto weights) {
+            decltype(weights) found;
+            recompute<T, Form, true>(weights, found, params, noise, turn, own, theirs, noted, [] {});
+            const auto rounded = sliced<T>(found);
+            Engine::start_adding(grad_v, sliced<T>(weights), theirs.b);
+            Engine::start_adding(grad_k, rounded, theirs.a);
+            await_room();
+            slopes(group).put(within_length(rounded, turn.at.own)), publish_shared();
+        });
     }
 
     void load_queries(u32 nth, const float* logsumexp) const {

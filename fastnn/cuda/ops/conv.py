@@ -8,9 +8,11 @@ from fastnn.core.modes import modes
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
-from fastnn.cuda.ops import fused_gemm, split_gemm
+from fastnn.cuda.ops import fused_gemm, gemm_costs, split_gemm
 from fastnn.cuda.ops.frames import frames_of
+from fastnn.cuda.ops.gemm_operands import operands_of
 from fastnn.cuda.ops.window import sizes_for, sliding
+from fastnn.cuda.tensor_map import is_hopper
 from fastnn.ops import conv
 from fastnn.ops.conv import ExplicitForm, ImplicitForm
 from fastnn.ops.window import Window
@@ -71,6 +73,10 @@ def convolve(images: DeviceArray, filters: DeviceArray, form: ExplicitForm) -> D
 
 @conv.convolve_to_images.cuda
 def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
+    operands = {"g": aligned(g), "filters": aligned(filters), "form": form, "shape": shape}
+    gemm = operands_of(conv.convolve_to_images, operands, 1) if is_hopper(g) else None
+    if gemm and gemm_costs.beats_cudnn_gradient(gemm):
+        return fused_gemm.without_loops(conv.convolve_to_images, operands, arrays.empty(g, shape))
     return _in_cudnn("images", g, filters, form.window, shape)
 
 

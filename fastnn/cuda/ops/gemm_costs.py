@@ -77,6 +77,11 @@ def fusing_pays(gemm: Operands, prologue: Joined | None, epilogues: Sequence[Joi
     return gemm.columns <= gemm.inner and fed < min(joined, apart) + _LAUNCH + (before + a) / _BYTES
 
 
+def beats_cudnn_gradient(gemm: Operands) -> bool:
+    """For the images' gradient, with no loop to fuse. At some widths, such as 384, cuDNN's is at half speed."""
+    return _ours(with_best_tiles(gemm, False), _TILE[1], 0) < gemm.flops / _CUDNN_GRADIENT_FLOPS
+
+
 def split_time(steps: float, partial_sums: int) -> float:
     """Of the filters' gradient. cuDNN leaves it in 16 bits, so there too a second kernel follows."""
     return steps * _SPLIT_STEP + 4 * partial_sums / _OUR_BYTES
