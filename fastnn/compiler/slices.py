@@ -71,8 +71,10 @@ def _as_epilogue(step: LoopStep, call: Call, matrix: Buffer, columns: int) -> Ge
             return None
         reads.append((access, across._replace(offset=across.offset + arrays[access.array][1])))
     places = tuple(dict.fromkeys(each.array for each in loads))
-    own = {"origin": step.origin, "sources": step.sources, "targets": step.targets}
-    return GemmStep(step.lowered, call, places, slice=Slice(width, tuple(reads)), **own)  # type: ignore[arg-type]
+    sliced = Slice(width, tuple(reads))
+    return GemmStep(
+        step.lowered, call, places, slice=sliced, origin=step.origin, sources=step.sources, targets=step.targets
+    )
 
 
 def _across(at: Index, rows: int, width: int, columns: int) -> Index | None:
@@ -90,13 +92,12 @@ def _storing(gemm: Step, call: Call, matrix: Buffer, columns: int, steps: Sequen
     first = min(bounds) // 8 * 8
     rows, width = matrix.size // columns, min(max(bounds) // 8 * 8 + 8, columns) - first
     at = indices.strided((rows, width), (columns, 1))
-    load = Instruction("load", dtypes.accumulator(matrix.dtype), (), Access(0, matrix.dtype, at, 16))
-    loop = Loop(Space(rows * width), (load,), (Output(load.detail._replace(array=1), 0, Level.ELEMENT, False),), False)
-    stored = Read(matrix, at._replace(offset=first))
-    step = LoopStep(Lowered(loop, [(matrix, first)] * 2, [], []), origin=gemm.origin, sources=[], targets=[])
-    epilogue = _as_epilogue(step, call, matrix, columns)
-    assert epilogue
-    return [replace(epilogue, targets=[stored])]
+    source = Access(0, matrix.dtype, at, 16)
+    load, store = Instruction("load", dtypes.accumulator(matrix.dtype), (), source), source._replace(array=1)
+    loop = Loop(Space(rows * width), (load,), (Output(store, 0, Level.ELEMENT, False),), False)
+    lowered, column = Lowered(loop, [(matrix, first)] * 2, [], []), ((source, indices.strided((width,), (1,), first)),)
+    targets = [Read(matrix, at._replace(offset=first))]
+    return [GemmStep(lowered, call, (0,), slice=Slice(width, column), origin=gemm.origin, sources=[], targets=targets)]
 
 
 def _merged(gemm: Step, matrix: Buffer, epilogues: Sequence[GemmStep]) -> GemmStep:

@@ -43,15 +43,11 @@ def placement_of(joined: Joined, columns: int, tile_width: int) -> Placement | N
             is_read &= at.variance(index).row | ((low <= index.at(own)) & (index.at(own) < high))
         wanted.append(np.stack([own, column.at(own)])[:, is_read])
     readers, read = np.concatenate(wanted, 1)
-    if (
-        width % 8
-        or not all(at.is_aligned(column) for _, column in reads)
-        or not 0 <= read.min() <= read.max() < columns
-    ):
+    least, greatest = int(read.min(initial=columns)), int(read.max(initial=0))
+    if width % 8 or least < 0 or greatest >= columns or not all(at.is_aligned(column) for _, column in reads):
         return None
-    for first, spread in itertools.product(
-        (int(read.min()), int(read.min()) // 64 * 64), (1, 2, min(tile_width // 32, 4))
-    ):
+    spreads = (1, 2, 4) if tile_width > 64 else (1, 2)  # a thread must have a batch of rows
+    for first, spread in itertools.product((least, least // 64 * 64), spreads):
         in_one_tile = np.array_equal((first + readers * spread) // tile_width, read // tile_width)
         if in_one_tile and first % (8 * spread) == 0 and first + width * spread <= round_up(columns, tile_width):
             return Placement(width, first, spread)

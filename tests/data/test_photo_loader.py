@@ -184,7 +184,7 @@ def test_a_jpeg_that_the_gpu_refuses_goes_to_pillow_which_names_it(tmp_path, lar
     assert plain_jpeg(path.read_bytes())
     dataset = photos(tmp_path, size=32, augment={"resized_crop": [0.1, 1]}, **RAW)
     inputs = training(dataset, 11, range(3), "cuda")[0]
-    assert f"Leaving out {path}" in caplog.text
+    assert f"nvJPEG refused {path}" in caplog.text and f"Leaving out {path}" in caplog.text
     np.testing.assert_allclose(inputs, training(dataset, 11, range(3))[0], atol=2.01)
 
 

@@ -55,9 +55,11 @@ struct RowNotes {
 
     template <typename T, typename Form>
     static RowNotes work_out(const Params& params, const float* logsumexp, Place own) {
-        auto note = [&](int i) { return Note<T, Form>(params, logsumexp, own, SIDE * own.own + row_in_square(i), params.sight.own_length); };
-        const Note<T, Form> upper = note(0), lower = note(2);
-        return {{upper.offset(), lower.offset()}, {upper.remainder, lower.remainder}, {upper.g_dot_result(), lower.g_dot_result()}};
+        const int query = SIDE * own.own + row_in_square(0), length = params.sight.own_length;
+        const Note<T, Form> upper(params, logsumexp, own, query, length), lower(params, logsumexp, own, query + 8, length);
+        return {{upper.offset(), lower.offset()},
+                {upper.remainder, lower.remainder},
+                {upper.g_dot_result(), lower.g_dot_result()}};
     }
 };
 

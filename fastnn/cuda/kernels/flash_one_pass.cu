@@ -35,6 +35,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
 
     explicit OnePass(const Params& params) : params(params) {
         if (threadIdx.x == 0) {
+            // One thread orders loads. Notes, slopes and their reads are done once four warps arrive.
             for (int number = 0; number < 10; number++) barrier(number).init(number < 2 ? 1 + 4 : number < 6 ? 1 : 4);
             publish_shared();
         }
@@ -98,14 +99,15 @@ template <typename T, typename Form, int TILES> struct OnePass {
                 grad_k.pin_all(), grad_v.pin_all();
                 keys_landed(count).wait(count / 2 % 2);
                 _Pragma("unroll 1") for (int tile = 0; tile < TILES; tile++) {
-                    const Turn turn{{at.sample, at.head, at.own, tile}, (states >> tile + 3 & MASKED) | (states >> tile + 6 & CUT)};
-                    if (states >> tile & SEEN) {
+                    const u32 bits = states >> tile, state = (bits & SEEN) | (bits >> 3 & MASKED) | (bits >> 6 & CUT);
+                    if (state & SEEN) {
+                        const Turn turn{{at.sample, at.head, at.own, tile}, state};
                         add_to_keys(grad_k, grad_v, noise, turn, own, nth, await_taken);
                         offer({tile, own.a.start});
                     }
-                    // By now TMA has read the last gradients out of the other place.
+                    // After the second turn, TMA has long read the last gradients out of the other place.
                     bool is_last = key_tile(round + 1) >= params.sight.own_tiles();
-                    if (!tile) load_keys(count + 1, nth + is_last, is_last ? 0 : round + 1);
+                    if (tile == (TILES > 1)) load_keys(count + 1, nth + is_last, is_last ? 0 : round + 1);
                 }
                 Engine::template wait<0>();
                 grad_k.pin_all(), grad_k.scale_rows(filled<2>(params.scale));
@@ -143,7 +145,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
         const Place at = place(nth, 0);
         const int length = params.sight.their_length;
         for (int query = self / 4; query < length; query += 32) {
-            if (self % 4 * 16 < Form::VALUE_WIDTH) prefetch(params.result.heads.row<T>(at.sample, at.head, query) + self % 4 * 16);
+            prefetch(params.result.heads.row<T>(at.sample, at.head, query) + min(self % 4 * 16, Form::VALUE_WIDTH - 8));
             prefetch(logsumexp + (i64(at.sample) * params.heads + at.head) * length + query);
         }
         if (self) return;
@@ -155,7 +157,8 @@ template <typename T, typename Form, int TILES> struct OnePass {
     }
 
     // Works out the notes on 32 queries, with `meanwhile()` run while their loads are on the way.
-    template <typename Meanwhile> void take_notes(u32 nth, Place at, int chunk, const float* logsumexp, Meanwhile meanwhile) const {
+    template <typename Meanwhile>
+    void take_notes(u32 nth, Place at, int chunk, const float* logsumexp, Meanwhile meanwhile) const {
         const int query = 32 * chunk + self / 4;
         const Note<T, Form> note(params, logsumexp, at, query, params.sight.their_length);
         meanwhile();
@@ -171,7 +174,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
         _Pragma("unroll 4") for (int chunk = 0; chunk < CHUNKS; chunk++) take_notes(0, place(0, 0), chunk, logsumexp, [] {});
         for (u32 nth = 0; has(nth); nth++) {
             RowSums<Form::WIDTH> sums[TILES];
-            u32 of = 0, working = 3;
+            u32 of = 0, working = 3;  // whose turn it is, and a bit for each that has not ended the head
             auto take_slopes = [&] {
                 if (!working) return;
                 offered(of).wait(parities >> of & 1), parities ^= 1 << of;
@@ -186,10 +189,16 @@ template <typename T, typename Form, int TILES> struct OnePass {
             };
             // The next head's notes are taken on the way, so that the keys' warpgroups wait for nothing between heads.
             const Place next = place(nth + 1, 0);
-            _Pragma("unroll 1") for (int chunk = 0; has(nth + 1) && chunk < CHUNKS; chunk++) take_notes(nth + 1, next, chunk, logsumexp, take_slopes);
+            _Pragma("unroll 1") for (int chunk = 0; has(nth + 1) && chunk < CHUNKS; chunk++) {
+                take_notes(nth + 1, next, chunk, logsumexp, [&] {
+                    _Pragma("unroll 1") for (int each = 0; each < KEY_GROUPS; each++) take_slopes();
+                });
+            }
             while (working) take_slopes();
             const Place at = place(nth, 0);
-            UNROLL for (int tile = 0; tile < TILES; tile++) sums[tile].scale_rows(filled<2>(params.scale)), queries(nth, tile).a.put(sums[tile]);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                sums[tile].scale_rows(filled<2>(params.scale)), queries(nth, tile).a.put(sums[tile]);
+            }
             publish_shared(), Engine::sync_group();
             UNROLL for (int tile = 0; tile < TILES; tile++) Engine::send(queries(nth, tile).a, to, at.sample, at.head, tile);
             load_queries(nth + 2, logsumexp);

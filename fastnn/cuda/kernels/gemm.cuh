@@ -58,7 +58,9 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
 
     void load(const Sources& a, const TensorMap& b) const {
         if constexpr (Job::RESIDENT_BYTES) {
-            if (self == 0) resident_landed().arrive_expecting(Job::RESIDENT_BYTES), Job::load_resident(resident, b, resident_landed());
+            if (self) return;
+            resident_landed().arrive_expecting(Job::RESIDENT_BYTES);
+            Job::load_resident(resident, b, resident_landed());
         }
         Slot slot(0);
         for (int turn = 0; self == 0 && has(turn); turn++) {
@@ -68,10 +70,13 @@ template <typename T_, typename Job_, int CONSUMERS_, int FEEDERS_, int INPUTS, 
                 const Barrier arrival = landed(slot.stage);
                 emptied(slot.stage).wait(slot.parity ^ 1);
                 arrival.arrive_expecting(INPUTS * Job::A_BYTES + B_BYTES);
-                UNROLL for (int input = 0; input < INPUTS; input++) own.load_a(to + input * Job::A_ROOM, a.of[input], step, arrival);
+                UNROLL for (int input = 0; input < INPUTS; input++) {
+                    own.load_a(to + input * Job::A_ROOM, a.of[input], step, arrival);
+                }
                 if constexpr (B_BYTES) {
                     UNROLL for (int box = 0; box < Job::BOXES; box++) {
-                        if (box % CLUSTER == blockIdx.x % CLUSTER) own.load_b(to + A_ROOM + box * BOX_BYTES, b, step, box, arrival);
+                        if (box % CLUSTER != blockIdx.x % CLUSTER) continue;
+                        own.load_b(to + A_ROOM + box * BOX_BYTES, b, step, box, arrival);
                     }
                 }
             }

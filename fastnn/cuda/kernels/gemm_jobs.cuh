@@ -51,7 +51,9 @@ template <int HEIGHT, int WIDTH> struct PixelsOf {
     bool has(u32 nth) const {
         return (HEIGHT % TALL == 0 || at.y + nth / WIDE < HEIGHT) && (WIDTH % WIDE == 0 || at.x + nth % WIDE < WIDTH);
     }
-    u32 row(u32 nth) const { return (at.image * HEIGHT + at.y) * WIDTH + at.x + (has(nth) ? nth / WIDE * WIDTH + nth % WIDE : 0); }
+    u32 row(u32 nth) const {
+        return (at.image * HEIGHT + at.y) * WIDTH + at.x + (has(nth) ? nth / WIDE * WIDTH + nth % WIDE : 0);
+    }
     u32 number() const { return tile; }
 };
 
@@ -68,7 +70,8 @@ template <int BOXES_, bool A_BY_ROWS, bool B_BY_ROWS> struct Streamed {
         const u64 b = operand_at(b_at, B_BY_ROWS ? BOX_BYTES : 16);
         UNROLL for (int i = 0; i < HALVES * DEPTH / 16; i++) {
             int slice = i / HALVES, half = i % HALVES, down = half * (A_BY_ROWS ? BOX_BYTES : 1024);
-            multiply<T, A_BY_ROWS, B_BY_ROWS>(sums[half], advanced(a, down + slice * A_SLICE), advanced(b, slice * B_SLICE), adds || slice);
+            u64 left = advanced(a, down + slice * A_SLICE), right = advanced(b, slice * B_SLICE);
+            multiply<T, A_BY_ROWS, B_BY_ROWS>(sums[half], left, right, adds || slice);
         }
     }
 };
@@ -134,8 +137,10 @@ template <typename Sliding, int IMAGES, int HEIGHT, int ACROSS, int INNER, int C
     template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int) {
         const u64 frame = operand_at(a_at, 16, Frame::PITCH), filters = operand_at(b_at);
         UNROLL for (int i = 0; i < Sliding::TAPS * DEPTH / 16; i++) {
-            int tap = i / 4, slice = i % 4 * 32, offset = tap / Frame::COLUMNS * Frame::PITCH + tap % Frame::COLUMNS * PIXEL_BYTES;
-            multiply<T, false, false>(sums[0], advanced(filters, tap * BOX_BYTES + slice), advanced(frame, offset + slice), adds || i);
+            int tap = i / 4, slice = i % 4 * 32;
+            int offset = tap / Frame::COLUMNS * Frame::PITCH + tap % Frame::COLUMNS * PIXEL_BYTES;
+            multiply<T, false, false>(sums[0], advanced(filters, tap * BOX_BYTES + slice), advanced(frame, offset + slice),
+                                      adds || i);
         }
     }
 };

@@ -59,8 +59,10 @@ struct GemmTile {
     void put(const Vec<Vec<float, 64>, 1>& sums) const {
         UNROLL for (int first = 0; first < SIDE; first += 16) {
             Vec<u32, 4> quarters;
-            UNROLL for (int i = 0; i < 4; i++) quarters[i] = narrow_pair<T>(sums[0][first / 2 + 2 * i], sums[0][first / 2 + 2 * i + 1]);
-            store_quarters_at<true>(swizzled(boxes, first + self % 32 / 16 * 8 + self % 8, self / 32 * 2 + self / 8 % 2), quarters);
+            const float* eight = &sums[0][first / 2];
+            UNROLL for (int i = 0; i < 4; i++) quarters[i] = narrow_pair<T>(eight[2 * i], eight[2 * i + 1]);
+            u32 row = first + self % 32 / 16 * 8 + self % 8;
+            store_quarters_at<true>(swizzled(boxes, row, self / 32 * 2 + self / 8 % 2), quarters);
         }
         sync_named(GROUP + threadIdx.x / 128, 128);
     }

@@ -61,13 +61,18 @@ template <typename Sliding, int LINES, int DOWN, int ACROSS, int INNER, int COLU
         Corner at = corner_of(step * PARTS + part, DOWN, ACROSS, LINES);
         return {at.image, at.y, at.x, column};
     }
-    void load_a(u32 to, const TensorMap& a, u32 step, Barrier arrival) const { load_box(to, a, Frame::around(corner(step, inner)), arrival); }
-    void load_b(u32 to, const TensorMap& b, u32 step, int, Barrier arrival) const { load_box(to, b, corner(step, left), arrival); }
+    void load_a(u32 to, const TensorMap& a, u32 step, Barrier arrival) const {
+        load_box(to, a, Frame::around(corner(step, inner)), arrival);
+    }
+    void load_b(u32 to, const TensorMap& b, u32 step, int, Barrier arrival) const {
+        load_box(to, b, corner(step, left), arrival);
+    }
 
     template <typename T> static void multiply_step(Sums& sums, u32 a_at, u32 b_at, bool adds, int tap_row) {
         const u64 slopes = operand_at(b_at), pixels = operand_at(a_at + tap_row * Frame::PITCH, PIXEL_BYTES, Frame::PITCH);
         UNROLL for (int line = 0; line < LINES; line += 2) {
-            multiply<T, true, true>(sums[0], advanced(slopes, line * WIDE * PIXEL_BYTES), advanced(pixels, line * Frame::PITCH), adds || line);
+            u64 two_lines = advanced(slopes, line * WIDE * PIXEL_BYTES);
+            multiply<T, true, true>(sums[0], two_lines, advanced(pixels, line * Frame::PITCH), adds || line);
         }
     }
 
@@ -76,7 +81,8 @@ template <typename Sliding, int LINES, int DOWN, int ACROSS, int INNER, int COLU
         parts += ((i64(part) * COLUMNS + own) * Sliding::TAPS + tap_row * Frame::COLUMNS) * INNER + inner + self % 4 * 2;
         UNROLL for (int i = 0; i < 16 * Frame::COLUMNS; i++) {
             if (COLUMNS % 64 && own + i % 2 * 8 >= COLUMNS) continue;
-            store(parts + (i % 2 * 8 * Sliding::TAPS + i / 16) * INNER + i % 16 / 2 * 8, Vec<float, 2>{sums[0][2 * i], sums[0][2 * i + 1]});
+            float* to = parts + (i % 2 * 8 * Sliding::TAPS + i / 16) * INNER + i % 16 / 2 * 8;
+            store(to, Vec<float, 2>{sums[0][2 * i], sums[0][2 * i + 1]});
         }
     }
 };

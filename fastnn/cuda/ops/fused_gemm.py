@@ -110,11 +110,10 @@ def fused_gemm(
 
     source, touched, runs = "", [gemm.b], {}
     for number, (after, arguments) in enumerate(epilogues):
-        text, geometry = gemm_loops.source_of(after, name := f"epilogue{number}", _placement(gemm, after), grid.parts)
-        source += text
-        run = runs[f"{name}::Loop"] = fused.LoopRun(
-            after.loop, arguments, fused.finishers_of(after.loop, geometry, True)
-        )
+        name = f"epilogue{number}"
+        text, geometry = gemm_loops.source_of(after, name, _placement(gemm, after), grid.parts)
+        run = fused.LoopRun(after.loop, arguments, fused.finishers_of(after.loop, geometry, always=True))
+        source, runs[f"{name}::Loop"] = source + text, run
         touched += [each for place, each in enumerate(run.touched) if place not in after.places]
     first: object = ctypes.c_char()
     inputs = []
