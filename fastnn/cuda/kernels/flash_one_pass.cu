@@ -190,9 +190,7 @@ template <typename T, typename Form, int TILES> struct OnePass {
             // The next head's notes are taken on the way, so that the keys' warpgroups wait for nothing between heads.
             const Place next = place(nth + 1, 0);
             _Pragma("unroll 1") for (int chunk = 0; has(nth + 1) && chunk < CHUNKS; chunk++) {
-                take_notes(nth + 1, next, chunk, logsumexp, [&] {
-                    _Pragma("unroll 1") for (int each = 0; each < KEY_GROUPS; each++) take_slopes();
-                });
+                take_notes(nth + 1, next, chunk, logsumexp, take_slopes);
             }
             while (working) take_slopes();
             const Place at = place(nth, 0);

@@ -10,6 +10,7 @@ __global__ void __launch_bounds__(${bounds}) quantize(${parameters}, u8* transpo
     const Index outer = 0;
     Quantizer<${format}> quantizer;
     if (!(is_check ? quantizer.must_repeat(tile, scales) : quantizer.take_guess(scales))) return;
+${totals}
 ${constants}
     struct Inputs {
 ${inputs}
