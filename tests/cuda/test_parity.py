@@ -77,6 +77,8 @@ LARGER = {
     "narrow": narrow_case(3, 29, 21),
     "tiny_narrow": narrow_case(2, 5, 4),
     "resnet_stem": stem_case(2, 60, 44),
+    # A row of taps has 64 values, but TMA cannot step from one pixel of 4 channels to the next.
+    "long_narrow": Case(Conv2d(Window((3, 16), padding=(1, 0))), image(2, 4, 16, 23), image(8, 4, 3, 16), None),
     "odd_stem": Case(Conv2d(Window((7, 7), (2, 2), (3, 3))), image(2, 3, 9, 11), image(8, 3, 7, 7), None),
 }
 

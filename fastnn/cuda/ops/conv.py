@@ -9,7 +9,6 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.dnn import ConvolutionDescriptor, Layout
 from fastnn.cuda.launch import THREADS, aligned, blocks_for, launch, vector_width
 from fastnn.cuda.ops import fused_gemm, gemm_costs, split_gemm
-from fastnn.cuda.ops.frames import frames_of
 from fastnn.cuda.ops.gemm_operands import operands_of
 from fastnn.cuda.ops.window import sizes_for, sliding
 from fastnn.cuda.tensor_map import is_hopper
@@ -65,15 +64,16 @@ def _in_cudnn(
 def convolve(images: DeviceArray, filters: DeviceArray, form: ExplicitForm) -> DeviceArray:
     images, filters = aligned(images), aligned(filters)
     shape = (len(images), *form.window.output_size(images.shape[1:3]), len(filters))
-    if form.groups == 1 and frames_of(images, len(filters), form.window):
-        operands = {"images": images, "filters": filters, "form": form}
+    operands = {"images": images, "filters": filters, "form": form}
+    if (gemm := operands_of(conv.convolve, operands, 1)) and gemm.frames:
         return fused_gemm.without_loops(conv.convolve, operands, arrays.empty(images, shape))
     return _in_cudnn("forward", images, filters, form.window, shape)
 
 
 @conv.convolve_to_images.cuda
 def convolve_to_images(g: DeviceArray, filters: DeviceArray, form: ExplicitForm, shape: Shape) -> DeviceArray:
-    operands = {"g": aligned(g), "filters": aligned(filters), "form": form, "shape": shape}
+    g, filters = aligned(g), aligned(filters)
+    operands = {"g": g, "filters": filters, "form": form, "shape": shape}
     gemm = operands_of(conv.convolve_to_images, operands, 1) if is_hopper(g) else None
     if gemm and gemm_costs.beats_cudnn_gradient(gemm):
         return fused_gemm.without_loops(conv.convolve_to_images, operands, arrays.empty(g, shape))
