@@ -47,7 +47,7 @@ def _merged(gemm: Step, step: LoopStep, uses: Counter[Buffer]) -> GemmStep | Non
     if (
         not loads
         or is_external(result)
-        or any(target.buffer is result for target in step.targets)
+        or step.writes(result)
         or not space.reduces <= {Level.COLUMN}
         or (space.outer, space.columns) not in ((1, 0), (1, out.shape[-1] // len(loads)))
         or any_overlap(step.targets, gemm.sources)

@@ -100,9 +100,10 @@ class LoopArguments(NamedTuple, Generic[A_co]):
     noises: Sequence[Noise[A_co]]
 
 
-def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int) -> Loop:
-    """From its array 0, which has that layout, to its array 1."""
+def copying_loop(shape: Shape, strides: Shape, dtype: DType, address: int, keeps_layout: bool = False) -> Loop:
+    """From its array 0, which has that layout, to its array 1, which is contiguous or else has the same."""
     size = math.prod(shape)
     source = Access(0, dtype, canonical(indices.strided(shape, strides)), math.gcd(address, 16))
-    output = Output(Access(1, dtype, indices.identity(size), 16), 0, Level.ELEMENT, False)
+    target = source._replace(array=1) if keeps_layout else Access(1, dtype, indices.identity(size), 16)
+    output = Output(target, 0, Level.ELEMENT, False)
     return Loop(Space(size), (Instruction("load", dtypes.accumulator(dtype), (), source),), (output,), False)

@@ -29,7 +29,7 @@ def fuse_prologues(steps: Sequence[Step], backend: Backend) -> list[Step]:
         if not (gemm := _with_epilogue(step)) or gemm.call.function is not arrays.gemm:
             continue
         recent = range(max(0, len(result) - 1 - _REACH), len(result) - 1)
-        at = next((n for n in reversed(recent) if _writes(result[n], gemm.call.arguments["a"].buffer)), None)
+        at = next((n for n in reversed(recent) if result[n].writes(gemm.call.arguments["a"].buffer)), None)
         if at is None or not (merged := _merged(result[at], gemm, uses)):
             continue
         if not backend.fuses_gemm(merged.call, merged.prologue, merged.epilogues):
@@ -52,10 +52,6 @@ def _with_epilogue(step: Step) -> GemmStep | None:
     return GemmStep(
         lowered, call, (0,), origin=step.origin, sources=sources, targets=step.targets, is_backward=step.is_backward
     )
-
-
-def _writes(step: Step, buffer: Buffer) -> bool:
-    return any(target.buffer is buffer for target in step.targets)
 
 
 def _waiting_for(first: Step, steps: Sequence[Step]) -> list[Step]:

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastnn.compiler import index as indices
-from fastnn.compiler.fuse import Level, Space
 from fastnn.compiler.gemm_step import GemmStep, Slice, without_result
 from fastnn.compiler.graph import Buffer, Call, Read
 from fastnn.compiler.hazards import any_overlap
 from fastnn.compiler.index import Index, canonical
-from fastnn.compiler.loop import Access, Instruction, Loop, Output
+from fastnn.compiler.loop import copying_loop
 from fastnn.compiler.lower import Lowered
 from fastnn.compiler.plan import is_external
 from fastnn.compiler.steps import LoopStep, PauseStep, Step
-from fastnn.core import dtypes
 from fastnn.core.backend import Backend
 
 _REACH = 8  # steps that a GEMM may move down
@@ -63,7 +61,7 @@ def _loops_after(gemm: Step, call: Call, matrix: Buffer, columns: int, steps: Se
 def _as_epilogue(step: LoopStep, call: Call, matrix: Buffer, columns: int) -> GemmStep | None:
     loop, arrays, rows = step.lowered.loop, step.lowered.arrays, matrix.size // columns
     loads = [each for each in loop.loads if arrays[each.array][0] is matrix]
-    if not loads or loop.space.reduces or loop.space.size % rows or any(each.buffer is matrix for each in step.targets):
+    if not loads or loop.space.reduces or loop.space.size % rows or step.writes(matrix):
         return None
     width, reads = loop.space.size // rows, []
     for access in loads:
@@ -91,13 +89,11 @@ def _storing(gemm: Step, call: Call, matrix: Buffer, columns: int, steps: Sequen
         return []
     first = min(bounds) // 8 * 8
     rows, width = matrix.size // columns, min(max(bounds) // 8 * 8 + 8, columns) - first
-    at = indices.strided((rows, width), (columns, 1))
-    source = Access(0, matrix.dtype, at, 16)
-    load, store = Instruction("load", dtypes.accumulator(matrix.dtype), (), source), source._replace(array=1)
-    loop = Loop(Space(rows * width), (load,), (Output(store, 0, Level.ELEMENT, False),), False)
-    lowered, column = Lowered(loop, [(matrix, first)] * 2, [], []), ((source, indices.strided((width,), (1,), first)),)
-    targets = [Read(matrix, at._replace(offset=first))]
-    return [GemmStep(lowered, call, (0,), slice=Slice(width, column), origin=gemm.origin, sources=[], targets=targets)]
+    loop = copying_loop((rows, width), (columns, 1), matrix.dtype, 0, keeps_layout=True)
+    lowered, source = Lowered(loop, [(matrix, first)] * 2, [], []), loop.loads[0]
+    sliced = Slice(width, ((source, indices.strided((width,), (1,), first)),))
+    targets = [Read(matrix, source.at._replace(offset=first))]
+    return [GemmStep(lowered, call, (0,), slice=sliced, origin=gemm.origin, sources=[], targets=targets)]
 
 
 def _merged(gemm: Step, matrix: Buffer, epilogues: Sequence[GemmStep]) -> GemmStep:

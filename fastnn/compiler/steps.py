@@ -46,6 +46,9 @@ class Step:
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(read.buffer for read in (*self.sources, *self.targets)))
 
+    def writes(self, buffer: Buffer) -> bool:
+        return any(target.buffer is buffer for target in self.targets)
+
     def must_follow(self, earlier: Step) -> bool:
         reads_or_overwrites = any_overlap(earlier.targets, [*self.sources, *self.targets])
         return reads_or_overwrites or any_overlap(self.targets, earlier.sources)

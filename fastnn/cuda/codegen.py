@@ -200,7 +200,7 @@ class KernelWriter(ValueWriter):
         if row and self.geometry.holds_rows and self.is_fetched_ahead(access):
             self.inputs.lines.append(f"{kind} v{number}[{items}];")
             self._fetches.append(f"in.v{number}[item] = {text};")
-            if self.geometry.fetches_ahead and self.is_vector(access) and not (access.guards or access.is_bits):
+            if self.geometry.prefetches and self.is_vector(access) and not (access.guards or access.is_bits):
                 self._prefetches.append(self.prefetch(access))
             self._packed += [f"in.v{number}[item].keep_packed();"] * kind.startswith("Packed")
             return self.row.names.setdefault(number, element.format(f"in.v{number}[item]"))

@@ -29,8 +29,8 @@ class Geometry:
     reversed: bool = False
 
     @property
-    def fetches_ahead(self) -> bool:
-        """Into the L2 cache: the few threads of one wave leave memory idle while they work on their rows."""
+    def prefetches(self) -> bool:
+        """Its next row, into the L2 cache: the few threads of one wave leave memory idle while they work."""
         return self.whole_rows and self.resident > 0 and self.addressing.size > _CACHED
 
     @property

@@ -44,7 +44,6 @@ template <int COUNT> void give_up_registers() {}
 template <int COUNT> void take_registers() {}
 inline void publish_shared() {}
 inline void wait_until_stores_have_read() {}
-inline void wait_until_stores_are_done() {}
 
 // Calls visit(value in shared memory, its place in the array or null), and returns the box's bytes.
 template <typename Visit> int for_box(u32 start, const TensorMap& map, Corner at, Visit visit) {
@@ -75,8 +74,6 @@ inline void store_box(const TensorMap& map, Corner at, u32 from) {
 inline void load_box(u32 to, const TensorMap& map, int row, int column, Barrier arrival) {
     load_box(to, map, {0, 0, row, column}, arrival);
 }
-
-inline void store_box(const TensorMap& map, int row, int column, u32 from) { store_box(map, {0, 0, row, column}, from); }
 
 inline void load_taps(u32 to, const TensorMap& map, Corner at, u16 down, u16 across, Barrier arrival) {
     // As `EmulatedRuntime.im2col_map` packs it.

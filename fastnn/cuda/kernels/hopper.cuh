@@ -82,12 +82,6 @@ template <int CLUSTER> inline void sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-inline void store_box(const TensorMap& map, int row, int column, u32 from) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
-    asm volatile("cp.async.bulk.commit_group;");
-}
-
 inline void load_box(u32 to, const TensorMap& map, Corner at, Barrier arrival) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(to), "l"(&map), "r"(at.column), "r"(at.x), "r"(at.y), "r"(at.image), "r"(arrival.address) : "memory");
@@ -113,7 +107,6 @@ inline void load_bytes(u32 to, const void* from, int bytes, Barrier arrival) {
 }
 
 inline void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-inline void wait_until_stores_are_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // A warp's four 8 × 8 quarters. Lanes 0 to 7 say where the first one's rows are, and so on.
 template <bool TRANSPOSED> inline void store_quarters_at(u32 row, Vec<u32, 4> quarters) {
@@ -185,16 +178,10 @@ inline void multiply(Vec<float, COUNT>& sums, u64 a, u64 b, bool add) {
 // a[i] is the pair at row 16 × warp + lane / 4 + 8 × (i % 2), column 8 × (i / 2) + 2 × (lane % 4).
 // A loop must not both keep one such `a` from turn to turn and compute another: NVRTC before 13.1 gives the two the
 // same registers, and the results are wrong from the second turn on.
-template <typename T, bool B_BY_ROWS, int COUNT>
-inline void multiply(Vec<float, COUNT>& sums, const Vec<u32, 4>& a, u64 b, bool add) {
+template <typename T, bool B_BY_ROWS>
+inline void multiply(Vec<float, 32>& sums, const Vec<u32, 4>& a, u64 b, bool add) {
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(B_BY_ROWS))
-    static_assert(COUNT == 32 || COUNT == 64);
-    if constexpr (COUNT == 32) {
-        WGMMA("m64n64k16", "%37", "{" FROM_0 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", : THIRTY_TWO(0) : INPUTS)
-    } else {
-        WGMMA("m64n128k16", "%69", "{" FROM_0 FROM_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70",
-                : THIRTY_TWO(0), THIRTY_TWO(32) : INPUTS)
-    }
+    WGMMA("m64n64k16", "%37", "{" FROM_0 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", : THIRTY_TWO(0) : INPUTS)
 #undef INPUTS
 }
 

@@ -147,9 +147,10 @@ def rows_of(a: DeviceArray, window: Window | None) -> str:
 def operands_of(kernel: Kernel[..., Any], given: Mapping[str, Any], bands: int) -> Operands | None:
     """Of a call of a kernel that `is_gemm`. None if TMA cannot load them."""
     found = _of_gemm(**given) if kernel is arrays.gemm else _of_convolution(kernel, given)
-    fits = found and fits_tma(found.a) and fits_tma(found.b) and found.columns % (8 * bands) == 0
-    fits = fits and found and not (found.frames and bands > 1)
-    return found._replace(bands=bands) if found and fits and found.a.size and found.rows < 1 << 30 else None
+    if not found or (found.frames and bands > 1) or found.columns % (8 * bands):
+        return None
+    fits = fits_tma(found.a) and fits_tma(found.b) and found.a.size and found.rows < 1 << 30
+    return found._replace(bands=bands) if fits else None
 
 
 def _of_gemm(a: DeviceArray, b: DeviceArray, bias: DeviceArray | None = None, scale: float = 1) -> Operands | None:

@@ -56,10 +56,11 @@ def _fastest(splits: list[Split], g: DeviceArray, channels: int, taps: int) -> S
     if filters <= 64 or channels % DEPTH or (filters <= SIDE and taps > 1):
         # Most of a tile would be zeros, or loading the patches is what would take the time.
         splits = [each for each in splits if each.frames]
-    times = [(gemm_costs.split_time(each.length, each.parts * sums), n) for n, each in enumerate(splits)]
-    time, best = min(times, default=(math.inf, None))
-    is_faster = time < gemm_costs.cudnn_gradient_time(math.prod(g.shape[:3]), taps * channels, filters)
-    return splits[best] if best is not None and (is_faster or taps == 1) else None
+    if not splits:
+        return None
+    times = [gemm_costs.split_time(each.length, each.parts * sums) for each in splits]
+    is_faster = min(times) < gemm_costs.cudnn_gradient_time(math.prod(g.shape[:3]), taps * channels, filters)
+    return splits[times.index(min(times))] if is_faster or taps == 1 else None
 
 
 def split_for(g: DeviceArray, images: DeviceArray, window: Window) -> Split | None:
